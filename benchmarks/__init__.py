@@ -1,0 +1,1 @@
+"""Private: the speed and serving benchmarks behind bench, plan, compare, suite and infer."""

@@ -1,0 +1,1 @@
+"""Private: errors, flags, storage and JSON, shared by every other package."""

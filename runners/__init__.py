@@ -1,0 +1,1 @@
+"""Private: the `timetrial` command and the timed trial."""

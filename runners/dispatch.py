@@ -1,0 +1,48 @@
+"""The `timetrial` command. A sub-command's module is imported only when it is asked for."""
+
+import importlib
+import importlib.metadata
+import sys
+from collections.abc import Sequence
+
+from timetrial.common.errors import CommandError, UsageError, unknown
+
+_COMMANDS = {
+    "run": ("runners.run_command", "Timed trials of one plug-in on one workload"),
+    "prepare": ("datasets.prepare_command", "Turn text into token shards"),
+    "calibrate": ("runners.calibrate_command", "Set a workload's target and budget from runs"),
+    "score": ("scoring.command", "Times to target, scores and the HTML report"),
+    "bench": ("benchmarks.bench.command", "Training throughput and memory"),
+    "plan": ("benchmarks.plan.command", "Compile a step for a TPU slice without having one"),
+    "compare": ("benchmarks.compare_command", "Is B slower than A, and what changed?"),
+    "suite": ("benchmarks.suite_command", "Run a file of cases and keep one record each"),
+    "infer": ("benchmarks.infer.command", "MLPerf LoadGen on a trained checkpoint"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command and returns its exit status."""
+    command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if command in ("-h", "--help", "help"):
+        print("Usage: timetrial COMMAND [--flag=value ...]\n")
+        for name, (_, summary) in _COMMANDS.items():
+            print(f"  {name:<10} {summary}")
+        print("\n`timetrial COMMAND --help` lists a command's flags.")
+        return 0
+    if command == "--version":
+        print(importlib.metadata.version("timetrial"))
+        return 0
+    try:
+        if command not in _COMMANDS:
+            raise UsageError(unknown("command", command, _COMMANDS))
+        return importlib.import_module(f"timetrial.{_COMMANDS[command][0]}").main(arguments)
+    except CommandError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return error.exit_status
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 130
+
+
+if __name__ == "__main__":
+    sys.exit(main())
