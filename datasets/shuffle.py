@@ -1,0 +1,35 @@
+"""A seeded permutation that gives any of its entries without building the rest.
+
+It is a Feistel network over the smallest square that holds the range. It uses only SHA-512 and
+integer arithmetic, so no NumPy release can change it.
+"""
+
+import hashlib
+import math
+
+import numpy as np
+
+
+def permute(positions: np.ndarray, size: int, seed: int, epoch: int) -> np.ndarray:
+    """The entries at `positions` of this seed's and epoch's permutation of `range(size)`."""
+    round_keys = np.frombuffer(hashlib.sha512(f"{seed} {epoch}".encode()).digest(), "<u8")
+    side = np.uint64(math.isqrt(size - 1) + 1)
+    values = _feistel(positions.astype(np.uint64), side, round_keys)
+    # A value past the end walks on along its cycle, which leads back into the range.
+    while (outside := values >= size).any():
+        values[outside] = _feistel(values[outside], side, round_keys)
+    return values.astype(np.int64)
+
+
+def _feistel(values: np.ndarray, side: np.uint64, round_keys: np.ndarray) -> np.ndarray:
+    left, right = np.divmod(values, side)
+    for key in round_keys:
+        left, right = right, (left + (_mix(right + key) >> np.uint64(1))) % side
+    return left * side + right
+
+
+def _mix(values: np.ndarray) -> np.ndarray:
+    """SplitMix64's output function."""
+    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return values ^ (values >> np.uint64(31))
