@@ -1,0 +1,110 @@
+"""Sorting trials into a table, so that no cell pools unlike runs and no column mixes problems."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+
+from timetrial.scoring import text
+from timetrial.scoring.results import Result
+from timetrial.scoring.trials import Trial
+
+NOT_RECORDED = "not recorded"
+PROBLEM_FACTS = ("target", "data", "model", "validation windows")
+
+# These hold for a whole entry. Others, such as the batch size, may differ between its workloads.
+_ENTRY_FACTS = ("framework", "precision", "device", "plug-in", "tuning_ruleset")
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """A row: one submission under one set of conditions. `results` is keyed by column name."""
+
+    name: str
+    submission: str
+    results: dict[str, Result]
+
+    def fact(self, key: str) -> str:
+        return next(iter(self.results.values())).facts.get(key, NOT_RECORDED)
+
+
+@dataclasses.dataclass(frozen=True)
+class Column:
+    """One workload with one target, model and data set. `scored` ones make up the score."""
+
+    name: str
+    workload: str
+    scored: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Board:
+    entries: list[Entry]
+    columns: list[Column]
+
+    def on(self, column: Column) -> list[tuple[Entry, Result]]:
+        """The entries that ran a column, fastest first."""
+        ran = [(e, e.results[column.name]) for e in self.entries if column.name in e.results]
+        return sorted(ran, key=lambda pair: pair[1].time_sec)
+
+
+def build_board(trials: Sequence[Trial], base_workloads: Sequence[str] | None) -> Board:
+    columns, column_of = [], {}
+    for name, group in _named_groups(trials, lambda trial: trial.workload, PROBLEM_FACTS):
+        workload = group[0].workload
+        columns.append(Column(name, workload, base_workloads is None or workload in base_workloads))
+        column_of.update(dict.fromkeys(group, name))
+    never_run = set(base_workloads or ()) - {trial.workload for trial in trials}
+    columns += [Column(text.printable(workload), workload, True) for workload in never_run]
+
+    facts = dict.fromkeys([*_ENTRY_FACTS, *(key for trial in trials for key in trial.facts)])
+    entries = []
+    for name, group in _named_groups(trials, lambda trial: trial.place.submission, list(facts)):
+        cells = _group(group, column_of.__getitem__)
+        results = {column: Result.of(cell) for column, cell in cells.items()}
+        entries.append(Entry(name, group[0].place.submission, results))
+    return Board(entries, sorted(columns, key=lambda column: column.name))
+
+
+def _named_groups(
+    trials: Sequence[Trial], name_of: Callable[[Trial], str], facts: Sequence[str]
+) -> list[tuple[str, list[Trial]]]:
+    """Trials by name. Where one name covers unlike trials, each kind gets a label after it."""
+    named: dict[str, list[Trial]] = {}
+    for name, same_name in _group(trials, name_of).items():
+        groups: list[tuple[list[str], list[Trial]]] = [([], same_name)]
+        for fact in facts:
+            groups = [
+                ([*labels, label] if label else labels, part)
+                for labels, group in groups
+                for label, part in _split(group, fact).items()
+            ]
+        for labels, group in groups:
+            full_name = text.printable(f"{name} [{', '.join(labels)}]" if labels else name)
+            while full_name in named:
+                full_name += "'"
+            named[full_name] = group
+    return list(named.items())
+
+
+def _split(trials: list[Trial], fact: str) -> dict[str, list[Trial]]:
+    """Trials by their label for one fact, which is empty where the fact doesn't vary."""
+
+    def scope(trial: Trial) -> str:
+        return "" if fact in _ENTRY_FACTS else trial.workload
+
+    values = defaultdict(set)
+    for trial in trials:
+        values[scope(trial)].add(trial.facts.get(fact, NOT_RECORDED))
+
+    def label(trial: Trial) -> str:
+        value, among = trial.facts.get(fact, NOT_RECORDED), values[scope(trial)]
+        return f"{fact}: {text.distinctive(value, among)}" if len(among) > 1 else ""
+
+    return _group(trials, label)
+
+
+def _group(trials: Iterable[Trial], key: Callable[[Trial], str]) -> dict[str, list[Trial]]:
+    groups = defaultdict(list)
+    for trial in trials:
+        groups[key(trial)].append(trial)
+    return dict(sorted(groups.items()))

@@ -1,0 +1,98 @@
+"""What a reader must know before quoting a number: printed, and at the top of the report."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from timetrial.scoring import eval_log, text
+from timetrial.scoring.board import Board, Column
+from timetrial.scoring.results import Result
+from timetrial.scoring.trials import INCOMPLETE
+
+# A ranking across any of these is not a ranking of algorithms.
+_UNEVEN_FACTS = ("device", "tuning_ruleset", "budget_sec", "eval_precision", "reuse_compile_cache")
+
+
+def find_caveats(board: Board) -> list[str]:
+    caveats = list(_about_board(board))
+    for column in board.columns:
+        caveats += _about_column(board, column)
+        entries_by_caveat = defaultdict(list)
+        for entry, result in board.on(column):
+            for caveat in _about_result(result):
+                entries_by_caveat[caveat].append(entry.name)
+        for caveat, names in entries_by_caveat.items():
+            caveats.append(f"{', '.join(names)} on {column.name}: {caveat}")
+    return caveats
+
+
+def _about_board(board: Board) -> Iterator[str]:
+    for name, count in Counter(entry.submission for entry in board.entries).items():
+        if count > 1:
+            yield f"{name} holds unlike runs, which are shown as {count} labelled entries."
+    for name, count in Counter(column.workload for column in board.columns).items():
+        if count > 1:
+            yield (
+                f"{name} was run with different targets, data or models, so it counts as {count} "
+                "workloads. Compare times within each; the scores mix them."
+            )
+    trials = [t for e in board.entries for result in e.results.values() for t in result.trials]
+    if count := sum(not trial.record and bool(trial.log.evals) for trial in trials):
+        yield (
+            f"No record of precision, device, data, seed or budget for {text.count(count, 'trial')}"
+            ": their logs are taken as they are, and a crash looks like a miss."
+        )
+
+
+def _about_column(board: Board, column: Column) -> Iterator[str]:
+    ran = board.on(column)
+    if not column.scored:
+        yield f"{column.name} is not a base workload, so the scores leave it out."
+    elif not ran:
+        yield f"No entry ran {column.name}, which counts as a miss for all."
+    elif absent := [entry.name for entry in board.entries if column.name not in entry.results]:
+        yield f"{', '.join(absent)} didn't run {column.name}, which the score counts as a miss."
+    for fact in _UNEVEN_FACTS:
+        values = sorted({result.facts[fact] for _, result in ran if fact in result.facts})
+        if len(values) > 1:
+            yield f"The entries on {column.name} differ in {fact}: {', '.join(values)}."
+    counts = sorted({max(result.trial_counts) for _, result in ran})
+    if len(counts) > 1:
+        yield (
+            f"The entries on {column.name} had from {counts[0]} to {counts[-1]} trials per study. "
+            "A study keeps its fastest, so more trials are an advantage."
+        )
+
+
+def _about_result(result: Result) -> Iterator[str]:
+    for trial in result.trials:
+        if trial.outcome in INCOMPLETE:
+            error = trial.record.error if trial.record else None
+            cause = f" ({error.strip().splitlines()[-1][:200]})" if error and error.strip() else ""
+            yield (
+                f"{trial.place.path}: {trial.outcome}{cause}. The score counts it as a miss, "
+                "and the interval allows any time after its last eval."
+            )
+        if trial.outcome == "past the budget":
+            yield f"{trial.place.path} met the target only past the budget, which is a miss."
+        if trial.log.cut_line:
+            yield (
+                f"line {trial.log.cut_line} of {trial.place.path}/{eval_log.FILE_NAME} looks cut "
+                "short and is left out. If it is whole, end it with a line break."
+            )
+    for study in result.repeats:
+        yield (
+            f"{study.name or 'the run outside the study folders'} repeats another study's seed "
+            "and is not counted."
+        )
+    if result.has_copied_logs:
+        yield "two studies have the same eval times, so one may be a copy. No verdict is given."
+    if len(counts := result.trial_counts) > 1:
+        yield f"its studies have from {counts[0]} to {counts[-1]} trials, so they aren't alike."
+    total = len(result.trials)
+    for reason, count in sorted(result.non_standard_reasons.items()):
+        share = "" if count == total else f" in {count} of {total} trials"
+        yield f"non-standard{share}. {reason}"
+    software = [trial.record.software for trial in result.trials if trial.record]
+    names = sorted({name for versions in software for name in versions})
+    if changed := [name for name in names if len({s.get(name) for s in software}) > 1]:
+        yield f"its trials are pooled although they differ in {', '.join(changed)}."

@@ -1,0 +1,165 @@
+"""What a trial recorded about itself, in `result.json` or, until it ends, `meta_data_<n>.json`."""
+
+import dataclasses
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from timetrial.common.errors import UsageError, unknown
+from timetrial.common.storage import Folder
+from timetrial.scoring import files
+
+FORMAT_VERSION = 1
+FINAL_STATUSES = ("reached", "out_of_time", "stopped", "diverged")
+
+_STATUSES = (*FINAL_STATUSES, "interrupted", "failed")
+_RESULT = "result.json"
+_META_DATA = re.compile(r"meta_data_(\d+)\.json")
+_FRAMEWORK_PACKAGES = {"pytorch": "torch", "jax": "jax"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    """`status` is `unfinished` for a trial that is still running or was killed.
+
+    `problem` is what the trial had to solve, and `conditions` how it ran. Trials are pooled only
+    if both are equal. A difference in `software` is reported, but doesn't keep them apart.
+    """
+
+    status: str
+    error: str | None
+    non_standard: tuple[str, ...]
+    workload: str
+    target: float | None
+    budget_sec: float | None
+    problem: dict[str, str]
+    conditions: dict[str, str]
+    software: dict[str, str]
+    seed: str | None
+    hyperparameters: str
+    plugin_path: str
+    time_to_target_sec: float | None
+    tokens_per_sec: float | None
+    first_step_sec: float | None
+    peak_memory_bytes: float | None
+    matmul_error: float | None
+
+
+def is_record(name: str) -> bool:
+    return name == _RESULT or bool(_META_DATA.fullmatch(name))
+
+
+def read_record(folder: Folder, names: Sequence[str]) -> Record | None:
+    """The trial's latest record. AlgoPerf's own logs have none."""
+    starts = sorted((int(m[1]), m[0]) for name in names if (m := _META_DATA.fullmatch(name)))
+    contents = {name: files.read_json_object(folder, name) for _, name in starts}
+    contents = {name: value for name, value in contents.items() if "format_version" in value}
+    if _RESULT in names:
+        result = files.read_json_object(folder, _RESULT)
+        count = result.get("preemption_count")
+        resumed_since = contents and isinstance(count, int) and count < starts[-1][0]
+        if not resumed_since:
+            contents[_RESULT] = result
+    if not contents:
+        return None
+    *earlier, record = (_parse(folder, name, value) for name, value in contents.items())
+    changed = [
+        key
+        for key, value in record.conditions.items()
+        if any(other.conditions.get(key, value) != value for other in earlier)
+    ]
+    if not changed:
+        return record
+    reason = f"Its {', '.join(changed)} changed part of the way through."
+    return dataclasses.replace(record, non_standard=(*record.non_standard, reason))
+
+
+def _parse(folder: Folder, name: str, content: dict[str, Any]) -> Record:
+    path = folder / name
+    version = content.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise UsageError(
+            f"{path} has format_version {version}, and this timetrial reads up to "
+            f"{FORMAT_VERSION}. Upgrade timetrial."
+        )
+    if version != FORMAT_VERSION:
+        raise UsageError(f"{path} is not a trial's record: its format_version is {version!r}.")
+    status = content.get("status") if name == _RESULT else "unfinished"
+    if name == _RESULT and status not in _STATUSES:
+        raise UsageError(f"{path}: {unknown('status', status, _STATUSES)}")
+    try:
+        return _record(str(status), content, content["provenance"])
+    except KeyError as error:
+        raise UsageError(f"{path} is damaged: it lacks {error}.") from None
+    except (AttributeError, TypeError) as error:
+        raise UsageError(f"{path} is damaged: {error}.") from None
+
+
+def _record(status: str, content: dict[str, Any], provenance: dict[str, Any]) -> Record:
+    workload, rules = provenance["workload"], provenance["rules"]
+    seed = provenance["seed"]["trial_seed"]
+    git = provenance.get("git") or {}
+    return Record(
+        status=status,
+        error=str(content["error"]) if content.get("error") else None,
+        non_standard=tuple(map(str, content["non_standard"])),
+        workload=str(workload["name"]),
+        target=_number(rules, "target"),
+        budget_sec=_number(rules, "budget_sec"),
+        problem={
+            "data": _text(provenance["data"]["fingerprint"]),
+            "model": _text(workload["model"]),
+            "validation windows": _text(workload["num_validation_examples"]),
+        },
+        conditions=_conditions(provenance),
+        software={
+            **{name: _text(version) for name, version in provenance["packages"].items()},
+            "git commit": _text(git.get("commit")) + (" (dirty)" if git.get("dirty") else ""),
+        },
+        seed=None if seed is None else _text(seed),
+        hyperparameters=_text(provenance.get("hyperparameters") or ""),
+        plugin_path=_text(provenance["submission"]["path"]),
+        time_to_target_sec=_number(content, "time_to_target_sec"),
+        tokens_per_sec=_number(content, "tokens_per_sec"),
+        first_step_sec=_number(content, "first_step_sec"),
+        peak_memory_bytes=_number(content, "peak_memory_bytes"),
+        matmul_error=_number(provenance["precision"], "matmul_error"),
+    )
+
+
+def _conditions(provenance: dict[str, Any]) -> dict[str, str]:
+    """The most telling come first: a label names the first that tells two runs apart."""
+    devices, precision = provenance["devices"], provenance["precision"]
+    framework = provenance["framework"]
+    values = {
+        "framework": framework,
+        "precision": precision["mode"],
+        "device": f"{devices['count']} x {devices['kind']}",
+        "plug-in": provenance["submission"]["sha256"],
+        "tuning_ruleset": provenance["rules"]["tuning_ruleset"],
+        **{key: value for key, value in provenance["rules"].items() if key != "target"},
+        **provenance["execution"],
+        "step_hint": provenance["workload"].get("step_hint"),
+        "platform": devices["platform"],
+        "processes": devices["processes"],
+        "realisation": precision.get("realisation"),
+        "attention_kernel": precision.get("attention_kernel"),
+        "version": provenance["packages"].get(_FRAMEWORK_PACKAGES.get(framework)),
+    }
+    return {key: _text(value) for key, value in values.items()}
+
+
+def _number(fields: dict[str, Any], key: str) -> float | None:
+    value = fields.get(key)
+    if value is not None and not files.is_number(value):
+        raise TypeError(f"{key!r} is {value!r}, not a number")
+    return None if value is None else float(value)
+
+
+def _text(value: Any) -> str:
+    """One spelling for equal values, such as 60 and 60.0."""
+    if isinstance(value, dict):
+        return ", ".join(f"{key}={_text(item)}" for key, item in sorted(value.items()))
+    if isinstance(value, float):
+        return f"{value:.15g}"
+    return str(value).lower() if value is None or isinstance(value, bool) else str(value)

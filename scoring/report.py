@@ -1,0 +1,105 @@
+"""The report: one HTML file that needs no network and runs no script."""
+
+import dataclasses
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+import jinja2
+
+from timetrial.scoring import intervals, plots, speedups, text
+from timetrial.scoring.board import Board, Column, Entry
+from timetrial.scoring.results import Result
+from timetrial.scoring.scores import Profile
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """`speedup` is over `reference`, and None if that is this entry or didn't run the workload."""
+
+    entry: Entry
+    result: Result
+    reference: Entry
+    speedup: speedups.Speedup | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Section:
+    """One workload. `modes` has a row per plug-in, framework and device, keyed by precision."""
+
+    column: Column
+    rows: list[Row]
+    curves_svg: str
+    longest_sec: float
+    modes: list[dict[str, list[Row]]]
+
+
+def render(
+    board: Board, profiles: dict[str, Profile], baseline: Entry, warnings: Sequence[str]
+) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    entries = {entry.name: entry for entry in board.entries}
+    order = sorted(entries, key=lambda name: name != baseline.name)
+    pens = {name: plots.Pen(index) for index, name in enumerate(order)}
+    environment.globals.update(
+        text=text,
+        finite=math.isfinite,
+        pens=pens,
+        min_studies=intervals.MIN_STUDIES,
+        precisions=speedups.PRECISIONS,
+    )
+    return environment.get_template("report.html").render(
+        board=board,
+        baseline=baseline,
+        warnings=warnings,
+        ranking=[
+            (entries[name], profile, speedups.mean_speedup(board, entries[name], baseline))
+            for name, profile in profiles.items()
+        ],
+        sections=[_section(board, c, baseline, pens) for c in board.columns if board.on(c)],
+        profile_svg=plots.profile([(pens[name], one) for name, one in profiles.items()]),
+    )
+
+
+def _section(board: Board, column: Column, baseline: Entry, pens: dict[str, plots.Pen]) -> Section:
+    rows = [_row(entry, baseline, column) for entry, _ in board.on(column)]
+    ends = [end for row in rows for bracket in row.result.brackets_sec for end in bracket]
+    return Section(
+        column=column,
+        rows=rows,
+        curves_svg=plots.curves([(pens[row.entry.name], row.result) for row in rows]),
+        longest_sec=max(filter(math.isfinite, ends)) or 1.0,
+        modes=_modes([row.entry for row in rows], baseline, column),
+    )
+
+
+def _row(entry: Entry, reference: Entry, column: Column) -> Row:
+    speedup = speedups.against_baseline(entry, reference, column.name)
+    return Row(entry, entry.results[column.name], reference, speedup)
+
+
+def _modes(entries: Sequence[Entry], baseline: Entry, column: Column) -> list[dict[str, list[Row]]]:
+    """Each row's speedups are over its own highest precision."""
+    known = [entry for entry in entries if entry.fact("precision") in speedups.PRECISIONS]
+    if len({entry.fact("precision") for entry in known}) < 2:
+        return []
+    known.sort(
+        key=lambda e: (speedups.PRECISIONS.index(e.fact("precision")), e is not baseline, e.name)
+    )
+    alike = defaultdict(list)
+    for entry in known:
+        alike[entry.fact("plug-in"), entry.fact("framework"), entry.fact("device")].append(entry)
+    return [
+        {
+            mode: [_row(e, group[0], column) for e in group if e.fact("precision") == mode]
+            for mode in speedups.PRECISIONS
+        }
+        for group in alike.values()
+    ]

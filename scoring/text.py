@@ -1,0 +1,70 @@
+"""Numbers and names as the terminal and the report show them."""
+
+import math
+import re
+from collections.abc import Collection
+
+from timetrial.scoring.intervals import Interval
+
+_HASH = re.compile(r"([0-9a-f]{8})[0-9a-f]{16,}")
+
+
+def printable(text: str) -> str:
+    """Spells out control characters, and the bytes of a file name that aren't text."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def short_hashes(text: str) -> str:
+    return _HASH.sub(r"\1", text)
+
+
+def distinctive(value: str, among: Collection[str]) -> str:
+    """A short form of `value` that none of the others has: `layers=4`, not the whole model."""
+
+    def shorten(one: str) -> str:
+        parts = [p for p in one.split(", ") if not all(p in o.split(", ") for o in among)]
+        return short_hashes(", ".join(parts) or one)
+
+    return shorten(value) if len(set(map(shorten, among))) == len(among) else value
+
+
+def count(number: int, noun: str) -> str:
+    plural = f"{noun[:-1]}ies" if noun.endswith("y") else f"{noun}s"
+    return f"{number} {noun if number == 1 else plural}"
+
+
+def number(value: float) -> str:
+    """At least three significant digits. Infinity is a miss, and NaN is unknown."""
+    if not math.isfinite(value):
+        return "-" if math.isnan(value) else "miss"
+    return f"{value:,.0f}" if value >= 99.95 or value == 0 else f"{value:#.3g}"
+
+
+def whole(value: float) -> str:
+    for size, suffix in ((1e9, "B"), (1e6, "M")):
+        if size <= value < math.inf:
+            return number(value / size) + suffix
+    return f"{value:,.0f}" if math.isfinite(value) else number(value)
+
+
+def ratio(value: float) -> str:
+    return "-" if math.isnan(value) else f"{value:.2f}x"
+
+
+def time_range(interval: Interval) -> str:
+    if math.isinf(interval.high):
+        return f"over {number(interval.low)}" if interval.low else "unknown"
+    return f"{number(interval.low)} to {number(interval.high)}"
+
+
+def ratio_range(interval: Interval) -> str:
+    """Rounded outwards, so that it never looks narrower than it is."""
+    low = math.floor(round(interval.low * 100, 9)) / 100
+    if math.isinf(interval.high):
+        return f"over {low:.2f}" if low else "unknown"
+    high = math.ceil(round(interval.high * 100, 9)) / 100
+    return f"{low:.2f} to {high:.2f}" if low else f"under {high:.2f}"
+
+
+def confidence(interval: Interval) -> str:
+    return f"{math.floor(round(interval.confidence * 100, 9))}%"

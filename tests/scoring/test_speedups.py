@@ -1,0 +1,124 @@
+import itertools
+import math
+
+import numpy as np
+import pytest
+import synthetic_runs as runs
+from hypothesis import given
+from hypothesis import strategies as st
+from synthetic_runs import load, write_studies, write_trial
+
+from timetrial.common.errors import UsageError
+from timetrial.scoring import intervals, speedups, text
+
+
+def exact(times):
+    return [(t, t) for t in times]
+
+
+def compare(root):
+    base, new = load(root, runs.TARGET).entries
+    return speedups.against_baseline(new, base, "lm")
+
+
+@pytest.mark.parametrize(("count", "expected"), [(3, 0.75), (6, 0.96875), (9, 0.9609375)])
+def test_the_median_interval_covers_as_often_as_it_says(count, expected):
+    samples = np.random.RandomState(0).lognormal(size=(4000, count))
+    found = [intervals.median_interval(exact(sample)) for sample in samples]
+    assert found[0].confidence == expected
+    assert np.mean([one.low <= 1 <= one.high for one in found]) == pytest.approx(expected, abs=0.02)
+
+
+@pytest.mark.parametrize(("n", "m"), [(1, 1), (3, 3), (3, 5), (9, 3), (4, 12)])
+def test_the_ratio_confidence_is_exact_over_all_orders(n, m):
+    times = set(range(1, n + m + 1))
+    found = [
+        intervals.ratio_interval(exact(top), exact(times - set(top)))
+        for top in itertools.combinations(times, n)
+    ]
+    assert found[0].confidence == pytest.approx(np.mean([i.low <= 1 <= i.high for i in found]))
+
+
+_BRACKETS = st.lists(st.lists(st.floats(1, 1e4), min_size=3, max_size=3).map(sorted), min_size=1)
+
+
+@given(_BRACKETS, _BRACKETS)
+def test_the_ratio_interval_holds_any_times_within_the_brackets(top, bottom):
+    found = intervals.ratio_interval(*([(s[0], s[2]) for s in side] for side in (top, bottom)))
+    ratio = np.median([s[1] for s in top]) / np.median([s[1] for s in bottom])
+    assert found.low <= ratio <= found.high
+
+
+@pytest.mark.parametrize(
+    ("base", "new", "ratio", "low", "high", "verdict"),
+    [
+        ([40, 41, 42], [20, 21, 22], 41 / 21, 39 / 22, 42 / 19, "faster"),
+        ([20, 21, 22], [40, 41, 42], 21 / 41, 19 / 42, 22 / 39, "slower"),
+        ([22.5, 24, 25], [20, 21, 22], 24 / 21, 21.5 / 22, 25 / 19, "not resolved"),
+        ([40, 41, 42], [20, 21, None], 41 / 21, 0, 42 / 19, "not resolved"),
+        ([40, 41], [20, 21, 22], 40.5 / 21, 39 / 22, 41 / 19, "not resolved"),
+        ([None] * 3, [20, 21, 22], math.nan, 99 / 22, math.inf, "faster"),
+        ([None] * 3, [None] * 3, math.nan, 0, math.inf, "not resolved"),
+    ],
+)
+def test_verdicts(tmp_path, base, new, ratio, low, high, verdict):
+    write_studies(tmp_path / "base", base)
+    write_studies(tmp_path / "new", new)
+    found = compare(tmp_path)
+    numbers = (found.ratio, found.interval.low, found.interval.high)
+    assert numbers == pytest.approx((ratio, low, high), nan_ok=True)
+    assert found.verdict == verdict
+
+
+@pytest.mark.parametrize(
+    ("status", "verdict"),
+    [("failed", "not resolved"), ("stopped", "not resolved"), ("diverged", "faster")],
+)
+def test_a_baseline_that_was_cut_off_early_is_not_beaten(tmp_path, status, verdict):
+    for study in range(3):
+        write_trial(tmp_path / "base", runs.miss_until(5), study=study, status=status)
+    write_studies(tmp_path / "new", [20, 21, 22])
+    assert compare(tmp_path).verdict == verdict
+
+
+def test_copied_logs_give_no_verdict(tmp_path):
+    for study in range(3):
+        runs.write_bare_log(tmp_path / "base", runs.log_text(runs.hit_at(40 + study)), study)
+        runs.write_bare_log(tmp_path / "new", runs.log_text(runs.hit_at(20)), study)
+    assert (compare(tmp_path).verdict, compare(tmp_path).doubt) == ("not resolved", "copied logs")
+
+
+def test_a_speedup_names_what_else_differs(tmp_path):
+    write_studies(tmp_path / "base", [40])
+    for trial in (1, 2):
+        write_studies(
+            tmp_path / "new", [20], trial=trial, devices__kind="H100", hyperparameters={"lr": trial}
+        )
+    assert compare(tmp_path).differences == ("device", "hyperparameters", "trials per study")
+
+
+def test_the_mean_speedup_says_what_it_covers(tmp_path):
+    for workload, seconds in {"a": 20, "b": 5, "c": None}.items():
+        write_studies(tmp_path / "base", [40] * 3, workload=workload)
+        write_studies(tmp_path / "new", [seconds] * 3, workload=workload)
+    board = load(tmp_path)
+    mean = speedups.mean_speedup(board, board.entries[1], board.entries[0])
+    assert (mean.ratio, mean.count) == (pytest.approx(4), 2)
+    assert mean.verdicts == {"faster": 2, "slower": 1}
+
+
+def test_choosing_the_baseline(tmp_path):
+    write_studies(tmp_path / "a_new_idea", [10])
+    write_trial(tmp_path / "adamw", runs.hit_at(10), study=0, precision__mode="bf16")
+    write_trial(tmp_path / "adamw", runs.hit_at(20), study=1)
+    board = load(tmp_path)
+    assert speedups.choose_baseline(board, None).name == "adamw [precision: fp32]"
+    assert speedups.choose_baseline(board, "adamw [precision: bf16]").fact("precision") == "bf16"
+    with pytest.raises(UsageError, match="covers unlike runs"):
+        speedups.choose_baseline(board, "adamw")
+    with pytest.raises(UsageError, match="Did you mean 'a_new_idea'"):
+        speedups.choose_baseline(board, "new_idea")
+
+
+def test_a_ratio_range_is_rounded_outwards():
+    assert text.ratio_range(intervals.Interval(0.999, 1.101, 0.9)) == "0.99 to 1.11"
