@@ -1,5 +1,6 @@
 """What a reader must know before quoting a number: printed, and at the top of the report."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
@@ -74,6 +75,8 @@ def _about_result(result: Result) -> Iterator[str]:
             )
         if trial.outcome == "past the budget":
             yield f"{trial.place.path} met the target only past the budget, which is a miss."
+        if trial.log.evals and math.isnan(trial.best_value) and trial.outcome != "diverged":
+            yield f"{trial.place.path} has no number under validation/{trial.target.metric}."
         if trial.log.cut_line:
             yield (
                 f"line {trial.log.cut_line} of {trial.place.path}/{eval_log.FILE_NAME} looks cut "

@@ -42,7 +42,7 @@ def read_eval_log(folder: Folder, metric: str, writer_finished: bool = False) ->
     ends_mid_line = not writer_finished and not text.endswith(("\n", "\r"))
     if not rows:
         return EvalLog()
-    header = [cell.lower() for cell in rows.pop(0)[1]]
+    header = [cell.lower().replace(" ", "_") for cell in rows.pop(0)[1]]
     columns = ("score", "global_step", "tokens", f"validation/{metric}")
     if not rows and ends_mid_line:
         return EvalLog()

@@ -37,7 +37,6 @@ class Record:
     software: dict[str, str]
     seed: str | None
     hyperparameters: str
-    plugin_path: str
     time_to_target_sec: float | None
     tokens_per_sec: float | None
     first_step_sec: float | None
@@ -118,7 +117,6 @@ def _record(status: str, content: dict[str, Any], provenance: dict[str, Any]) ->
         },
         seed=None if seed is None else _text(seed),
         hyperparameters=_text(provenance.get("hyperparameters") or ""),
-        plugin_path=_text(provenance["submission"]["path"]),
         time_to_target_sec=_number(content, "time_to_target_sec"),
         tokens_per_sec=_number(content, "tokens_per_sec"),
         first_step_sec=_number(content, "first_step_sec"),

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import jinja2
 
-from timetrial.scoring import intervals, plots, speedups, text
+from timetrial.scoring import plots, speedups, text
 from timetrial.scoring.board import Board, Column, Entry
 from timetrial.scoring.results import Result
 from timetrial.scoring.scores import Profile
@@ -26,13 +26,14 @@ class Row:
 
 @dataclasses.dataclass(frozen=True)
 class Section:
-    """One workload. `modes` has a row per plug-in, framework and device, keyed by precision."""
+    """One workload. Each row of `modes` is keyed by precision."""
 
     column: Column
     rows: list[Row]
     curves_svg: str
     longest_sec: float
     modes: list[dict[str, list[Row]]]
+    mode_names: list[str]
 
 
 def render(
@@ -48,13 +49,7 @@ def render(
     entries = {entry.name: entry for entry in board.entries}
     order = sorted(entries, key=lambda name: name != baseline.name)
     pens = {name: plots.Pen(index) for index, name in enumerate(order)}
-    environment.globals.update(
-        text=text,
-        finite=math.isfinite,
-        pens=pens,
-        min_studies=intervals.MIN_STUDIES,
-        precisions=speedups.PRECISIONS,
-    )
+    environment.globals.update(text=text, finite=math.isfinite, pens=pens)
     return environment.get_template("report.html").render(
         board=board,
         baseline=baseline,
@@ -71,12 +66,14 @@ def render(
 def _section(board: Board, column: Column, baseline: Entry, pens: dict[str, plots.Pen]) -> Section:
     rows = [_row(entry, baseline, column) for entry, _ in board.on(column)]
     ends = [end for row in rows for bracket in row.result.brackets_sec for end in bracket]
+    modes = _modes([row.entry for row in rows], baseline, column)
     return Section(
         column=column,
         rows=rows,
         curves_svg=plots.curves([(pens[row.entry.name], row.result) for row in rows]),
         longest_sec=max(filter(math.isfinite, ends)) or 1.0,
-        modes=_modes([row.entry for row in rows], baseline, column),
+        modes=modes,
+        mode_names=[mode for mode in speedups.PRECISIONS if any(mode in row for row in modes)],
     )
 
 
@@ -86,20 +83,24 @@ def _row(entry: Entry, reference: Entry, column: Column) -> Row:
 
 
 def _modes(entries: Sequence[Entry], baseline: Entry, column: Column) -> list[dict[str, list[Row]]]:
-    """Each row's speedups are over its own highest precision."""
+    """A row for each plug-in that ran in several modes, with speedups over its highest precision.
+
+    If there is none, one row sets the entries side by side without speedups.
+    """
     known = [entry for entry in entries if entry.fact("precision") in speedups.PRECISIONS]
-    if len({entry.fact("precision") for entry in known}) < 2:
-        return []
     known.sort(
         key=lambda e: (speedups.PRECISIONS.index(e.fact("precision")), e is not baseline, e.name)
     )
     alike = defaultdict(list)
     for entry in known:
         alike[entry.fact("plug-in"), entry.fact("framework"), entry.fact("device")].append(entry)
-    return [
-        {
-            mode: [_row(e, group[0], column) for e in group if e.fact("precision") == mode]
-            for mode in speedups.PRECISIONS
-        }
-        for group in alike.values()
-    ]
+    paired = [_by_mode([_row(e, group[0], column) for e in group]) for group in alike.values()]
+    unpaired = [_by_mode([_row(entry, entry, column) for entry in known])]
+    return [row for row in paired if len(row) > 1] or [row for row in unpaired if len(row) > 1]
+
+
+def _by_mode(rows: Sequence[Row]) -> dict[str, list[Row]]:
+    cells = defaultdict(list)
+    for row in rows:
+        cells[row.entry.fact("precision")].append(row)
+    return dict(cells)

@@ -128,6 +128,13 @@ class Result:
         ]
         return len(set(clocks)) < len(clocks)
 
+    @property
+    def doubt(self) -> str:
+        """Why the interval comes with no confidence, or "" if it has one."""
+        if len(self.studies) < intervals.MIN_STUDIES:
+            return f"under {intervals.MIN_STUDIES} studies"
+        return "copied logs" if self.has_copied_logs else ""
+
     def spread(self, field: str) -> Spread:
         """A field of the eval at which each study's best trial met the target."""
         hits = [study.best.hit for study in self.studies]

@@ -62,11 +62,7 @@ def _preference(entry: Entry) -> tuple[object, ...]:
 
 def speedup(result: Result, baseline: Result) -> Speedup:
     interval = intervals.ratio_interval(baseline.brackets_sec, result.brackets_sec)
-    doubt = ""
-    if min(len(result.studies), len(baseline.studies)) < intervals.MIN_STUDIES:
-        doubt = f"under {intervals.MIN_STUDIES} studies"
-    elif result.has_copied_logs or baseline.has_copied_logs:
-        doubt = "copied logs"
+    doubt = result.doubt or baseline.doubt
     verdict = "not resolved"
     if not doubt and not interval.low <= 1 <= interval.high:
         verdict = "faster" if interval.low > 1 else "slower"

@@ -5,7 +5,7 @@ import io
 import math
 from collections.abc import Sequence
 
-from timetrial.scoring import intervals, speedups, text
+from timetrial.scoring import speedups, text
 from timetrial.scoring.board import Board, Column, Entry
 from timetrial.scoring.results import Result
 from timetrial.scoring.scores import Profile
@@ -62,8 +62,7 @@ def _one_workload(
     rows = [["entry", *facts, "score", "reached", "seconds", "interval", "speedup"]]
     for entry, result in board.on(column):
         found = speedups.against_baseline(entry, baseline, column.name)
-        enough = len(result.studies) >= intervals.MIN_STUDIES
-        level = text.confidence(result.interval_sec) if enough else "evals only"
+        level = result.doubt or text.confidence(result.interval_sec)
         rows.append(
             [
                 entry.name,

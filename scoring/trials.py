@@ -45,7 +45,7 @@ class Trial:
 
     @property
     def best_value(self) -> float:
-        values = (row.value for row in self.log.evals)
+        values = (row.value for row in self.log.evals if math.isfinite(row.value))
         return min(values, key=self.target.shortfall, default=math.nan)
 
 

@@ -61,7 +61,8 @@ def test_three_studies_give_tables_and_a_report(tmp_path, capsys):
         "2.50x faster 1.85 to 3.34 (90% confidence) differs in precision",
         "1 of 3 2 trials out of time miss 90.0 to miss over 89.0",
         "500 400 to 600 50,000 40,000 to 60,000 baseline",
-        "Precision modes Plug-in fp32 bf16",
+        "Precision modes fp32 bf16",
+        "differs in precision over adamw",
         "training time (s)",
         "training tokens",
         "target 10",
@@ -76,7 +77,9 @@ def test_one_trial_each_claims_no_confidence(tmp_path, capsys):
     write_trial(tmp_path / "runs/adamw_b", hit_at(20), study=None, precision__mode="bf16")
     score(tmp_path / "runs", tmp_path, "--baseline=adamw_b")
     assert "0.50x not resolved (under 3 studies" in capsys.readouterr().out
-    assert "% confidence" not in Page(tmp_path / "report.html").text
+    page = Page(tmp_path / "report.html")
+    assert "% confidence" not in page.text
+    assert "Precision modes fp32 bf16 adamw_a" in page.text
 
 
 @pytest.mark.filterwarnings("error")

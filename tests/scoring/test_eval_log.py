@@ -23,6 +23,7 @@ def result_of(root, content):
         CLEAN.replace("\n", "\r"),
         "\n" + CLEAN.replace("\n", "\n\n") + ",,,,\n",
         CLEAN.upper(),
+        CLEAN.replace("global_step", "Global Step"),
         CLEAN.replace(",", " , "),
         CLEAN.replace("\n", ",,\n"),
         CLEAN.rstrip(),
@@ -69,6 +70,13 @@ def test_a_value_that_is_not_finite_never_meets_the_target(tmp_path, value):
 def test_an_empty_log_is_an_unfinished_miss(tmp_path, content):
     result = result_of(tmp_path, content)
     assert (result.time_sec, result.misses) == (math.inf, {"unfinished": 1})
+
+
+def test_an_emptied_column_is_a_miss_with_a_warning(tmp_path):
+    write_bare_log(tmp_path, HEADER + "1,1.5,100,5.3,\n")
+    board = load(tmp_path, TARGET)
+    assert only_result(board).time_sec == math.inf
+    assert "no number under validation/ppl" in warnings_of(board)
 
 
 def test_a_row_cut_at_any_byte_is_never_a_hit(tmp_path):
