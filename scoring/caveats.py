@@ -56,6 +56,9 @@ def _about_column(board: Board, column: Column) -> Iterator[str]:
         values = sorted({result.facts[fact] for _, result in ran if fact in result.facts})
         if len(values) > 1:
             yield f"The entries on {column.name} differ in {fact}: {', '.join(values)}."
+    most = max((len(result.studies) for _, result in ran), default=0)
+    if fewer := [f"{e.name} ({len(r.studies)})" for e, r in ran if len(r.studies) < most]:
+        yield f"Others have {most} studies on {column.name}, but not {', '.join(fewer)}."
     counts = sorted({max(result.trial_counts) for _, result in ran})
     if len(counts) > 1:
         yield (

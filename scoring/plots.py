@@ -70,7 +70,7 @@ def curves(results: Sequence[tuple[Pen, Result]]) -> str:
                 f"target {target.value:g}",
                 (0.01, target.value),
                 xycoords=("axes fraction", "data"),
-                xytext=(0, 3),
+                xytext=(0, -11 if target.lower_is_better else 5),
                 textcoords="offset points",
             )
             axes.set(xlabel=_AXIS_LABELS[field], xlim=(0, None), ylim=_window(trials, target))

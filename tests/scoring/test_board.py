@@ -83,6 +83,7 @@ def test_lesser_differences_pool_with_a_warning(tmp_path):
     assert "non-standard in 1 of 3 trials. Odd." in warnings
     assert "its studies have from 1 to 2 trials" in warnings
     assert "from 1 to 2 trials per study" in warnings
+    assert "Others have 2 studies on lm, but not b (1)" in warnings
     assert "differ in device: 1 x H100, 1 x cpu" in warnings
 
 

@@ -59,7 +59,7 @@ def test_three_studies_give_tables_and_a_report(tmp_path, capsys):
     page = Page(tmp_path / "report.html")
     for expected in (
         "2.50x faster 1.85 to 3.34 (90% confidence) differs in precision",
-        "1 of 3 2 trials out of time miss 90.0 to miss over 89.0",
+        "1 of 3 studies 2 trials out of time miss 90.0 to miss over 89.0",
         "500 400 to 600 50,000 40,000 to 60,000 baseline",
         "Precision modes fp32 bf16",
         "differs in precision over adamw",
