@@ -1,6 +1,8 @@
 """The folder that a preparation fills: claiming it, publishing to it and tidying up."""
 
 import contextlib
+import os
+import shutil
 from pathlib import Path
 
 from tqdm import tqdm
@@ -8,17 +10,15 @@ from tqdm import tqdm
 from timetrial.common.errors import UsageError
 from timetrial.common.storage import Folder
 from timetrial.datasets import host, staging
-from timetrial.datasets.draft import DATABASE
-from timetrial.datasets.manifest import MANIFEST, SHARD_NAME, UNFINISHED, Manifest, digest
-
-_LOCK = "token_manifest.lock"
-_SCRATCH_PREFIXES = (DATABASE, f".{MANIFEST}.", f".{UNFINISHED}.")
-
-
-def is_own_file(name: str) -> bool:
-    """Whether a data set, finished or not, has a file of this name."""
-    fixed = name in (MANIFEST, UNFINISHED, _LOCK)
-    return fixed or name.startswith(_SCRATCH_PREFIXES) or bool(SHARD_NAME.fullmatch(name))
+from timetrial.datasets.manifest import (
+    LOCK,
+    MANIFEST,
+    SHARD_NAME,
+    UNFINISHED,
+    Manifest,
+    digest,
+    is_own_file,
+)
 
 
 class Destination:
@@ -27,15 +27,20 @@ class Destination:
     def __init__(self, location: str) -> None:
         self.folder = Folder.at(location)
         self.work = Path(self.folder.path)
+        self._lock = self.work / LOCK
         if not self.folder.is_disk:
             self.work = host.cache_dir() / "preparing" / digest(str(self.folder))
+            self._lock = self.work.with_suffix(".lock")
 
     def locked(self) -> contextlib.AbstractContextManager[None]:
         notice = f"Waiting for another process that is preparing {self.folder}."
-        return host.locked(self.work / _LOCK, notice)
+        return host.locked(self._lock, notice)
 
-    def finished(self) -> Manifest | None:
-        names = self.folder.names()
+    def work_files(self) -> list[Path]:
+        return [path for path in self.work.glob("*") if is_own_file(path.name)]
+
+    def finished(self, names: list[str]) -> Manifest | None:
+        """`names` is a listing, shared with `claim` because another host may finish in between."""
         if MANIFEST not in names:
             return None
         try:
@@ -46,24 +51,26 @@ class Destination:
             raise
 
     def is_tidy(self) -> bool:
-        return not {UNFINISHED, _LOCK} & set(self.folder.names())
+        return not {UNFINISHED, LOCK} & set(self.folder.names())
 
-    def claim(self, request: str) -> None:
+    def claim(self, request: str, names: list[str]) -> None:
         """Marks the folder as being filled by `request`, unless that would destroy something."""
-        names = self.folder.names()
+        marker = os.fsencode(f"{request}\n")
         if UNFINISHED in names:
-            earlier = self.folder.read_bytes(UNFINISHED).decode(errors="replace")
-            if not f"{request}\n".startswith(earlier):
+            earlier = self.folder.read_bytes(UNFINISHED)
+            if not marker.startswith(earlier):
                 raise UsageError(
-                    f"{self.folder} holds an unfinished preparation with {earlier.strip()}. Run "
-                    "that again to finish it, delete it, or choose another --data_dir."
+                    f"{self.folder} holds the unfinished work of `timetrial prepare "
+                    f"{os.fsdecode(earlier).strip()}`.\nRun that again to finish it, delete it, "
+                    "or choose another --data_dir."
                 )
         elif shards := list(filter(SHARD_NAME.fullmatch, names)):
             raise UsageError(
                 f"{self.folder} has {shards[0]} but no {MANIFEST}. Restore the manifest, delete "
                 "the .tokens files, or choose another --data_dir."
             )
-        self.folder.write_bytes(UNFINISHED, f"{request}\n".encode())
+        self.work.mkdir(exist_ok=True)
+        self.folder.write_bytes(UNFINISHED, marker)
 
     def publish(self, manifest: Manifest) -> None:
         if not self.folder.is_disk:
@@ -75,11 +82,9 @@ class Destination:
 
     def tidy(self, manifest: Manifest | None) -> None:
         """Removes the preparation's own files, except the data set that `manifest` describes."""
-        kept = {_LOCK, UNFINISHED}
-        if not self.folder.is_disk:
-            for path in self.work.iterdir():
-                if path.name not in kept:
-                    path.unlink()
+        kept = {LOCK, UNFINISHED}
+        if not self.folder.is_disk and self.work.exists():
+            shutil.rmtree(self.work)
         if manifest is not None:
             kept |= {MANIFEST, *(shard.name for shard in manifest.shards)}
         for name in self.folder.names():

@@ -15,9 +15,7 @@ from typing import IO
 
 from timetrial.datasets import manifest, verification
 from timetrial.datasets.encoding import Position
-from timetrial.datasets.manifest import Split, shard_name
-
-DATABASE = "token_manifest.progress"
+from timetrial.datasets.manifest import PROGRESS, Split, shard_name
 
 _SCHEMA = """
 PRAGMA page_size = 32768;
@@ -49,10 +47,14 @@ class Draft:
         self._itemsize = itemsize
         self._inputs = inputs
         self._shard_bytes = manifest.SHARD_TOKENS * itemsize
-        # The caller holds a lock, and SQLite's own locks fail on some network file systems.
-        self._database = sqlite3.connect(f"{(folder / DATABASE).as_uri()}?nolock=1", uri=True)
-        self._database.executescript(_SCHEMA)
-        self.progress = self._roll_back()
+        try:
+            self.progress = self._open()
+        except sqlite3.DatabaseError as error:
+            if isinstance(error, sqlite3.OperationalError):  # The disk's fault, not the file's.
+                raise
+            self._database.close()
+            (folder / PROGRESS).unlink()
+            self.progress = self._open()
         self._train = _ShardWriter(folder, "train", self._shard_bytes, self.progress.train_bytes)
 
     @property
@@ -113,7 +115,11 @@ class Draft:
         shards = verification.describe(writer.paths())
         return Split(num_documents, writer.size_bytes // self._itemsize, shards)
 
-    def _roll_back(self) -> Progress:
+    def _open(self) -> Progress:
+        # The caller holds a lock, and SQLite's own locks fail on some network file systems.
+        address = f"{(self._folder / PROGRESS).as_uri()}?nolock=1"
+        self._database: sqlite3.Connection = sqlite3.connect(address, uri=True)
+        self._database.executescript(_SCHEMA)
         kept, progress = 0, Progress()
         for row, inputs, saved in self._database.execute("SELECT rowid, * FROM checkpoints"):
             candidate = Progress(**json.loads(saved))

@@ -4,13 +4,10 @@ import collections
 import dataclasses
 import hashlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
-import numpy as np
-
-from timetrial.datasets.manifest import token_dtype
 from timetrial.datasets.sources.source import Document, Source
 from timetrial.datasets.tokenization import Tokenizer
 
@@ -33,17 +30,17 @@ class Batch:
     # None for a training document. Validation documents are stored in the order of their keys.
     keys: list[bytes | None] = dataclasses.field(default_factory=list)
     size: int = 0
-    end: Position = Position()  # noqa: RUF009
+    end: Position = dataclasses.field(default_factory=Position)
 
 
 def encoded_batches(
     source: Source, tokenizer: Tokenizer, start: Position
-) -> Iterator[tuple[Batch, list[bytes]]]:
+) -> Generator[tuple[Batch, list[bytes]], None, None]:
     """Batches from `start` on, in order, each with its documents' stored tokens."""
     pending: collections.deque[tuple[Batch, Future[list[bytes]]]] = collections.deque()
     with ThreadPoolExecutor(_BATCHES_IN_FLIGHT) as pool:
         for batch in _batches(source, start):
-            pending.append((batch, pool.submit(_encode, batch.documents, tokenizer)))
+            pending.append((batch, pool.submit(tokenizer.encode, batch.documents)))
             if len(pending) > _BATCHES_IN_FLIGHT:
                 oldest, tokens = pending.popleft()
                 yield oldest, tokens.result()
@@ -74,10 +71,3 @@ def _validation_key(document: Document, split: str | None) -> bytes | None:
         return b"" if split == "validation" else None  # Equal keys keep their order.
     key = hashlib.sha256(document.encode()).digest()
     return key if key < _VALIDATION_BELOW else None
-
-
-def _encode(documents: list[Document], tokenizer: Tokenizer) -> list[bytes]:
-    if isinstance(documents[0], str):
-        return tokenizer.encode(cast(list[str], documents))
-    dtype = token_dtype(tokenizer.vocab_size)
-    return [np.asarray(ids, dtype).tobytes() for ids in documents]

@@ -1,23 +1,28 @@
 """What data sets need from the local machine: a cache folder, file locks and free space."""
 
+import collections
 import contextlib
 import fcntl
 import os
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from tqdm import tqdm
 
-from timetrial.common.errors import UsageError
+from timetrial.common.errors import CommandError, UsageError
+from timetrial.common.storage import Folder
 
 CACHE_ADVICE = "Set TIMETRIAL_CACHE_DIR to a writable folder on a disk with room."
 
 
+def absolute(path: str) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(path)))
+
+
 def cache_dir() -> Path:
-    chosen = os.environ.get("TIMETRIAL_CACHE_DIR") or "~/.cache/timetrial"
-    return Path(os.path.abspath(os.path.expanduser(chosen)))
+    return absolute(os.environ.get("TIMETRIAL_CACHE_DIR") or "~/.cache/timetrial")
 
 
 @contextlib.contextmanager
@@ -45,12 +50,30 @@ def locked(path: Path, waiting_notice: str | None = None) -> Iterator[None]:
             return
 
 
-def check_free_space(folder: Path, needed_bytes: int, advice: str) -> None:
-    existing = next(path for path in (folder, *folder.parents) if path.exists())
-    free_bytes = shutil.disk_usage(existing).free
-    if needed_bytes > free_bytes:
-        needed, free = (tqdm.format_sizeof(size, "B") for size in (needed_bytes, free_bytes))
-        raise UsageError(f"{folder} needs about {needed} and has {free} free. {advice}")
+def check_free_space(needs: Mapping[Path, int], advice: str) -> None:
+    """`needs` gives the bytes that each folder will take. Folders may share a disk."""
+    by_disk: collections.Counter[int] = collections.Counter()
+    for folder, size_bytes in needs.items():
+        existing = next(path for path in (folder, *folder.parents) if path.exists())
+        disk = existing.stat().st_dev
+        by_disk[disk] += size_bytes
+        sizes = (by_disk[disk], shutil.disk_usage(existing).free)
+        if sizes[0] > sizes[1]:
+            needed, free = (tqdm.format_sizeof(size, "B") for size in sizes)
+            raise UsageError(f"the disk of {folder} needs about {needed} and has {free}. {advice}")
+
+
+@contextlib.contextmanager
+def storage_errors(folder: Folder, what_failed: str) -> Iterator[None]:
+    """Makes a short message of a refusal by a disk or a bucket."""
+    try:
+        yield
+    except CommandError:
+        raise
+    except Exception as error:  # Bucket clients have errors of their own, as for credentials.
+        if folder.is_local and not isinstance(error, OSError):
+            raise
+        raise UsageError(f"{what_failed} {folder}: {str(error) or repr(error)}") from error
 
 
 def notify(message: str) -> None:

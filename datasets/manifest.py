@@ -14,12 +14,21 @@ from timetrial.common.storage import Folder
 FORMAT_VERSION = 1
 MANIFEST = "token_manifest.json"
 UNFINISHED = "token_manifest.unfinished"  # Marks the shards beside it as a preparation's own.
+LOCK = "token_manifest.lock"
+PROGRESS = "token_manifest.progress"
 SHARD_TOKENS = 2**27  # Part of the format: the fingerprint is made of the shards' checksums.
 SHARD_NAME = re.compile(r"(train|validation)-\d{5,}\.tokens")
 
 
 def shard_name(split: str, index: int) -> str:
     return f"{split}-{index:05d}.tokens"
+
+
+def is_own_file(name: str) -> bool:
+    """Whether a data set, finished or not, may have a file of this name."""
+    scratch = name.startswith((f".{MANIFEST}.", f".{UNFINISHED}.")) and name.endswith(".partial")
+    fixed = name in (MANIFEST, UNFINISHED, LOCK, PROGRESS, f"{PROGRESS}-journal")
+    return fixed or scratch or bool(SHARD_NAME.fullmatch(name))
 
 
 def token_dtype(vocab_size: int) -> np.dtype:

@@ -1,19 +1,89 @@
 """`timetrial prepare`: text to token shards."""
 
+import decimal
+
 from absl import flags
 
-from timetrial.common.errors import UsageError, unknown
+from timetrial.common.errors import UsageError
 from timetrial.common.flags import parse, require_flags
-from timetrial.datasets.prepare import prepare_sotu
+from timetrial.common.storage import Folder
+from timetrial.datasets import tokenization
+from timetrial.datasets.manifest import Manifest
+from timetrial.datasets.prepare import prepare
+from timetrial.datasets.recipe import Recipe
+from timetrial.datasets.sources import selection
+
+_USAGE = """
+Usage: timetrial prepare --source=SOURCE --data_dir=FOLDER [flags]
+
+Turns text into token shards, split into training and validation documents. If it is
+interrupted, the same command continues.
+"""
+
+
+def _define_flags() -> flags.FlagValues:
+    values = flags.FlagValues()
+    flags.DEFINE_multi_string(
+        "source",
+        None,
+        "sotu, finewebedu, finewebedu:FOLDER (a local copy), tfds:NAME, tfds:FOLDER, "
+        "algoperf:FOLDER (its train/ and val/), or your .txt, .jsonl and .parquet files as a "
+        "file, a folder or a quoted glob pattern",
+        flag_values=values,
+    )
+    for name, text in {
+        "data_dir": "The folder or URL that will hold the data set.",
+        "tokenizer": "gpt2, bytes, a hub name or a tokenizer.json. The default is bytes for "
+        "sotu, and gpt2 for all else.",
+        "text_field": "The field with the text in JSON Lines, Parquet and TFDS records. The "
+        "default is text.",
+        "max_tokens": "Make a subset of at most this many tokens in both splits together, such "
+        "as 500_000_000 or 5e8.",
+    }.items():
+        flags.DEFINE_string(name, None, text, flag_values=values)
+    return values
 
 
 def main(argv: list[str]) -> int:
-    values = flags.FlagValues()
-    flags.DEFINE_string("source", None, "The text to prepare.", flag_values=values)
-    flags.DEFINE_string("data_dir", None, "The folder or URL to write to.", flag_values=values)
-    parse(values, argv, "Usage: timetrial prepare --source=sotu --data_dir=FOLDER")
+    values = _define_flags()
+    parse(values, argv, _USAGE)
     require_flags(values, "source", "data_dir")
-    if values.source != "sotu":
-        raise UsageError(unknown("source", values.source, ["sotu"]))
-    prepare_sotu(values.data_dir)
+    max_tokens = None if values.max_tokens is None else _count(values.max_tokens)
+    folder = Folder.at(values.data_dir)
+    tokenizer = _tokenizer(values.tokenizer, selection.kind_of(values.source))
+    source = selection.select(values.source, values.text_field, max_tokens)
+    print(_summary(prepare(Recipe(source, tokenizer, max_tokens), values.data_dir), folder))
     return 0
+
+
+def _count(text: str) -> int:
+    try:
+        number = decimal.Decimal(text)
+        if 1 <= number < 2**63 and number == int(number):
+            return int(number)
+    except decimal.InvalidOperation:
+        pass
+    raise UsageError(f"--max_tokens={text} is not a positive whole number, such as 5000 or 5e8.")
+
+
+def _tokenizer(name: str | None, source_kind: str) -> tokenization.Tokenizer:
+    if source_kind != "algoperf":
+        return tokenization.load(name or ("bytes" if source_kind == "sotu" else "gpt2"))
+    if name and tokenization.load(name).identity != "gpt2":
+        raise UsageError("AlgoPerf's snapshots hold GPT-2 tokens already. Leave --tokenizer out.")
+    return tokenization.GPT2_IDS
+
+
+def _summary(manifest: Manifest, folder: Folder) -> str:
+    train, validation = (
+        f"{split.num_tokens:,} tokens in {split.num_documents:,} documents"
+        for split in (manifest.train, manifest.validation)
+    )
+    return (
+        f"{folder} is ready{'' if manifest.complete else ' (a subset of the corpus)'}.\n"
+        f"  train        {train}\n"
+        f"  validation   {validation}\n"
+        f"  tokenizer    {manifest.tokenizer}, vocabulary {manifest.vocab_size:,}, "
+        f"separator {manifest.separator}\n"
+        f"  fingerprint  {manifest.fingerprint}"
+    )

@@ -4,14 +4,14 @@ import bisect
 import dataclasses
 import itertools
 import mmap
+import posixpath
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
-from timetrial.common.errors import UsageError
 from timetrial.common.storage import Folder
-from timetrial.datasets import staging, verification
+from timetrial.datasets import host, staging, verification
 from timetrial.datasets.manifest import MANIFEST, Manifest, Split, damaged
 
 
@@ -61,19 +61,20 @@ class Dataset:
 
 def has_dataset(location: str) -> bool:
     """Whether a preparation has finished there. `open_dataset` checks the result."""
-    return Folder.at(location).has(MANIFEST)
+    folder = Folder.at(location)
+    with host.storage_errors(folder, "can't read"):
+        return folder.has(MANIFEST)
 
 
 def open_dataset(location: str) -> Dataset:
     """Checks the data against its manifest and maps it, from a local copy if it is in a bucket."""
     folder = Folder.at(location)
-    try:
+    with host.storage_errors(folder, "can't read the data in"):
         manifest = Manifest.read(folder)
-        local = _checked(folder, manifest) if folder.is_disk else staging.stage(folder, manifest)
+        check_in_place(folder, manifest)
+        local = Path(folder.path) if folder.is_disk else staging.stage(folder, manifest)
         train = _stream(local, manifest.train, manifest.dtype)
         validation = _stream(local, manifest.validation, manifest.dtype)
-    except OSError as error:
-        raise UsageError(f"can't read the data in {folder}: {error}") from None
     return Dataset(
         location=str(folder),
         fingerprint=manifest.fingerprint,
@@ -86,10 +87,18 @@ def open_dataset(location: str) -> Dataset:
     )
 
 
-def _checked(folder: Folder, manifest: Manifest) -> Path:
-    if faults := verification.faults(Path(folder.path), manifest.shards):
-        raise damaged(folder, next(iter(faults.values())))
-    return Path(folder.path)
+def check_in_place(folder: Folder, manifest: Manifest) -> None:
+    """Checksums on a disk. In a bucket only sizes: the checksums are checked in staging."""
+    if folder.is_disk:
+        faults = list(verification.faults(Path(folder.path), manifest.shards).values())
+    else:
+        folder.fs.invalidate_cache()
+        listing = folder.fs.ls(folder.path, detail=True)
+        sizes = {posixpath.basename(entry["name"]): entry["size"] for entry in listing}
+        found = (verification.size_fault(shard, sizes.get(shard.name)) for shard in manifest.shards)
+        faults = [fault for fault in found if fault]
+    if faults:
+        raise damaged(folder, faults[0])
 
 
 def _stream(folder: Path, split: Split, dtype: np.dtype) -> TokenStream:

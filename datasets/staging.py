@@ -19,10 +19,6 @@ _CHUNK_BYTES = 16 * 2**20
 
 def stage(remote: Folder, manifest: Manifest) -> Path:
     """The local folder with checked copies of the shards. One process fetches and others wait."""
-    for shard in manifest.shards:
-        size_bytes = remote.fs.size(remote.file(shard.name)) if remote.has(shard.name) else None
-        if fault := verification.size_fault(shard, size_bytes):
-            raise damaged(remote, fault)
     local = host.cache_dir() / "shards" / manifest.fingerprint
     try:
         local.mkdir(parents=True, exist_ok=True)
@@ -47,7 +43,7 @@ def _fetch(remote: Folder, local: Path, shards: Sequence[Shard]) -> None:
 
     for shard in shards:  # Unlinked, not overwritten: a running trial may have it mapped.
         (local / shard.name).unlink(missing_ok=True)
-    host.check_free_space(local, sum(shard.size_bytes for shard in shards), host.CACHE_ADVICE)
+    host.check_free_space({local: sum(shard.size_bytes for shard in shards)}, host.CACHE_ADVICE)
     with ThreadPoolExecutor(_THREADS) as pool:
         copies = pool.map(fetch, shards)
         for _ in tqdm(copies, "Staging shards", len(shards), leave=False, disable=None):

@@ -18,7 +18,7 @@ from timetrial.datasets.manifest import Shard, digest
 
 _ALWAYS_HASH_BYTES = 64 * 2**20
 _RECEIPT_LIFE_SEC = 24 * 3600
-_CLOCK_TICK_SEC = 2.0  # A second write within one tick of the file system's clock leaves no trace.
+CLOCK_TICK_SEC = 2.0  # A second write within one tick of the file system's clock leaves no trace.
 _THREADS = 8
 
 
@@ -66,7 +66,7 @@ def _fault(path: Path, shard: Shard) -> str | None:
 
 
 def _receipt(shard: Shard, status: os.stat_result, now: float) -> Path | None:
-    if shard.size_bytes <= _ALWAYS_HASH_BYTES or now - status.st_ctime < _CLOCK_TICK_SEC:
+    if shard.size_bytes <= _ALWAYS_HASH_BYTES or now - status.st_ctime < CLOCK_TICK_SEC:
         return None
     state = [shard.sha256, status.st_dev, status.st_ino, status.st_mtime_ns, status.st_ctime_ns]
     return host.cache_dir() / "verified" / digest(state)

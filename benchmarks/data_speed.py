@@ -1,0 +1,195 @@
+"""How fast data is prepared and loaded: `python -m timetrial.benchmarks.data_speed`."""
+
+import dataclasses
+import importlib.metadata
+import itertools
+import json
+import multiprocessing
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import psutil
+from absl import flags
+
+from timetrial.common.errors import CommandError, require
+from timetrial.common.flags import parse
+from timetrial.common.storage import Folder
+from timetrial.datasets import manifest, tokenization, verification
+from timetrial.datasets.loader import TrainBatches
+from timetrial.datasets.shards import open_dataset
+from timetrial.datasets.sources import sotu
+
+_USAGE = """
+Usage: python -m timetrial.benchmarks.data_speed [flags]
+
+Measures `timetrial prepare` against the GPT-2 tokenizer alone, and the loader. Its files go in
+TMPDIR. The exit status is 1 if a goal is missed.
+"""
+_DOCUMENT_CHARS = 4700  # About the mean of FineWeb-Edu.
+_SPARSE_TOKENS = 9_000_000_000
+_CONTEXT, _BATCH_SIZE = 1024, 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Figure:
+    name: str
+    value: float
+    at_least: float | None = None
+    below: float | None = None
+
+    @property
+    def missed(self) -> bool:
+        too_low = self.at_least is not None and self.value < self.at_least
+        return too_low or (self.below is not None and self.value >= self.below)
+
+    def __str__(self) -> str:
+        goal = f">= {self.at_least}" if self.at_least else f"< {self.below}" if self.below else ""
+        verdict = goal and f"goal {goal}: {'MISSED' if self.missed else 'met'}"
+        return f"{self.name:<62}{self.value:>10.3f}  {verdict}".rstrip()
+
+
+def measure_prepare(folder: Path, megabytes: float, ending: str) -> Iterator[Figure]:
+    tokenizer_file = tokenization.locate("gpt2")[1]
+    rates, peaks = [], []
+    for size in (megabytes, 10 * megabytes):
+        source = folder / f"{size:g}MB.{ending}"
+        _in_child(_write_corpus, source, size)
+        rate, peak = _run_prepare(source, tokenizer_file, folder / f"{size:g}MB")
+        rates.append(rate)
+        peaks.append(peak)
+        yield Figure(f"prepare {size:g} MB with start-up, M tokens/s", rate / 1e6)
+        yield Figure(f"prepare {size:g} MB, peak memory in GB", peak / 1e9, below=1.5)
+    alone = _in_child(_tokenizer_rate, tokenizer_file, megabytes)
+    yield Figure("tokenizer alone at its best batch size, M tokens/s", alone / 1e6)
+    yield Figure("prepare's share of that rate, on the larger input", rates[1] / alone, 0.7)
+    yield Figure("peak memory at ten times the input, ratio", peaks[1] / peaks[0], below=1.2)
+
+
+def _in_child(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Keeps this process small: a child's peak memory starts from its parent's."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def _documents(megabytes: float) -> Iterator[str]:
+    """Passages of the State of the Union addresses, from random places."""
+    text = "\n".join(map(str, sotu.open_source().parts[0].read()))
+    places = random.Random(0)
+    for _ in range(int(megabytes * 1e6 / _DOCUMENT_CHARS)):
+        start = places.randrange(len(text) - _DOCUMENT_CHARS)
+        yield text[start : start + _DOCUMENT_CHARS]
+
+
+def _write_corpus(path: Path, megabytes: float) -> None:
+    documents = _documents(megabytes)
+    if path.suffix == ".jsonl":
+        with path.open("w") as file:
+            file.writelines(json.dumps({"text": text}) + "\n" for text in documents)
+        return
+    pyarrow, parquet = require("pyarrow", "data"), require("pyarrow.parquet", "data")
+    with parquet.ParquetWriter(path, pyarrow.schema({"text": pyarrow.string()})) as writer:
+        while group := list(itertools.islice(documents, 1000)):
+            writer.write_table(pyarrow.table({"text": group}))
+
+
+def _run_prepare(source: Path, tokenizer_file: Path, data_dir: Path) -> tuple[float, int]:
+    """The whole command's tokens per second, and its peak memory in bytes."""
+    command = [sys.executable, "-m", "timetrial.runners.dispatch", "prepare"]
+    command += [f"--source={source}", f"--tokenizer={tokenizer_file}", f"--data_dir={data_dir}"]
+    log = data_dir.with_name("log")
+    start = time.perf_counter()
+    with log.open("wb") as file, subprocess.Popen(command, stdout=file, stderr=file) as process:
+        _, status, usage = os.wait4(process.pid, 0)
+    elapsed_sec = time.perf_counter() - start
+    if status:
+        raise CommandError(f"prepare failed:\n{log.read_text()}")
+    result = manifest.Manifest.read(Folder.at(data_dir))
+    peak_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return (result.train.num_tokens + result.validation.num_tokens) / elapsed_sec, peak_bytes
+
+
+def _tokenizer_rate(tokenizer_file: Path, megabytes: float) -> float:
+    """The batch call alone, on text in memory, without even taking the ids out of its results."""
+    library = tokenization.library_tokenizer(json.loads(tokenizer_file.read_bytes()))
+    documents = list(_documents(megabytes))
+    rates = []
+    for size in (128, 512, 2048):
+        batches = [documents[start : start + size] for start in range(0, len(documents), size)]
+        start_sec = time.perf_counter()
+        tokens = sum(sum(map(len, tokenization.encode_batch(library, batch))) for batch in batches)
+        rates.append(tokens / (time.perf_counter() - start_sec))
+    return max(rates)
+
+
+def measure_loader(folder: Path, num_tokens: int = _SPARSE_TOKENS) -> Iterator[Figure]:
+    _write_sparse_dataset(folder, num_tokens)
+    time.sleep(verification.CLOCK_TICK_SEC)  # Files newer than this are hashed at every open.
+    start = time.perf_counter()
+    open_dataset(str(folder))
+    yield Figure(f"first open of {num_tokens / 1e9:g} G tokens, hashing all, s", _since(start))
+
+    start = time.perf_counter()
+    batches = TrainBatches(open_dataset(str(folder)).train, _CONTEXT, _BATCH_SIZE, seed=0)
+    batches.batch(70_000)
+    yield Figure("open again and read batch 70,000, s", _since(start), below=2)
+
+    start = time.perf_counter()
+    tokens = sum(batches.batch(n).size for n in range(1000))
+    yield Figure("loader, 64 x 1025, one thread, M tokens/s", tokens / _since(start) / 1e6, 5)
+
+
+def _write_sparse_dataset(folder: Path, num_tokens: int) -> None:
+    folder.mkdir()
+    splits = []
+    for split, total in (("train", num_tokens), ("validation", 2**20)):
+        paths = []
+        for index, start in enumerate(range(0, total, manifest.SHARD_TOKENS)):
+            paths.append(folder / manifest.shard_name(split, index))
+            with paths[-1].open("wb") as file:
+                file.truncate(2 * min(manifest.SHARD_TOKENS, total - start))
+        splits.append(manifest.Split(1, total, verification.describe(paths)))
+    description = manifest.Manifest("files", {}, "", True, "gpt2", 50257, 50256, *splits)
+    description.write(Folder.at(folder))
+
+
+def _since(start: float) -> float:
+    return time.perf_counter() - start
+
+
+def main(argv: list[str]) -> int:
+    values = flags.FlagValues()
+    flags.DEFINE_enum("only", None, ["prepare", "loader"], "Measure one.", flag_values=values)
+    flags.DEFINE_enum("format", "parquet", ["parquet", "jsonl"], "The input.", flag_values=values)
+    flags.DEFINE_float("megabytes", 40, "The smaller input's text.", 1, flag_values=values)
+    parse(values, argv, _USAGE)
+    print(f"{os.cpu_count()} cores, {psutil.virtual_memory().total / 2**30:.0f} GiB of memory")
+    missed = False
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["TIMETRIAL_CACHE_DIR"] = f"{scratch}/cache"
+        measurements = []
+        if values.only != "loader":
+            require("tokenizers", "data")
+            print(f"tokenizers {importlib.metadata.version('tokenizers')}, {values.format} input")
+            measurements.append(measure_prepare(Path(scratch), values.megabytes, values.format))
+        if values.only != "prepare":
+            measurements.append(measure_loader(Path(scratch, "sparse")))
+        for figure in itertools.chain(*measurements):
+            print(figure, flush=True)
+            missed |= figure.missed
+    return int(missed)
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main(sys.argv[1:]))
+    except CommandError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.exit_status)

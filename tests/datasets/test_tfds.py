@@ -1,0 +1,98 @@
+import importlib.util
+import json
+from pathlib import Path
+
+import data_samples as samples
+import pytest
+
+from timetrial.common.errors import UsageError
+
+tfds = pytest.importorskip("tensorflow_datasets")
+pytest.importorskip("importlib_resources")  # TFDS needs it to build, and doesn't declare it.
+TEXTS = samples.texts()
+
+
+class TimetrialNotes(tfds.core.GeneratorBasedBuilder):
+    VERSION = tfds.core.Version("1.0.0")
+    pkg_dir_path = Path(__file__).parent
+
+    def _info(self):
+        features = {"body": tfds.features.Text(), "label": tfds.features.ClassLabel(num_classes=2)}
+        return tfds.core.DatasetInfo(
+            builder=self, features=tfds.features.FeaturesDict(features), disable_shuffling=True
+        )
+
+    def _split_generators(self, dl_manager):
+        splits = {"train": TEXTS, "test": samples.texts(5, seed=1)}
+        return {name: self._generate_examples(texts) for name, texts in splits.items()}
+
+    def _generate_examples(self, documents):
+        return ((index, {"body": text, "label": 0}) for index, text in enumerate(documents))
+
+
+@pytest.fixture(autouse=True)
+def no_cloud(monkeypatch, tmp_path):
+    monkeypatch.setattr(tfds.core.utils.gcs_utils, "_is_gcs_disabled", True)
+    monkeypatch.setattr(tfds.core.constants, "DATA_DIR", str(tmp_path / "tfds"))
+
+
+def build(folder, file_format):
+    if file_format == "tfrecord" and importlib.util.find_spec("tensorflow") is None:
+        return rewritten_as_tfrecord(build(folder, "array_record"))
+    builder = TimetrialNotes(data_dir=folder, file_format=file_format)
+    config = tfds.download.DownloadConfig(try_download_gcs=False, num_shards=3)
+    builder.download_and_prepare(download_config=config)
+    return Path(builder.data_dir)
+
+
+def rewritten_as_tfrecord(folder):
+    """TFDS needs TensorFlow to write this format, and TensorBoard doesn't."""
+    writers = pytest.importorskip("tensorboard.summary.writer.record_writer")
+    from array_record.python.array_record_module import ArrayRecordReader
+
+    for path in list(folder.glob("*.array_record-*")):
+        with path.with_name(path.name.replace("array_record", "tfrecord")).open("wb") as file:
+            for record in ArrayRecordReader(str(path)).read_all():
+                writers.RecordWriter(file).write(record)
+        path.unlink()
+    info = json.loads((folder / "dataset_info.json").read_text())
+    (folder / "dataset_info.json").write_text(json.dumps({**info, "fileFormat": "tfrecord"}))
+    return folder
+
+
+@pytest.mark.parametrize("file_format", ["array_record", "parquet", "tfrecord"])
+def test_a_prepared_folder_is_read_whole_or_refused(tmp_path, file_format):
+    folder = build(tmp_path / "built", file_format)
+    data = samples.run_prepare(folder, tmp_path / "data", "--text_field=body")
+    assert (data.source, data.complete) == ("tfds", True)
+    assert samples.stored_split(data) == samples.expected_split(TEXTS)
+
+    shard = sorted(folder.glob("*-train.*"))[1]
+    whole = shard.read_bytes()
+    for damaged in (whole[: len(whole) // 2], b""):
+        shard.write_bytes(damaged)
+        with pytest.raises(UsageError, match=shard.name):
+            samples.run_prepare(f"tfds:{folder}", tmp_path / "other", "--text_field=body")
+
+
+def test_a_name_is_built_once(tmp_path, monkeypatch):
+    for name in ("first", "second"):
+        data = samples.run_prepare("tfds:timetrial_notes", tmp_path / name, "--text_field=body")
+        assert samples.stored_split(data) == samples.expected_split(TEXTS)
+        assert list((tmp_path / "tfds/timetrial_notes/1.0.0").glob("*.array_record-*"))
+        monkeypatch.setattr(TimetrialNotes, "_generate_examples", None)
+
+
+def test_mistakes_are_short_messages(tmp_path):
+    folder = build(tmp_path / "built", "array_record")
+    for source, field, message in [
+        (folder, "text", "no field 'text'.*'body'"),
+        (folder, "label", "record 1: the text field holds int"),
+        (f"tfds:{folder.parent}", "body", "Name the version's folder"),
+        ("tfds:timetrial_notes", "text", "no field 'text'"),
+        ("tfds:timetrial_nothing", "text", "timetrial_nothing not found"),
+    ]:
+        with pytest.raises(UsageError, match=message) as raised:
+            samples.run_prepare(source, tmp_path / "data", f"--text_field={field}")
+        assert len(str(raised.value).splitlines()) == 1
+    assert not (tmp_path / "tfds/timetrial_notes").exists()

@@ -1,0 +1,69 @@
+"""Small corpora for the tests of `datasets`, and what preparing them must give."""
+
+import hashlib
+import json
+import random
+
+import numpy as np
+import pytest
+
+from timetrial.common.errors import UsageError
+from timetrial.datasets import prepare_command, tokenization
+from timetrial.datasets.shards import open_dataset
+
+_WORDS = ["the", "clock", "runs", "while", "a", "naïve", "model", "learns", "字", "slowly,", "42"]
+
+
+def texts(count=60, seed=0):
+    choose = random.Random(seed)
+    return [
+        f"Note {seed}.{index}: " + " ".join(choose.choices(_WORDS, k=choose.randint(3, 30)))
+        for index in range(count)
+    ]
+
+
+def json_lines(documents, field="text"):
+    return "".join(json.dumps({field: text}, ensure_ascii=False) + "\n" for text in documents)
+
+
+def write_json_lines(path, documents, field="text"):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(json_lines(documents, field).encode())
+    return path
+
+
+def run_prepare(source, data_dir, *flags, tokenizer="bytes"):
+    flags = [f"--source={source}", f"--data_dir={data_dir}", *flags]
+    assert prepare_command.main(flags + ([f"--tokenizer={tokenizer}"] if tokenizer else [])) == 0
+    return open_dataset(str(data_dir))
+
+
+def expected_split(documents):
+    """The rule in docs/data.md, written out independently."""
+    hashes = {text: int(hashlib.sha256(text.encode()).hexdigest(), 16) for text in documents}
+    held_out = {text for text, value in hashes.items() if value < 2**256 // 10}
+    train = [text for text in documents if text not in held_out]
+    return train, sorted((text for text in documents if text in held_out), key=hashes.get)
+
+
+def all_tokens(stream):
+    return stream.windows(np.array([0]), stream.num_tokens - 1)[0].tolist()
+
+
+def stored_split(data):
+    """The training and validation documents of a data set of bytes."""
+    return tuple(
+        [text.decode() for text in bytes(all_tokens(stream)).split(b"\xff")[:-1]]
+        for stream in (data.train, data.validation)
+    )
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def gpt2_file():
+    try:
+        return tokenization.locate("gpt2")[1]
+    except UsageError as error:
+        pytest.skip(f"needs GPT-2's tokenizer: {error}")
