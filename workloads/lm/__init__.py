@@ -1,0 +1,1 @@
+"""Private: the language model, defined once and implemented in each framework."""

@@ -1,0 +1,88 @@
+"""What a workload is: one frozen value that both frameworks read."""
+
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelShape:
+    vocab_size: int
+    width: int
+    heads: int
+    layers: int
+    mlp_width: int
+    context: int
+
+    @property
+    def head_size(self) -> int:
+        return self.width // self.heads
+
+
+@dataclasses.dataclass(frozen=True)
+class DataChoice:
+    """The data that a workload's target was set on."""
+
+    #: The `timetrial prepare` source, and the folder's name under --data_dir.
+    source: str | None
+    #: None accepts any tokenizer that fits the vocabulary.
+    tokenizer: str | None
+    #: Where a custom workload keeps its data.
+    dir: str | None = None
+    fingerprint: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Definition:
+    name: str
+    model: ModelShape
+    data: DataChoice
+    #: Validation perplexity.
+    target: float | None
+    budget_sec: float
+    eval_period_sec: float
+    step_hint: int
+    batch_size: int
+    eval_batch_size: int
+    num_train_examples: int
+    num_validation_examples: int
+    num_eval_train_examples: int
+    reference_precision: str
+    #: Replaces `eval_period_sec` as the cadence.
+    eval_every_steps: int | None = None
+
+
+FINEWEBEDU_LM = Definition(
+    name="finewebedu_lm",
+    model=ModelShape(
+        vocab_size=50257, width=1024, heads=8, layers=12, mlp_width=4096, context=1024
+    ),
+    data=DataChoice(source="finewebedu", tokenizer="gpt2"),
+    target=22.2995,
+    budget_sec=31_967,
+    eval_period_sec=2_571,
+    step_hint=72_000,
+    batch_size=64,
+    eval_batch_size=256,
+    num_train_examples=8_749_870,
+    num_validation_examples=100_000,
+    num_eval_train_examples=10_000,
+    reference_precision="tf32",
+)
+
+# The target, budget and eval period come from `timetrial calibrate`: see docs/workloads.md.
+SOTU_LM = Definition(
+    name="sotu_lm",
+    model=ModelShape(vocab_size=256, width=128, heads=4, layers=2, mlp_width=512, context=128),
+    data=DataChoice(source="sotu", tokenizer="bytes"),
+    target=5.0,
+    budget_sec=100,
+    eval_period_sec=2,
+    step_hint=600,
+    batch_size=16,
+    eval_batch_size=32,
+    num_train_examples=80000,
+    num_validation_examples=256,
+    num_eval_train_examples=32,
+    reference_precision="fp32",
+)
+
+BUILT_IN = {definition.name: definition for definition in (FINEWEBEDU_LM, SOTU_LM)}

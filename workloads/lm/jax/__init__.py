@@ -1,0 +1,1 @@
+"""Private: the language model in JAX. `lm.pytorch` mirrors it."""

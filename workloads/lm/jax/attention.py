@@ -1,0 +1,75 @@
+"""RoPE, the QK-norm and causal attention.
+
+Shapes: B batch, T time, H heads, K head size.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+
+from timetrial.workloads.lm.definition import ModelShape
+from timetrial.workloads.lm.jax.matmul import lax_precision, operand_dtype
+from timetrial.workloads.lm.weights import NORM_EPSILON
+from timetrial.workloads.precision import Policy
+
+_SPLASH_MULTIPLE = 128
+
+
+def split_pairs(kernel_DHK: jax.Array) -> jax.Array:
+    """Reorders each head's outputs from (a0, b0, a1, b1, ...) to (a0, a1, ..., b0, b1, ...).
+
+    Done to both the query's and the key's kernel it leaves every score as it is, and RoPE then
+    works on contiguous halves instead of shuffling every activation.
+    """
+    pairs = kernel_DHK.reshape(*kernel_DHK.shape[:-1], -1, 2)
+    return pairs.swapaxes(-1, -2).reshape(kernel_DHK.shape)
+
+
+def rotate_and_normalise(
+    x_BTHK: jax.Array, cos: jax.Array, sin: jax.Array, scale: jax.Array | float
+) -> jax.Array:
+    """RoPE on `split_pairs` order, then the QK-norm, times `scale`, in fp32.
+
+    The tables broadcast to (B, T, H, K / 2).
+    """
+    x_BTHK = x_BTHK.astype(jnp.float32)
+    # A rotation keeps a vector's length, so both read the same input and fuse into one kernel.
+    # The floor keeps the gradient finite at zero.
+    length = jnp.sqrt(jnp.maximum(jnp.sum(x_BTHK * x_BTHK, axis=-1, keepdims=True), 1e-30))
+    a, b = jnp.split(x_BTHK, 2, axis=-1)
+    rotated = jnp.concatenate((a * cos - b * sin, b * cos + a * sin), axis=-1)
+    return rotated * (scale / (length + NORM_EPSILON))
+
+
+def attend(
+    q_BTHK: jax.Array, k_BTHK: jax.Array, v_BTHK: jax.Array, policy: Policy, kernel: str, mesh: Mesh
+) -> jax.Array:
+    """Causal attention on a query that is already scaled."""
+    q, k, v = (x.astype(operand_dtype(policy)) for x in (q_BTHK, k_BTHK, v_BTHK))
+    if kernel == "cudnn":
+        return jax.nn.dot_product_attention(
+            q, k, v, scale=1.0, is_causal=True, implementation="cudnn"
+        )
+    if kernel == "splash" and q.shape[1] % _SPLASH_MULTIPLE == 0:
+        from timetrial.workloads.lm.jax import splash  # Pallas is slow to import.
+
+        return splash.attend(q, k, v, mesh)
+    precision = lax_precision(policy)
+    scores_BHTT = jnp.einsum(
+        "bqhk,bshk->bhqs", q, k, precision=precision, preferred_element_type=jnp.float32
+    )
+    visible = jnp.tri(q.shape[1], dtype=bool)
+    weights_BHTT = jax.nn.softmax(jnp.where(visible, scores_BHTT, -jnp.inf)).astype(v.dtype)
+    return jnp.einsum("bhqs,bshk->bqhk", weights_BHTT, v, precision=precision)
+
+
+def kernel_name(shape: ModelShape, policy: Policy, platform: str, has_tf32: bool) -> str:
+    """The fastest kernel that serves the device, the mode and the shape."""
+    if policy.mode != "bf16":
+        return "xla"
+    # cuDNN's attention needs Ampere or later, as TF32 does.
+    if platform == "gpu" and has_tf32 and shape.head_size <= 128 and shape.head_size % 8 == 0:
+        return "cudnn"
+    if platform == "tpu" and shape.context % _SPLASH_MULTIPLE == 0:
+        return "splash"
+    return "xla"

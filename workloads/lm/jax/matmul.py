@@ -1,0 +1,87 @@
+"""A dense layer's matmul under each precision policy."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from timetrial.workloads.precision import Policy
+
+_TF32_MANTISSA_BITS = 10
+_BF16_MANTISSA_BITS = 7
+
+
+def operand_dtype(policy: Policy) -> jax.typing.DTypeLike:
+    return jnp.bfloat16 if policy.mode == "bf16" else jnp.float32
+
+
+def lax_precision(policy: Policy) -> lax.Precision:
+    """On a TPU these are 6, 3 and 1 bf16 passes. On a recent GPU, HIGH is TF32."""
+    precisions = {"fp32": lax.Precision.HIGHEST, "tf32": lax.Precision.HIGH}
+    return precisions.get(policy.mode, lax.Precision.DEFAULT)
+
+
+def dense(x: jax.Array, kernel: jax.Array, policy: Policy, reference: bool = False) -> jax.Array:
+    """`x @ kernel`, in the operands' dtype. The kernel's gradient is fp32.
+
+    `reference` computes the same values in a way that has forward-mode derivatives too.
+    """
+    kernel = kernel.astype(jnp.float32)
+    if policy.realisation == "emulated_tf32":
+        return _rounded_matmul(x, kernel, _TF32_MANTISSA_BITS)
+    if policy.mode != "bf16":
+        return jnp.matmul(x, kernel, precision=lax_precision(policy))
+    if reference:
+        product = _rounded_matmul(x.astype(jnp.float32), kernel, _BF16_MANTISSA_BITS)
+        return product.astype(jnp.bfloat16)
+    return _bf16_matmul(x.astype(jnp.bfloat16), kernel)
+
+
+def _accumulate_in_fp32(subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
+    return jnp.einsum(
+        subscripts, a, b, precision=lax.Precision.DEFAULT, preferred_element_type=jnp.float32
+    )
+
+
+def _bf16_forward(x: jax.Array, kernel: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+    kernel = kernel.astype(jnp.bfloat16)
+    return _accumulate_in_fp32("...i,io->...o", x, kernel).astype(jnp.bfloat16), (x, kernel)
+
+
+def _bf16_backward(
+    saved: tuple[jax.Array, jax.Array], gradient: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    x, kernel = saved
+    x_gradient = _accumulate_in_fp32("...o,io->...i", gradient, kernel).astype(jnp.bfloat16)
+    return x_gradient, _accumulate_in_fp32("...i,...o->io", x, gradient)
+
+
+@jax.custom_vjp
+def _bf16_matmul(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """With a plain cast, the kernel's gradient would be bf16 when it is summed across devices."""
+    return _bf16_forward(x, kernel)[0]
+
+
+_bf16_matmul.defvjp(_bf16_forward, _bf16_backward)
+
+
+def _rounded_matmul(x: jax.Array, kernel: jax.Array, bits: int) -> jax.Array:
+    """An fp32 matmul whose operands keep `bits` mantissa bits, forward and backward."""
+    x, kernel = _round_value(x, bits), _round_value(kernel, bits)
+    return _round_gradient(jnp.matmul(x, kernel, precision=lax.Precision.DEFAULT), bits)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _round_value(x: jax.Array, bits: int) -> jax.Array:
+    return lax.reduce_precision(x, exponent_bits=8, mantissa_bits=bits)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _round_gradient(x: jax.Array, bits: int) -> jax.Array:
+    return x
+
+
+_round_value.defjvp(lambda bits, x, tangent: (_round_value(x[0], bits), tangent[0]))
+# JAX transposes reduce_precision into itself, so rounding the tangent rounds the gradient.
+_round_gradient.defjvp(lambda bits, x, tangent: (x[0], lax.reduce_precision(tangent[0], 8, bits)))

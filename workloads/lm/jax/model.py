@@ -1,0 +1,119 @@
+"""AlgoPerf's decoder, with its parameter names.
+
+Shapes: B batch, T time, D width, H heads, K head size, V vocabulary. The residual stream is fp32.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from flax import linen as nn
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from timetrial.workloads.lm import weights
+from timetrial.workloads.lm.definition import ModelShape
+from timetrial.workloads.lm.jax import attention, matmul
+from timetrial.workloads.precision import Policy
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    shape: ModelShape
+    policy: Policy
+    mesh: Mesh
+    attention_kernel: str = "xla"
+    remat: bool = False
+    fsdp: bool = False
+    head_multiple: int = 1
+
+    def dense(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
+        y = matmul.dense(x, kernel, self.policy, self.attention_kernel == "reference")
+        return self.keep_batch_split(y)
+
+    def keep_batch_split(self, x: jax.Array) -> jax.Array:
+        """Under FSDP, makes the compiler gather the weights instead of moving activations."""
+        if not self.fsdp:
+            return x
+        return jax.lax.with_sharding_constraint(x, NamedSharding(self.mesh, PartitionSpec("batch")))
+
+
+class Weight(nn.Module):
+    """One tensor under AlgoPerf's path. The workload fills it in, the same for both frameworks."""
+
+    key: str
+    shape: tuple[int, ...]
+
+    @nn.compact
+    def __call__(self) -> jax.Array:
+        return self.param(self.key, nn.initializers.zeros, self.shape)
+
+
+class Attention(nn.Module):
+    config: Config
+
+    def setup(self) -> None:
+        shape = self.config.shape
+        per_head = (shape.width, shape.heads, shape.head_size)
+        self.query = Weight("kernel", per_head)
+        self.key = Weight("kernel", per_head)
+        self.value = Weight("kernel", per_head)
+        self.attn_out_proj = Weight("kernel", (shape.width, shape.width))
+        self.attn_scale = self.param("attn_scale", nn.initializers.zeros, ())
+
+    def project(
+        self, x_BTD: jax.Array, cos: jax.Array, sin: jax.Array
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The query (scaled), key and value, each of shape (B, T, H, K), from one matmul."""
+        shape = self.config.shape
+        kernels = (attention.split_pairs(self.query()), attention.split_pairs(self.key()))
+        kernel = jnp.concatenate((*kernels, self.value()), axis=1).reshape(shape.width, -1)
+        qkv = self.config.dense(x_BTD, kernel).reshape(*x_BTD.shape[:-1], -1, shape.head_size)
+        q, k, v = jnp.split(qkv, 3, axis=-2)
+        q = attention.rotate_and_normalise(q, cos, sin, self.attn_scale)
+        return q, attention.rotate_and_normalise(k, cos, sin, 1.0), v
+
+    def __call__(self, x_BTD: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
+        config = self.config
+        mixed_BTHK = attention.attend(
+            *self.project(x_BTD, cos, sin), config.policy, config.attention_kernel, config.mesh
+        )
+        return config.dense(mixed_BTHK.reshape(x_BTD.shape), self.attn_out_proj())
+
+
+class Mlp(nn.Module):
+    config: Config
+
+    @nn.compact
+    def __call__(self, x_BTD: jax.Array) -> jax.Array:
+        shape = self.config.shape
+        up = Weight("kernel", (shape.width, 2 * shape.mlp_width), name="Dense_0")()
+        down = Weight("kernel", (shape.mlp_width, shape.width), name="Dense_1")()
+        return self.config.dense(nn.glu(self.config.dense(x_BTD, up)), down)
+
+
+class Block(nn.Module):
+    config: Config
+
+    @nn.compact
+    def __call__(self, x_BTD: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
+        normed_BTD = nn.RMSNorm(weights.NORM_EPSILON, name="RMSNorm_0")(x_BTD)
+        x_BTD += Attention(self.config, name="CausalAttn_0")(normed_BTD, cos, sin)
+        normed_BTD = nn.RMSNorm(weights.NORM_EPSILON, name="RMSNorm_1")(x_BTD)
+        return x_BTD + Mlp(self.config, name="Mlp_0")(normed_BTD)
+
+
+class Transformer(nn.Module):
+    config: Config
+
+    @nn.compact
+    def __call__(self, tokens_BT: jax.Array) -> jax.Array:
+        config, shape = self.config, self.config.shape
+        cos, sin = (table[: tokens_BT.shape[-1], None] for table in weights.rope_tables(shape))
+        table_VD = Weight("embedding", (shape.vocab_size, shape.width), name="embed")()
+        x_BTD = config.keep_batch_split(jnp.take(table_VD, tokens_BT, axis=0).astype(jnp.float32))
+        block = nn.remat(Block) if config.remat else Block
+        for layer in range(shape.layers):
+            x_BTD = block(config, name=f"blocks_{layer}")(x_BTD, cos, sin)
+        x_BTD = nn.RMSNorm(weights.NORM_EPSILON, name="out_ln")(x_BTD)
+        padded_VD = jnp.pad(table_VD, ((0, -shape.vocab_size % config.head_multiple), (0, 0)))
+        return config.dense(x_BTD, padded_VD.T)[..., : shape.vocab_size]

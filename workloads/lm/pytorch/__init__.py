@@ -1,0 +1,1 @@
+"""Private: the language model in PyTorch. `lm.jax` mirrors it."""

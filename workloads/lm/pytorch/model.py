@@ -1,0 +1,131 @@
+"""AlgoPerf's decoder, with its parameter names and order.
+
+Shapes: B batch, T time, D width, H heads, K head size, V vocabulary. The residual stream is fp32.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from timetrial.workloads.lm import weights
+from timetrial.workloads.lm.definition import ModelShape
+from timetrial.workloads.lm.pytorch import attention, matmul
+from timetrial.workloads.precision import Policy
+
+
+class Dense(nn.Linear):
+    def __init__(self, in_features: int, out_features: int) -> None:
+        super().__init__(in_features, out_features, bias=False)
+
+    def reset_parameters(self) -> None:
+        """The workload fills in the weights, the same for both frameworks."""
+
+    def forward(self, x: torch.Tensor, policy: Policy) -> torch.Tensor:  # type: ignore[override]
+        return matmul.dense(x, self.weight, policy)
+
+
+class Head(Dense):
+    """The tied output layer. Its matmul is padded to `multiple`, and its logits are not."""
+
+    def __init__(self, embedding: nn.Embedding, multiple: int) -> None:
+        super().__init__(embedding.embedding_dim, embedding.num_embeddings)
+        self.weight = embedding.weight
+        self.padding = -self.out_features % multiple
+
+    def forward(self, x: torch.Tensor, policy: Policy) -> torch.Tensor:  # type: ignore[override]
+        if not self.padding:
+            return super().forward(x, policy)
+        padded = F.pad(self.weight.to(matmul.operand_dtype(policy)), (0, 0, 0, self.padding))
+        return matmul.dense(x, padded, policy)[..., : self.out_features]
+
+
+class Attention(nn.Module):
+    def __init__(self, shape: ModelShape, fused: bool) -> None:
+        super().__init__()
+        self.heads = shape.heads
+        self.fused = fused
+        self.attn_scale = nn.Parameter(torch.empty(()))
+        self.w_qkv = Dense(shape.width, 3 * shape.width)
+        self.w_out = Dense(shape.width, shape.width)
+
+    def project(
+        self, x_BTD: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, policy: Policy
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """The query (scaled), key and value, each of shape (B, T, H, K)."""
+        q, k, v = self.w_qkv(x_BTD, policy).unflatten(-1, (3, self.heads, -1)).unbind(-3)
+        q = attention.rotate_and_normalise(q, cos, sin, self.attn_scale)
+        return q, attention.rotate_and_normalise(k, cos, sin, 1.0), v
+
+    def forward(
+        self, x_BTD: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, policy: Policy
+    ) -> torch.Tensor:
+        mixed_BTHK = attention.attend(*self.project(x_BTD, cos, sin, policy), policy, self.fused)
+        return self.w_out(mixed_BTHK.flatten(-2), policy)
+
+
+class Mlp(nn.Module):
+    def __init__(self, shape: ModelShape) -> None:
+        super().__init__()
+        self.fc1 = Dense(shape.width, 2 * shape.mlp_width)
+        self.fc2 = Dense(shape.mlp_width, shape.width)
+
+    def forward(self, x_BTD: torch.Tensor, policy: Policy) -> torch.Tensor:
+        return self.fc2(F.glu(self.fc1(x_BTD, policy)), policy)
+
+
+class Block(nn.Module):
+    def __init__(self, shape: ModelShape, fused_attention: bool) -> None:
+        super().__init__()
+        self.attn = Attention(shape, fused_attention)
+        self.attn_norm = nn.RMSNorm(shape.width, weights.NORM_EPSILON)
+        self.mlp = Mlp(shape)
+        self.mlp_norm = nn.RMSNorm(shape.width, weights.NORM_EPSILON)
+
+    def forward(
+        self, x_BTD: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, policy: Policy
+    ) -> torch.Tensor:
+        x_BTD = x_BTD + self.attn(self.attn_norm(x_BTD), cos, sin, policy)
+        return x_BTD + self.mlp(self.mlp_norm(x_BTD), policy)
+
+
+class Transformer(nn.Module):
+    """Its weights are unset until a state dict is loaded."""
+
+    cos: torch.Tensor
+    sin: torch.Tensor
+
+    def __init__(
+        self,
+        shape: ModelShape,
+        policy: Policy,
+        fused_attention: bool = True,
+        remat: bool = False,
+        head_multiple: int = 1,
+    ) -> None:
+        super().__init__()
+        self.policy = policy
+        self.remat = remat
+        table_VD = torch.empty(shape.vocab_size, shape.width)
+        self.embed_tokens = nn.Embedding.from_pretrained(table_VD, freeze=False)
+        self.layers = nn.ModuleList(Block(shape, fused_attention) for _ in range(shape.layers))
+        self.out_norm = nn.RMSNorm(shape.width, weights.NORM_EPSILON)
+        self.lm_head = Head(self.embed_tokens, head_multiple)
+        for name, table in zip(("cos", "sin"), weights.rope_tables(shape), strict=True):
+            self.register_buffer(name, torch.from_numpy(table)[:, None], persistent=False)
+
+    def forward(self, tokens_BT: torch.Tensor, policy: Policy | None = None) -> torch.Tensor:
+        policy = policy or self.policy
+        cos, sin = self.cos[: tokens_BT.shape[-1]], self.sin[: tokens_BT.shape[-1]]
+        x_BTD = self.embed_tokens(tokens_BT)
+        for block in self.layers:
+            if self.remat and torch.is_grad_enabled():
+                x_BTD = checkpoint(block, x_BTD, cos, sin, policy, use_reentrant=False)
+            else:
+                x_BTD = block(x_BTD, cos, sin, policy)
+        return self.lm_head(self.out_norm(x_BTD), policy)
+
+    def compile_parts(self) -> None:
+        """Compiles in place. The blocks share one graph, so depth adds no compile time."""
+        for module in (*self.layers, self.out_norm, self.lm_head):
+            module.compile(dynamic=False)

@@ -1,0 +1,35 @@
+"""The precision modes, and how each kind of device realises them."""
+
+import dataclasses
+
+from timetrial.common.errors import UsageError, unknown
+
+__all__ = ["MODES", "Policy"]
+
+MODES = ("fp32", "tf32", "bf16")
+
+
+@dataclasses.dataclass(frozen=True)
+class Policy:
+    """How the dense layers and the head multiply.
+
+    Parameters, gradients, the residual stream, norms, RoPE and the loss are fp32 in every mode.
+
+    Attributes:
+        mode: `fp32`, `tf32` or `bf16`, as the user asked.
+        realisation: what the device does for it: `ieee_fp32`, `tf32`, `emulated_tf32`, `bf16`, or
+            on a TPU `bf16x6` and `bf16x3` (that many bf16 passes).
+    """
+
+    mode: str
+    realisation: str
+
+
+def _policy(mode: str, platform: str, has_tf32: bool) -> Policy:
+    if mode not in MODES:
+        raise UsageError(unknown("precision", mode, MODES))
+    if platform == "tpu":
+        realisations = {"fp32": "bf16x6", "tf32": "bf16x3"}
+    else:
+        realisations = {"fp32": "ieee_fp32", "tf32": "tf32" if has_tf32 else "emulated_tf32"}
+    return Policy(mode, realisations.get(mode, "bf16"))
