@@ -1,0 +1,109 @@
+"""NAdamW with a linear warm-up and a cosine decay to zero."""
+
+import dataclasses
+import math
+from typing import Any
+
+import torch
+
+from timetrial.submissions.pytorch_gradients import loss_and_gradients
+from timetrial.workloads import spec
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """The self-tuning defaults. A search space may set any of them."""
+
+    learning_rate: float | None = None  # Default: 0.5 / the model's width.
+    one_minus_beta1: float = 0.1
+    beta2: float = 0.99
+    weight_decay: float = 0.1
+    warmup_factor: float = 0.05
+    step_hint_factor: float = 1.0  # The share of the step hint after which the rate is zero.
+    label_smoothing: float = 0.0
+    dropout_rate: float = 0.0  # In AlgoPerf's search spaces. This model has no dropout.
+
+
+class NAdamW(torch.optim.Optimizer):
+    """The algorithm of `optax.nadamw`. `torch.optim.NAdam` differs: it schedules the momentum."""
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        for group in self.param_groups:
+            params, rate, (beta1, beta2) = group["params"], group["lr"], group["betas"]
+            group["step"] = step = group.get("step", 0) + 1
+            for p in params if step == 1 else ():
+                self.state[p] = {"mean": torch.zeros_like(p), "square": torch.zeros_like(p)}
+            means, squares = ([self.state[p][key] for p in params] for key in ("mean", "square"))
+            gradients = [p.grad for p in params]
+
+            torch._foreach_lerp_(means, gradients, 1 - beta1)
+            torch._foreach_mul_(squares, beta2)
+            torch._foreach_addcmul_(squares, gradients, gradients, 1 - beta2)
+            scales = torch._foreach_div(squares, 1 - beta2**step)
+            torch._foreach_sqrt_(scales)
+            torch._foreach_add_(scales, 1e-8)
+            torch._foreach_mul_(params, 1 - rate * group["weight_decay"])
+            # Nesterov's look-ahead: the next step's mean, and this step's gradient.
+            torch._foreach_addcdiv_(
+                params, means, scales, -rate * beta1 / (1 - beta1 ** (step + 1))
+            )
+            torch._foreach_addcdiv_(
+                params, gradients, scales, -rate * (1 - beta1) / (1 - beta1**step)
+            )
+
+
+def get_batch_size(workload_name: str) -> int:
+    return {"finewebedu_lm": 64, "sotu_lm": 16}[workload_name]
+
+
+def data_selection(workload: spec.Workload, input_queue: Any, *unused: Any) -> Any:
+    return next(input_queue)
+
+
+def init_optimizer_state(
+    workload: spec.Workload,
+    model_params: spec.ParameterContainer,
+    model_state: spec.ModelAuxiliaryState,
+    hyperparameters: spec.Hyperparameters,
+    rng: spec.RandomState,
+) -> spec.OptimizerState:
+    settings = Settings(**hyperparameters._asdict()) if hyperparameters else Settings()
+    steps = max(2, round(settings.step_hint_factor * workload.step_hint))
+    warmup = max(1, int(settings.warmup_factor * steps))
+
+    def share_of_peak(step: int) -> float:
+        if step < warmup:
+            return step / warmup
+        return (1 + math.cos(math.pi * min(1, (step - warmup) / max(1, steps - warmup)))) / 2
+
+    defaults = {
+        "lr": 0.5 / workload.model_width
+        if settings.learning_rate is None
+        else settings.learning_rate,
+        "betas": (1 - settings.one_minus_beta1, settings.beta2),
+        "weight_decay": settings.weight_decay,
+    }
+    optimizer = NAdamW(model_params.parameters(), defaults)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, share_of_peak)
+    return {"optimizer": optimizer, "scheduler": scheduler}
+
+
+def update_params(
+    workload: spec.Workload,
+    current_param_container: spec.ParameterContainer,
+    model_state: spec.ModelAuxiliaryState,
+    hyperparameters: spec.Hyperparameters,
+    batch: dict[str, spec.Tensor],
+    optimizer_state: spec.OptimizerState,
+    global_step: int,
+    rng: spec.RandomState,
+    **unused: Any,
+) -> spec.UpdateReturn:
+    smoothing = getattr(hyperparameters, "label_smoothing", Settings.label_smoothing)
+    loss = loss_and_gradients(workload, current_param_container, batch, rng, smoothing)
+    optimizer_state["optimizer"].step()
+    optimizer_state["scheduler"].step()
+    if workload.metrics_logger is not None and global_step % 10 == 0:
+        workload.metrics_logger.append_scalar_metrics({"loss": loss}, global_step)
+    return optimizer_state, current_param_container, model_state

@@ -1,0 +1,73 @@
+"""A plug-in to copy: SGD with momentum. It runs, and is too weak to reach a target."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import optax
+
+from timetrial.submissions.jax_gradients import loss_and_gradients
+from timetrial.workloads import spec
+
+
+def get_batch_size(workload_name: str) -> int:
+    """The global batch size. For a name that raises, the workload's default is used."""
+    return {"finewebedu_lm": 64, "sotu_lm": 16}[workload_name]
+
+
+def init_optimizer_state(
+    workload: spec.Workload,
+    model_params: spec.ParameterContainer,
+    model_state: spec.ModelAuxiliaryState,
+    hyperparameters: spec.Hyperparameters,
+    rng: spec.RandomState,
+) -> spec.OptimizerState:
+    """Off the clock. `hyperparameters` is a search space's point, or None under self-tuning."""
+    rate = getattr(hyperparameters, "learning_rate", 0.1)
+    optimizer = optax.sgd(rate, momentum=0.9)
+    return optimizer.init(model_params), optimizer.update
+
+
+def data_selection(
+    workload: spec.Workload,
+    input_queue: Iterator[dict[str, spec.Tensor]],
+    optimizer_state: spec.OptimizerState,
+    current_param_container: spec.ParameterContainer,
+    model_state: spec.ModelAuxiliaryState,
+    hyperparameters: spec.Hyperparameters,
+    global_step: int,
+    rng: spec.RandomState,
+) -> dict[str, spec.Tensor]:
+    """On the clock. What it returns reaches `update_params` as `batch`."""
+    return next(input_queue)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=(2, 3))
+def _train_step(
+    workload: spec.Workload, update: Any, state: Any, params: Any, batch: Any, rng: Any
+) -> tuple[Any, Any, jax.Array]:
+    loss, gradients = loss_and_gradients(workload, params, batch, rng)
+    updates, state = update(gradients, state, params)
+    return state, optax.apply_updates(params, updates), loss
+
+
+def update_params(
+    workload: spec.Workload,
+    current_param_container: spec.ParameterContainer,
+    current_params_types: spec.ParameterTypeTree,
+    model_state: spec.ModelAuxiliaryState,
+    hyperparameters: spec.Hyperparameters,
+    batch: dict[str, spec.Tensor],
+    loss_type: spec.LossType,
+    optimizer_state: spec.OptimizerState,
+    eval_results: list[tuple[int, dict[str, float]]],
+    global_step: int,
+    rng: spec.RandomState,
+) -> spec.UpdateReturn:
+    """On the clock. One step of your algorithm."""
+    state, update = optimizer_state
+    state, params, loss = _train_step(workload, update, state, current_param_container, batch, rng)
+    if workload.metrics_logger is not None and global_step % 10 == 0:
+        workload.metrics_logger.append_scalar_metrics({"loss": loss}, global_step)
+    return (state, update), params, model_state
