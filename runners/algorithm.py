@@ -1,0 +1,96 @@
+"""A plug-in bound to one trial: the state that it threads through its calls, and their arguments."""
+
+import collections
+import types
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from timetrial.common.errors import UsageError
+from timetrial.runners import seeds
+from timetrial.runners.backends.interface import Backend
+from timetrial.runners.input_queue import InputQueue
+from timetrial.runners.plugins import Plugin
+from timetrial.workloads import spec
+from timetrial.workloads.lm.workload import LmWorkload
+
+# Keys are made for many steps at once: one transfer to the device instead of two a step.
+_STEPS_PER_KEY_BLOCK = 32
+
+
+class Algorithm:
+    def __init__(
+        self,
+        plugin: Plugin,
+        workload: LmWorkload,
+        backend: Backend,
+        queue: InputQueue,
+        point: Mapping[str, Any] | None,
+        seed: int,
+    ) -> None:
+        self.plugin = plugin
+        self.workload = workload
+        self.queue = queue
+        self.hyperparameters = None if point is None else as_namedtuple(point)
+        self.eval_results: list[tuple[int, dict[str, Any]]] = []
+        self._backend = backend
+        self._seed = seed
+        self._takes_train_state = plugin.takes_train_state
+        self._key_block, self._keys = 0, self._make_key_block(0)
+
+        init_words = seeds.key_words(seed, "model", count=1)[0]
+        self.params, self.model_state = workload.init_model_fn(init_words)
+        state = plugin.module.init_optimizer_state(
+            workload, self.params, self.model_state, self.hyperparameters, self._key("optimizer")
+        )
+        self.optimizer_state = backend.place_state(state)
+
+    def update(self, step: int, train_state: Callable[[], dict[str, Any]]) -> bool:
+        """Takes a step. Returns False if the plug-in declared training complete instead."""
+        block, offset = divmod(step, _STEPS_PER_KEY_BLOCK)
+        if block != self._key_block:
+            self._key_block, self._keys = block, self._make_key_block(block)
+        data_key, update_key = self._keys[2 * offset : 2 * offset + 2]
+        module, state = self.plugin.module, (self.optimizer_state, self.params, self.model_state)
+        extra = {}
+        try:
+            extra["batch"] = module.data_selection(
+                self.workload, self.queue, *state, self.hyperparameters, step, data_key
+            )
+            if self._takes_train_state:
+                extra["train_state"] = types.MappingProxyType(train_state())
+            self._call("update_params", step, update_key, **extra)
+        except spec.TrainingCompleteError:
+            return False
+        return True
+
+    def prepare_for_eval(self, step: int) -> None:
+        self._call("prepare_for_eval", step, self._key("prepare", step))
+
+    def _call(self, function: str, step: int, rng: spec.RandomState, **extra: Any) -> None:
+        returned = getattr(self.plugin.module, function)(
+            workload=self.workload,
+            current_param_container=self.params,
+            current_params_types=self.workload.model_params_types,
+            model_state=self.model_state,
+            hyperparameters=self.hyperparameters,
+            loss_type=self.workload.loss_type,
+            optimizer_state=self.optimizer_state,
+            eval_results=self.eval_results,
+            global_step=step,
+            rng=rng,
+            **extra,
+        )
+        if not isinstance(returned, tuple | list) or len(returned) != 3:
+            raise UsageError(f"{function} must return (optimizer_state, params, model_state).")
+        self.optimizer_state, self.params, self.model_state = returned
+
+    def _key(self, *labels: object) -> spec.RandomState:
+        return self._backend.keys(seeds.key_words(self._seed, *labels, count=1))[0]
+
+    def _make_key_block(self, block: int) -> list[spec.RandomState]:
+        words = seeds.key_words(self._seed, "steps", block, count=2 * _STEPS_PER_KEY_BLOCK)
+        return self._backend.keys(words)
+
+
+def as_namedtuple(point: Mapping[str, Any]) -> Any:
+    return collections.namedtuple("Hyperparameters", point)(**point)

@@ -1,0 +1,1 @@
+"""Private: all that the trial loop needs from a framework, behind one interface."""

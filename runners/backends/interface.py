@@ -1,0 +1,110 @@
+"""What the trial loop needs from a framework."""
+
+import abc
+import os
+import platform
+import random
+import re
+import resource
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from timetrial.runners.backends.peers import Peers
+from timetrial.workloads.lm.workload import LmWorkload
+
+#: The host may have this many unfinished steps queued on the device.
+STEPS_AHEAD = 2
+
+
+class Backend(abc.ABC):
+    peers: Peers
+    workload: LmWorkload
+
+    @abc.abstractmethod
+    def attach(self, workload: LmWorkload) -> None:
+        """Sets the framework up for a trial of `workload`, with nothing compiled yet."""
+
+    def seed(self, seed: int) -> None:
+        """Seeds the global generators, which plug-ins use too."""
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+
+    @abc.abstractmethod
+    def keys(self, words: np.ndarray) -> list[Any]:
+        """The `rng` arguments for rows of two uint32 words."""
+
+    def place_state(self, optimizer_state: Any) -> Any:
+        """Puts a fresh optimizer state where the first step will leave it."""
+        return optimizer_state
+
+    def check_placement(self, params: Any) -> None:  # noqa: B027
+        """Refuses parameters that a step left otherwise than the run claims."""
+
+    @abc.abstractmethod
+    def pace(self, params: Any) -> None:
+        """Marks the end of a step, and waits until fewer than STEPS_AHEAD are unfinished."""
+
+    @abc.abstractmethod
+    def drain(self) -> None:
+        """Waits for all queued device work."""
+
+    @abc.abstractmethod
+    def hold(self, value: Any) -> Any:
+        """A logged value that `float` can read STEPS_AHEAD steps later, whatever happens to the
+        original. Doesn't wait."""
+
+    @abc.abstractmethod
+    def checksum(self, params: Any) -> str: ...
+
+    @abc.abstractmethod
+    def is_fp32(self, params: Any) -> bool: ...
+
+    @abc.abstractmethod
+    def dump(self, params: Any, state: Any, known: dict[str, Any]) -> dict[str, bytes]:
+        """This rank's checkpoint files. `known` names objects that are referred to, not saved."""
+
+    @abc.abstractmethod
+    def load(
+        self, files: dict[str, bytes], params: Any, state: Any, known: dict[str, Any]
+    ) -> tuple[Any, Any]:
+        """What `dump` was given, rebuilt over freshly initialised `params` and `state`."""
+
+    @abc.abstractmethod
+    def start_trace(self, scratch: Path) -> None: ...
+
+    @abc.abstractmethod
+    def stop_trace(self, scratch: Path) -> Path:
+        """Returns a gzipped trace that Perfetto opens."""
+
+    @abc.abstractmethod
+    def accelerator_kind(self) -> str: ...
+
+    @abc.abstractmethod
+    def accelerator_peak_bytes(self) -> int: ...
+
+    def devices(self) -> dict[str, Any]:
+        on_cpu = self.workload.platform == "cpu"
+        return {
+            "platform": self.workload.platform,
+            "kind": _cpu_kind() if on_cpu else self.accelerator_kind(),
+            "count": self.workload.device_count,
+            "processes": self.peers.size,
+        }
+
+    def peak_memory_bytes(self) -> int:
+        """Of one accelerator, or on a CPU of the whole process."""
+        if self.workload.platform != "cpu":
+            return self.accelerator_peak_bytes()
+        unit = 1 if sys.platform == "darwin" else 1024
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def _cpu_kind() -> str:
+    """With the usable cores, since they set a CPU's speed as much as its model does."""
+    if sys.platform != "linux":
+        return f"{platform.processor()} CPU, {os.cpu_count()} cores"
+    model = re.search(r"^model name\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return f"{model[1] if model else platform.machine()}, {len(os.sched_getaffinity(0))} cores"

@@ -1,0 +1,157 @@
+"""The JAX side of the trial loop."""
+
+import collections
+import contextlib
+import os
+import pickle
+import zlib
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax._src import distributed  # JAX has no public handle on its key-value store.
+
+from timetrial.common.errors import UsageError
+from timetrial.runners.backends import interface, peers
+from timetrial.runners.checkpoints import jax_files
+from timetrial.runners.options import Options
+from timetrial.workloads import jax_devices
+from timetrial.workloads.lm.jax.workload import Workload
+from timetrial.workloads.lm.workload import LmWorkload
+
+T = TypeVar("T")
+
+
+class Backend(interface.Backend):
+    def __init__(self, options: Options, session: int) -> None:
+        jax.config.update("jax_enable_compilation_cache", options.reuse_compile_cache)
+        if options.reuse_compile_cache and not os.environ.get("JAX_COMPILATION_CACHE_DIR"):
+            jax.config.update("jax_compilation_cache_dir", os.path.expanduser("~/.cache/jax"))
+        self.peers = _Hosts(options) if options.joins_jax_cluster else peers.Peers()
+        if jax.process_count() != self.peers.size:
+            raise UsageError(f"this is one of {jax.process_count()} hosts. Add --distributed.")
+        self._step_ends: collections.deque[jax.Array] = collections.deque()
+        self._unstack = jax.jit(list)
+        self._copy = jax.jit(jnp.copy)
+
+    def attach(self, workload: LmWorkload) -> None:
+        self.workload = workload
+        jax.clear_caches()
+        self.hold(jax_devices.replicate(np.float32(0)))  # Compiles the copy off the clock.
+
+    def keys(self, words: np.ndarray) -> list[Any]:
+        return self._unstack(words)
+
+    def place_state(self, optimizer_state: Any) -> Any:
+        """A step returns its state on the mesh. Given it elsewhere, it would compile twice."""
+
+        def place(leaf: Any) -> Any:
+            is_loose = isinstance(leaf, jax.Array) and not leaf.committed
+            return jax_devices.replicate(leaf) if is_loose else leaf
+
+        # One flattening and no tree.map, which would sort the plug-in's dicts for nothing.
+        leaves, structure = jax.tree.flatten(optimizer_state)
+        placed = [place(leaf) for leaf in leaves]
+        unchanged = all(new is old for new, old in zip(placed, leaves, strict=True))
+        return optimizer_state if unchanged else structure.unflatten(placed)
+
+    def check_placement(self, params: Any) -> None:
+        workload = cast(Workload, self.workload)
+        replicated = all(leaf.is_fully_replicated for leaf in jax.tree.leaves(params))
+        if workload.fsdp and workload.device_count > 1 and replicated:
+            raise UsageError("the plug-in's step replicated the parameters. Drop --sharding=fsdp.")
+
+    def pace(self, params: Any) -> None:
+        # The next step donates the parameters, so the wait is for a copy of a small one.
+        self._step_ends.append(self._copy(params["out_ln"]["scale"]))
+        if len(self._step_ends) >= interface.STEPS_AHEAD:
+            self._step_ends.popleft().block_until_ready()
+
+    def drain(self) -> None:
+        """Every array, since a plug-in may have queued work that the parameters don't need."""
+        for array in jax.live_arrays():
+            if not array.is_deleted():
+                array.block_until_ready()
+        jax.effects_barrier()
+
+    def hold(self, value: Any) -> Any:
+        return self._copy(value) if isinstance(value, jax.Array) else value
+
+    def checksum(self, params: Any) -> str:
+        shards = (leaf.addressable_data(0) for leaf in jax.tree.leaves(params))
+        return " ".join(f"{zlib.crc32(np.array(shard).tobytes()):x}" for shard in shards)
+
+    def is_fp32(self, params: Any) -> bool:
+        return all(leaf.dtype == jnp.float32 for leaf in jax.tree.leaves(params))
+
+    def dump(self, params: Any, state: Any, known: dict[str, Any]) -> dict[str, bytes]:
+        return jax_files.dump(params, state, known)
+
+    def load(
+        self, files: dict[str, bytes], params: Any, state: Any, known: dict[str, Any]
+    ) -> tuple[Any, Any]:
+        return jax_files.load(files, params, state, known)
+
+    def start_trace(self, scratch: Path) -> None:
+        jax.profiler.start_trace(scratch, create_perfetto_trace=True)
+
+    def stop_trace(self, scratch: Path) -> Path:
+        jax.profiler.stop_trace()
+        return next(scratch.rglob("perfetto_trace.json.gz"))
+
+    def accelerator_kind(self) -> str:
+        return jax.local_devices()[0].device_kind
+
+    def accelerator_peak_bytes(self) -> int:
+        statistics = (device.memory_stats() or {} for device in jax.local_devices())
+        return max(entry.get("peak_bytes_in_use", 0) for entry in statistics)
+
+
+class _Hosts(peers.Cluster):
+    """Talks through the coordinator's key-value store. Rank 0 collects, then publishes."""
+
+    def __init__(self, options: Options) -> None:
+        # That service would take SIGTERM away from the runner.
+        jax.config.update("jax_enable_preemption_service", False)
+        try:
+            jax.distributed.initialize(
+                options.coordinator_address, options.num_processes, options.process_id
+            )
+        except ValueError as error:
+            raise UsageError(
+                f"JAX found no cluster ({error}) Give --coordinator_address, --num_processes "
+                "and --process_id."
+            ) from None
+        self._store: Any = distributed.global_state.client
+        self._rounds = [0, 0]
+        super().__init__(jax.process_index(), jax.process_count())
+
+    def gather(self, value: T, background: bool = False) -> list[T]:
+        self._rounds[background] += 1
+        channel, number = f"timetrial/{int(background)}", self._rounds[background]
+        if not self.is_leader:
+            self._set(f"{channel}/{number}/{self.rank}", value)
+            return self._get(f"{channel}/{number}/all")
+        values = [value, *(self._get(f"{channel}/{number}/{r}") for r in range(1, self.size))]
+        self._set(f"{channel}/{number}/all", values)
+        self._store.key_value_delete(f"{channel}/{number - 1}/")
+        return values
+
+    def _set(self, key: str, value: Any) -> None:
+        self._store.key_value_set_bytes(key, pickle.dumps(value))
+
+    def _get(self, key: str) -> Any:
+        return pickle.loads(self._store.blocking_key_value_get_bytes(key, 1000 * peers.TIMEOUT_SEC))
+
+    def post_failure(self, message: str) -> None:
+        with contextlib.suppress(RuntimeError):  # Another rank was first.
+            self._store.key_value_set("timetrial/failure/first", message)
+
+    def read_failure(self) -> str | None:
+        return next((text for _, text in self._store.key_value_dir_get("timetrial/failure")), None)
+
+    def close(self) -> None:
+        super().close()
+        jax.distributed.shutdown()

@@ -1,0 +1,73 @@
+"""Starts a framework for one trial: its environment, its compile caches and its peers."""
+
+import contextlib
+import importlib
+import os
+import sys
+import tempfile
+import traceback
+from collections.abc import Iterator
+from unittest import mock
+
+from timetrial.common.errors import CommandError, UsageError
+from timetrial.runners.backends.interface import Backend
+from timetrial.runners.backends.peers import Cluster
+from timetrial.runners.options import Options
+
+_CACHE_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
+
+
+def is_one_of_several(options: Options) -> bool:
+    """Whether this process has peers, as far as can be told without a framework."""
+    under_torchrun = int(os.environ.get("WORLD_SIZE", 1)) > 1
+    if options.framework == "jax" and under_torchrun and not options.joins_jax_cluster:
+        raise UsageError("JAX uses all of a host's devices from one process. Don't use torchrun.")
+    return under_torchrun or options.joins_jax_cluster
+
+
+@contextlib.contextmanager
+def open_backend(options: Options, session: int = 0) -> Iterator[Backend]:
+    """`session` tells the successive connections of one launch apart."""
+    with (
+        tempfile.TemporaryDirectory(prefix="timetrial-", ignore_cleanup_errors=True) as scratch,
+        mock.patch.dict(os.environ, _environment(options, scratch)),
+    ):
+        module = importlib.import_module(f"timetrial.runners.backends.{options.framework}")
+        backend = module.Backend(options, session)
+        try:
+            yield backend
+        except BaseException as error:
+            if isinstance(backend.peers, Cluster):
+                backend.peers.abort(report(error), f"{type(error).__name__}: {error}")
+            raise
+        backend.peers.close()
+
+
+def report(error: BaseException) -> int:
+    """Prints the error as the command would, and returns the exit status for it."""
+    if isinstance(error, CommandError):
+        print(f"error: {error}", file=sys.stderr)
+        return error.exit_status
+    if isinstance(error, KeyboardInterrupt):
+        return 130
+    traceback.print_exception(error)
+    return 1
+
+
+def _environment(options: Options, scratch: str) -> dict[str, str]:
+    """The settings that the frameworks read when they start."""
+    variables = {}
+    if not options.reuse_compile_cache:
+        variables = {name: os.path.join(scratch, name.lower()) for name in _CACHE_VARIABLES}
+    if options.set_pytorch_max_split_size:
+        variables |= _extended("PYTORCH_CUDA_ALLOC_CONF", ",", "max_split_size_mb:256")
+    if options.deterministic:
+        variables["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+        # Autotuning may pick other kernels in another process.
+        flags = "--xla_gpu_deterministic_ops=true --xla_gpu_autotune_level=0"
+        variables |= _extended("XLA_FLAGS", " ", flags)
+    return variables
+
+
+def _extended(name: str, separator: str, addition: str) -> dict[str, str]:
+    return {name: separator.join(filter(None, (os.environ.get(name), addition)))}

@@ -1,0 +1,1 @@
+"""Private: saving and restoring a trial exactly."""

@@ -1,0 +1,103 @@
+"""What a person sees while a trial runs. Only rank 0 speaks, except for warnings."""
+
+import logging
+import sys
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from absl import logging as absl_logging
+from tqdm import tqdm
+
+_REFRESH_SEC = 0.5
+
+
+def say(message: str) -> None:
+    tqdm.write(message, file=sys.stdout)
+    sys.stdout.flush()
+
+
+def warn(message: str) -> None:
+    tqdm.write(f"warning: {message}", file=sys.stderr)
+
+
+class _AboveTheBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        tqdm.write(self.format(record), file=sys.stderr)
+
+
+def show_plugin_logs(leader: bool) -> None:
+    logger = absl_logging.get_absl_logger()
+    logger.handlers, logger.propagate = [_AboveTheBar()], False
+    logger.setLevel(logging.INFO if leader else logging.WARNING)
+
+
+class ProgressBar:
+    """Shown on a terminal. A log file gets the eval lines alone."""
+
+    def __init__(self, budget_sec: float, leader: bool) -> None:
+        self._bar = tqdm(
+            total=budget_sec,
+            bar_format="{desc} |{bar}| {percentage:3.0f}% of budget",
+            disable=None if leader else True,
+            dynamic_ncols=True,
+            leave=False,
+        )
+        self._next_refresh = 0.0
+
+    def is_stale(self) -> bool:
+        return not self._bar.disable and time.monotonic() >= self._next_refresh
+
+    def show(self, step: int, loss: float | None, tokens: int, training_sec: float) -> None:
+        self._next_refresh = time.monotonic() + _REFRESH_SEC
+        self._bar.n = min(training_sec, self._bar.total)
+        shown = "-" if loss is None else f"{loss:.3f}"
+        rate = tokens / training_sec if training_sec else 0
+        self._bar.set_description_str(f"step {step:,}  loss {shown}  {rate:,.0f} tokens/s")
+
+    def close(self) -> None:
+        self._bar.close()
+
+
+def eval_line(row: Mapping[str, Any]) -> str:
+    return (
+        f"eval  step {row['global_step']:>6,}  {row['score']:>8,.1f} s  "
+        f"train loss {row['train/loss']:.4f}  validation ppl {row['validation/ppl']:.4f}"
+    )
+
+
+def heading(name: str, provenance: Mapping[str, Any]) -> str:
+    precision, devices, rules = (provenance[key] for key in ("precision", "devices", "rules"))
+    goal = "no target" if rules["target"] is None else f"target ppl {rules['target']:g}"
+    lines = [
+        f"{name}: {provenance['workload']['name']} in {provenance['framework']} on "
+        f"{devices['count']} x {devices['kind']}",
+        f"  {precision['mode']} ({precision['realisation']}, measured matmul error "
+        f"{precision['matmul_error']:.1e}), attention {precision['attention_kernel']}",
+        f"  {goal}, budget {rules['budget_sec']:,g} s, batch "
+        f"{provenance['execution']['batch_size']}, seed {provenance['seed']['rng_seed']}",
+    ]
+    if point := provenance["hyperparameters"]:
+        lines.append("  " + ", ".join(f"{key}={value!r}" for key, value in point.items()))
+    return "\n".join(lines)
+
+
+def summary(result: Mapping[str, Any], folder: str) -> str:
+    if result["status"] == "reached":
+        outcome = (
+            f"Reached the target in {result['time_to_target_sec']:,.2f} s, "
+            f"{result['steps_to_target']:,} steps and {result['tokens_to_target']:,} tokens."
+        )
+        if result["last_miss_sec"] is not None:
+            outcome += f" The last eval that missed was at {result['last_miss_sec']:,.2f} s."
+    else:
+        outcome = (
+            f"Did not reach a target: {result['status']} after {result['steps']:,} steps and "
+            f"{result['time_buckets_sec']['training']:,.2f} s of training."
+        )
+    lines = [outcome]
+    if result["status"] == "interrupted":
+        lines.append("Add --resume_last_run to continue.")
+    if result["non_standard"]:
+        lines.append(f"Non-standard: {'; '.join(result['non_standard'])}.")
+    return "\n".join([*lines, f"Files: {folder}"])

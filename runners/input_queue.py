@@ -1,0 +1,59 @@
+"""The iterator of batches that plug-ins draw from."""
+
+import collections
+import concurrent.futures
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+# Handing work to a thread costs more than reading a small batch, so it reads several at a time.
+_BATCHES_PER_READ = 16
+
+
+class InputQueue:
+    """Reads ahead on a thread, and keeps the next batch on its way to the device.
+
+    `position` counts the batches drawn. One step may draw any number, so it is the only truth
+    about the place in the data and the tokens used.
+    """
+
+    def __init__(
+        self, read: Callable[[int], np.ndarray], to_device: Callable[[np.ndarray], Any]
+    ) -> None:
+        self._read = read
+        self._to_device = to_device
+        self._reader = concurrent.futures.ThreadPoolExecutor(1, "timetrial-data")
+        self.wait_sec = 0.0
+        self.seek(0)
+
+    def seek(self, position: int) -> None:
+        self.position = position
+        self._on_host: collections.deque[np.ndarray] = collections.deque()
+        self._reading = self._start_reading(position)
+        self._placed = self._place(position)
+
+    def __iter__(self) -> "InputQueue":
+        return self
+
+    def __next__(self) -> Any:
+        start = time.perf_counter()
+        batch = self._placed
+        self.position += 1
+        self._placed = self._place(self.position)
+        self.wait_sec += time.perf_counter() - start
+        return batch
+
+    def close(self) -> None:
+        self._reader.shutdown(cancel_futures=True)
+
+    def _place(self, position: int) -> Any:
+        if not self._on_host:
+            self._on_host.extend(self._reading.result())
+            self._reading = self._start_reading(position + _BATCHES_PER_READ)
+        return self._to_device(self._on_host.popleft())
+
+    def _start_reading(self, first: int) -> "concurrent.futures.Future[list[np.ndarray]]":
+        numbers = range(first, first + _BATCHES_PER_READ)
+        return self._reader.submit(lambda: [self._read(number) for number in numbers])

@@ -1,0 +1,119 @@
+"""Imports a plug-in, and checks that it has AlgoPerf's functions."""
+
+import dataclasses
+import hashlib
+import importlib.machinery
+import importlib.util
+import inspect
+import numbers
+import sys
+import types
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from absl import flags
+
+from timetrial.common.errors import UsageError
+from timetrial.runners import compat
+
+_PACKAGE = "timetrial_plugin"
+_REQUIRED = ("get_batch_size", "init_optimizer_state", "data_selection", "update_params")
+_KEYWORDS = (
+    *("workload", "current_param_container", "current_params_types", "model_state"),
+    *("hyperparameters", "loss_type", "optimizer_state", "eval_results", "global_step", "rng"),
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Plugin:
+    module: Any
+    #: The plug-in's file, then the files beside it or in the working folder that it imported.
+    files: tuple[Path, ...]
+    sha256: str
+
+    @property
+    def prepare_for_eval(self) -> Callable[..., Any] | None:
+        return getattr(self.module, "prepare_for_eval", None)
+
+    @property
+    def takes_train_state(self) -> bool:
+        return "train_state" in inspect.signature(self.module.update_params).parameters
+
+    def size_for(self, function: str, workload_name: str) -> int | None:
+        """What a batch size function says, or None if it doesn't know the workload."""
+        if not hasattr(self.module, function):
+            return None
+        try:
+            size = getattr(self.module, function)(workload_name)
+        except (ValueError, KeyError, NotImplementedError):
+            return None
+        if size is None:
+            return None
+        if not isinstance(size, numbers.Integral) or int(size) < 1:
+            raise UsageError(f"{function} returned {size!r}. It must be a whole number above 0.")
+        return int(size)
+
+
+def load(path: Path) -> Plugin:
+    compat.install_aliases()
+    # Plug-ins log through absl, which complains until its global flags are parsed.
+    flags.FLAGS.mark_as_parsed()
+    roots = (path.parent, Path.cwd().resolve())
+    sys.path[:0] = [str(root) for root in roots if str(root) not in sys.path]
+    before = set(sys.modules)
+    module = _execute(path)
+    _check_functions(module, path)
+    imported = (sys.modules[name] for name in sorted(sys.modules.keys() - before))
+    files = tuple(dict.fromkeys([path, *filter(None, (_own_file(m, roots) for m in imported))]))
+    digest = hashlib.sha256(b"".join(file.read_bytes() for file in files))
+    return Plugin(module, files, digest.hexdigest())
+
+
+def _execute(path: Path) -> types.ModuleType:
+    """Runs the file inside stand-in packages for its folders, so that relative imports work."""
+    name = ""
+    folders = (path.parent.parent.parent, path.parent.parent, path.parent)
+    for part, folder in zip((_PACKAGE, ".parent", ".folder"), folders, strict=True):
+        name += part
+        sys.modules[name] = package = types.ModuleType(name)
+        package.__path__ = [str(folder)]
+    name += "." + path.stem.replace(".", "_")
+    module_spec = importlib.machinery.ModuleSpec(name, None, origin=str(path))
+    module_spec.has_location = True
+    sys.modules[name] = module = importlib.util.module_from_spec(module_spec)
+    # From the source: cached bytecode can miss an edit made within a second of the last run.
+    exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+    return module
+
+
+def _own_file(module: Any, roots: tuple[Path, ...]) -> Path | None:
+    origin = getattr(getattr(module, "__spec__", None), "origin", None)
+    if not isinstance(origin, str) or not origin.endswith(".py"):
+        return None
+    file, top_name = Path(origin).resolve(), module.__name__.partition(".")[0]
+    if top_name == _PACKAGE:
+        return file
+    on_own_path = any(file.is_relative_to(root / top_name) for root in roots)
+    is_sibling = file in (root / f"{top_name}.py" for root in roots)
+    return file if top_name != "timetrial" and (on_own_path or is_sibling) else None
+
+
+def _check_functions(module: types.ModuleType, path: Path) -> None:
+    if missing := [name for name in _REQUIRED if not callable(getattr(module, name, None))]:
+        raise UsageError(
+            f"{path} doesn't define {', '.join(missing)}. docs/submissions.md has the signatures."
+        )
+    for name, extra in (("update_params", ["batch"]), ("prepare_for_eval", [])):
+        if (function := getattr(module, name, None)) is None:
+            continue
+        signature = inspect.signature(function)
+        if name == "update_params" and "train_state" in signature.parameters:
+            extra.append("train_state")
+        try:
+            signature.bind(**dict.fromkeys((*_KEYWORDS, *extra)))
+        except TypeError as error:
+            raise UsageError(
+                f"{name} in {path} can't be called with AlgoPerf's keywords: {error}. "
+                "docs/submissions.md has the signatures."
+            ) from None

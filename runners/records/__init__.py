@@ -1,0 +1,1 @@
+"""Private: the files in a trial's folder."""

@@ -1,0 +1,97 @@
+"""A trial's JSON files: what it was started with, and how it ended."""
+
+import dataclasses
+import re
+from typing import Any
+
+from timetrial.common.errors import UsageError
+from timetrial.common.storage import Folder
+from timetrial.runners.options import Options
+from timetrial.runners.progress import Progress
+from timetrial.runners.records.ownership import Claim
+from timetrial.workloads import spec
+
+FORMAT_VERSION = 1
+RESULT = "result.json"
+
+_WORKLOAD_PROPERTIES = (
+    *("target_metric_name", "validation_target_value", "test_target_value", "step_hint"),
+    *("max_allowed_runtime_sec", "eval_period_time_sec", "eval_batch_size", "num_train_examples"),
+    *("num_validation_examples", "num_eval_train_examples", "num_test_examples"),
+)
+
+
+def write_start(
+    claim: Claim,
+    options: Options,
+    workload: spec.Workload,
+    provenance: dict[str, Any],
+    non_standard: list[str],
+) -> None:
+    folder, seed = claim.folder, provenance["seed"]["rng_seed"]
+    folder.remove(RESULT)
+    meta_data = {f"workload.{name}": getattr(workload, name) for name in _WORKLOAD_PROPERTIES}
+    meta_data |= {
+        "workload.loss_type": workload.loss_type.name,
+        "rng_seed": seed,
+        "format_version": FORMAT_VERSION,
+        "non_standard": non_standard,
+        "provenance": provenance,
+    }
+    folder.write_json(f"meta_data_{claim.attempt}.json", meta_data)
+    flags = dataclasses.asdict(options) | {"rng_seed": seed}
+    folder.write_json(f"flags_{claim.attempt}.json", flags)
+    # AlgoPerf's readers take every key of this file for a hyperparameter, so it has no version.
+    folder.write_json("hparams.json", provenance["hyperparameters"] or {})
+
+
+def read_provenance(trial: Folder) -> dict[str, Any] | None:
+    """That of the latest attempt that got as far as writing it."""
+    matches = (re.fullmatch(r"meta_data_(\d+)\.json", name) for name in trial.names())
+    for attempt in sorted((int(match[1]) for match in matches if match), reverse=True):
+        if meta_data := _read(trial, f"meta_data_{attempt}.json"):
+            return meta_data["provenance"]
+    return None
+
+
+def read_result(trial: Folder) -> dict[str, Any] | None:
+    return _read(trial, RESULT)
+
+
+def _read(trial: Folder, name: str) -> dict[str, Any] | None:
+    try:
+        document = trial.read_json(name)
+    except (FileNotFoundError, ValueError):  # On a mount, a kill can leave part of a file.
+        return None
+    if not isinstance(document, dict) or "format_version" not in document:
+        raise UsageError(f"{trial}/{name} was not written by timetrial.")
+    if document["format_version"] > FORMAT_VERSION:
+        raise UsageError(f"{trial}/{name} was written by a newer timetrial. Upgrade it.")
+    return document
+
+
+def result(
+    status: str, progress: Progress, buckets: dict[str, float], tokens_per_batch: int
+) -> dict[str, Any]:
+    hit = progress.evals[-1] if status == "reached" else {}
+    misses = progress.evals[:-1] if hit else progress.evals
+    tokens = progress.batches_drawn * tokens_per_batch
+    return {
+        "format_version": FORMAT_VERSION,
+        "kind": "trial",
+        "status": status,
+        "time_to_target_sec": hit.get("score"),
+        "steps_to_target": hit.get("global_step"),
+        "tokens_to_target": hit.get("tokens"),
+        "last_miss_sec": misses[-1]["score"] if misses else None,
+        "steps": progress.step,
+        "tokens": tokens,
+        "completed_by_plugin": progress.complete,
+        "first_step_sec": progress.first_step_sec,
+        "tokens_per_sec": tokens / buckets["training"] if buckets["training"] else None,
+        "wall_time_sec": sum(buckets.values()),
+        "time_buckets_sec": buckets,
+        "data_wait_sec": progress.data_wait_sec,
+        "checkpoint_stall_sec": buckets["checkpoint"],
+        "non_standard": progress.non_standard,
+    }

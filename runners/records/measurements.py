@@ -1,0 +1,107 @@
+"""AlgoPerf's two CSV files, and the write-once segments that they are assembled from."""
+
+import csv
+import io
+from collections.abc import Iterable, Sequence
+from typing import IO, Any
+
+from timetrial.common.storage import Folder
+from timetrial.runners import console
+from timetrial.runners.records.ownership import Claim
+
+Row = dict[str, Any]
+
+EVAL_COLUMNS = (
+    *("accumulated_eval_time", "accumulated_logging_time", "accumulated_submission_time"),
+    *("global_step", "preemption_count", "score", "total_duration", "train/loss", "train/ppl"),
+    *("validation/loss", "validation/num_examples", "validation/ppl", "tokens"),
+)
+
+
+class Measurements:
+    """On a disk the CSVs grow with each write. On a bucket they are assembled by `close`."""
+
+    def __init__(self, claim: Claim, segments: dict[str, int], evals: Sequence[Row]) -> None:
+        """`segments` and `evals` are a checkpoint's. Rows logged after it are left behind."""
+        self.segments = segments | {claim.tag: 0}
+        self._claim = claim
+        self._log = claim.folder / "log"
+        self._evals = list(evals)
+        self._all_csv = _Csv(claim.folder, "measurements.csv")
+        self._eval_csv = _Csv(claim.folder, "eval_measurements.csv")
+        self._assemble()
+
+    def write(self, rows: Sequence[Row], is_eval: bool = False) -> None:
+        name = _segment_name(self._claim.tag, self.segments[self._claim.tag])
+        self._log.write_bytes(name, _to_csv(rows, _columns(rows, ())))
+        self.segments[self._claim.tag] += 1
+        self._evals += rows if is_eval else []
+        if not self._claim.folder.is_disk:
+            return
+        if is_eval:
+            self._eval_csv.append(rows)
+        if _columns(rows, self._all_csv.columns) == self._all_csv.columns:
+            self._all_csv.append(rows)
+        else:  # A new column: rare, and the only time that old rows are written again.
+            self._all_csv.replace(list(self._read_segments()))
+
+    def close(self, assemble: bool) -> None:
+        if assemble and not self._claim.folder.is_disk:
+            self._assemble()
+        self._all_csv.close()
+        self._eval_csv.close()
+
+    def _assemble(self) -> None:
+        self._all_csv.replace(list(self._read_segments()))
+        self._eval_csv.replace(self._evals)
+
+    def _read_segments(self) -> Iterable[Row]:
+        for tag, count in self.segments.items():
+            for name in (_segment_name(tag, number) for number in range(count)):
+                try:
+                    yield from csv.DictReader(io.StringIO(self._log.read_bytes(name).decode(), ""))
+                except FileNotFoundError:
+                    console.warn(f"{self._log}/{name} is gone: measurements.csv lacks its rows.")
+
+
+class _Csv:
+    def __init__(self, folder: Folder, name: str) -> None:
+        self.columns: list[str] = []
+        self._folder = folder
+        self._name = name
+        self._file: IO[bytes] | None = None
+
+    def replace(self, rows: Sequence[Row]) -> None:
+        self.close()
+        self.columns = _columns(rows, EVAL_COLUMNS)
+        self._folder.write_bytes(self._name, _to_csv(rows, self.columns))
+        if self._folder.is_disk:
+            # Kept open: a run that takes over replaces the file, and can't be written into.
+            self._file = open(self._folder.file(self._name), "ab")  # noqa: SIM115
+
+    def append(self, rows: Sequence[Row]) -> None:
+        assert self._file is not None
+        self._file.write(_to_csv(rows, self.columns, header=False))
+        self._file.flush()
+
+    def close(self) -> None:
+        file, self._file = self._file, None
+        if file is not None:
+            file.close()
+
+
+def _segment_name(tag: str, number: int) -> str:
+    return f"{tag}.{number:06}.csv"
+
+
+def _columns(rows: Iterable[Row], first: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys([*first, *(key for row in rows for key in row)]))
+
+
+def _to_csv(rows: Iterable[Row], columns: Sequence[str], header: bool = True) -> bytes:
+    text = io.StringIO()
+    writer = csv.DictWriter(text, columns, lineterminator="\n")
+    if header:
+        writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue().encode()

@@ -1,0 +1,75 @@
+"""Who may write a trial's folder: the holder of its highest claim.
+
+A new attempt adds a claim instead of taking a lock, so a killed run leaves nothing to clear.
+"""
+
+import contextlib
+import dataclasses
+import json
+import re
+import secrets
+from collections.abc import Iterator
+
+from timetrial.common.errors import CommandError, UsageError
+from timetrial.common.storage import Folder
+
+
+class Superseded(CommandError):
+    """Another run has taken the trial over. This one must write nothing more."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Claim:
+    folder: Folder
+    #: How many attempts came before: AlgoPerf's preemption count.
+    attempt: int
+    token: str
+
+    @property
+    def tag(self) -> str:
+        """Part of the name of each write-once file, so that no two writers share a name."""
+        return f"{self.attempt}-{self.token}"
+
+    def check(self) -> None:
+        with storage_errors(f"can't read {self.folder}"):
+            try:
+                token = self.folder.read_json(_name(self.attempt))["token"]
+            except (FileNotFoundError, ValueError):
+                token = None
+            if token != self.token or self.folder.has(_name(self.attempt + 1)):
+                raise Superseded(f"another run has taken over {self.folder}, so this one stops.")
+
+
+def attempts(folder: Folder) -> int:
+    matches = (re.fullmatch(r"owner_(\d+)\.json", name) for name in folder.names())
+    return max((int(match[1]) + 1 for match in matches if match), default=0)
+
+
+def claim(folder: Folder, attempt: int) -> Claim:
+    token = secrets.token_hex(4)
+    with storage_errors(f"can't write to {folder}", error_type=UsageError):
+        try:
+            folder.create(
+                _name(attempt), json.dumps({"format_version": 1, "token": token}).encode()
+            )
+        except FileExistsError:
+            raise UsageError(f"another run has just started in {folder}.") from None
+    return Claim(folder, attempt, token)
+
+
+@contextlib.contextmanager
+def storage_errors(
+    what: str, advice: str = "", error_type: type[CommandError] = CommandError
+) -> Iterator[None]:
+    """Shortens the errors of a disk or a bucket client, whose classes have no common base."""
+    try:
+        yield
+    except CommandError:
+        raise
+    except Exception as error:
+        cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
+        raise error_type(f"{what}: {cause.rstrip('.')}. {advice}".strip()) from error
+
+
+def _name(attempt: int) -> str:
+    return f"owner_{attempt}.json"

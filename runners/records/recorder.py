@@ -1,0 +1,154 @@
+"""Sends what the loop reports to the terminal, the trial's files and its checkpoints."""
+
+import contextlib
+import dataclasses
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from timetrial.runners import console
+from timetrial.runners.checkpoints import snapshot, store
+from timetrial.runners.progress import Progress
+from timetrial.runners.records import dashboards, documents
+from timetrial.runners.records.measurements import Measurements, Row
+from timetrial.runners.records.ownership import Claim, Superseded, storage_errors
+from timetrial.runners.trial_setup import Setup
+
+_TRACED_STEPS = 5
+
+
+@dataclasses.dataclass
+class TrialRecorder:
+    """Every rank has one, for its checkpoints and its trace. Only rank 0 writes the rest."""
+
+    setup: Setup
+    claim: Claim
+
+    def __post_init__(self) -> None:
+        options, peers = self.setup.job.options, self.setup.backend.peers
+        self._checkpoints = store.Writer(self.claim, peers, options.save_intermediate_checkpoints)
+        self._bar = console.ProgressBar(self.setup.rules.budget_sec, peers.is_leader)
+        self._measurements: Measurements | None = None
+        self._dashboards: list[dashboards.Dashboard] = []
+        self._trace_is_wanted = options.traces
+        self._trace: tempfile.TemporaryDirectory[str] | None = None
+        self._trace_until = 0
+
+    def open(self, progress: Progress, segments: dict[str, int]) -> None:
+        setup, options = self.setup, self.setup.job.options
+        if not setup.backend.peers.is_leader:
+            return
+        with self._writing():
+            store.remove_uncommitted(self.claim.folder)
+            documents.write_start(
+                self.claim, options, setup.workload, setup.provenance, progress.non_standard
+            )
+            self._measurements = Measurements(self.claim, segments, progress.evals)
+            if dashboards.has_tensorboard():
+                first_step = progress.step + 1 if progress.step else 0
+                self._dashboards.append(dashboards.TensorBoard(self.claim, first_step))
+        if options.use_wandb:
+            self._dashboards.append(
+                dashboards.WeightsAndBiases(self.claim, setup.job.experiment, setup.provenance)
+            )
+
+    def after_step(self, progress: Progress) -> bool:
+        setup = self.setup
+        self._checkpoints.check()
+        is_full = setup.metrics.end_step(progress.step)
+        if self._bar.is_stale():
+            loss = setup.metrics.finished_loss()
+            if loss is None and progress.evals:
+                loss = progress.evals[-1]["train/loss"]
+            tokens = progress.batches_drawn * setup.tokens_per_batch
+            self._bar.show(progress.step, loss, tokens, progress.training_sec)
+        if progress.step == setup.workload.step_hint + 1 and setup.backend.peers.is_leader:
+            console.warn(
+                f"the run has outlasted the step hint of {setup.workload.step_hint:,}, which most "
+                "schedules are planned for. Some climb again past it."
+            )
+        return is_full or progress.step == self._trace_until
+
+    def flush(self, progress: Progress) -> None:
+        self._write(self.setup.metrics.take())
+        if self._trace_is_wanted:
+            self._trace_is_wanted, self._trace_until = False, progress.step + _TRACED_STEPS
+            self._trace = tempfile.TemporaryDirectory(prefix="timetrial-trace-")
+            self.setup.backend.start_trace(Path(self._trace.name))
+        elif progress.step >= self._trace_until:
+            self._end_trace()
+
+    def add_eval(self, row: Row) -> None:
+        if self.setup.backend.peers.is_leader:
+            self._write(self.setup.metrics.take())
+            self._write([row], is_eval=True)
+            console.say(console.eval_line(row))
+
+    def save(self, progress: Progress) -> None:
+        setup = self.setup
+        if setup.job.options.save_checkpoints:
+            segments = dict(self._measurements.segments) if self._measurements else {}
+            runner = snapshot.RunnerState(progress, setup.clock.totals(), segments)
+            files = snapshot.capture(setup.algorithm, setup.backend, runner)
+            self._checkpoints.start(progress.step, files)
+
+    def finish(self) -> None:
+        """Waits for what is still being written."""
+        self._end_trace()
+        self.setup.clock.switch("checkpoint")
+        self._checkpoints.wait()
+        self.setup.clock.switch("logging")
+
+    def salvage(self) -> None:
+        """After a failure, keeps the rows and the checkpoint that were on their way.
+
+        Only for a lone process: with peers, both waits could last for ever.
+        """
+        with contextlib.suppress(Exception):
+            self.setup.backend.drain()
+            self._write(self.setup.metrics.take())
+        with contextlib.suppress(Exception):
+            self._checkpoints.wait()
+
+    def close(self, result: dict[str, Any]) -> None:
+        """Writes result.json, last of all."""
+        self._bar.close()
+        if not self.setup.backend.peers.is_leader:
+            return
+        try:
+            with self._writing():
+                self._close_logs(still_owner=True)
+                self.claim.folder.write_json(documents.RESULT, result)
+        except Superseded:
+            self._close_logs(still_owner=False)
+            raise
+
+    def _close_logs(self, still_owner: bool) -> None:
+        while self._dashboards:
+            self._dashboards.pop().close(still_owner)
+        if self._measurements is not None:
+            self._measurements.close(assemble=still_owner)
+
+    def _write(self, rows: Sequence[Row], is_eval: bool = False) -> None:
+        if rows and self._measurements is not None:
+            with self._writing():
+                self._measurements.write(rows, is_eval)
+                for dashboard in self._dashboards:
+                    dashboard.write(rows)
+
+    def _end_trace(self) -> None:
+        scratch, self._trace = self._trace, None
+        if scratch is not None:
+            with scratch:
+                trace = self.setup.backend.stop_trace(Path(scratch.name))
+                name = f"trace_rank{self.setup.backend.peers.rank}.json.gz"
+                with self._writing():
+                    self.claim.folder.write_bytes(name, trace.read_bytes())
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        self.claim.check()
+        advice = "Put that right, then add --resume_last_run."
+        with storage_errors(f"can't write to {self.claim.folder}", advice):
+            yield

@@ -1,0 +1,56 @@
+"""Runs a command's trials one after another."""
+
+import dataclasses
+
+from timetrial.runners import (
+    console,
+    interrupts,
+    isolation,
+    planning,
+    plugin_source,
+    trial,
+    workload_data,
+)
+from timetrial.runners.backends import session
+from timetrial.runners.job import Job
+from timetrial.runners.planning import Request
+
+
+def run(request: Request) -> int:
+    """Returns the exit status. A miss is a result, so only a failure or a signal is non-zero."""
+    stop = interrupts.StopRequest()
+    has_peers = session.is_one_of_several(request.options)
+    # JAX can join a cluster only once in a process.
+    jobs = (
+        isolation.call(_plan_on_leader, request, stop=stop) if has_peers else planning.plan(request)
+    )
+    if len(jobs) == 1 and not stop.signal:
+        signal = trial.run(jobs[0], session_number=1).signal
+        return 128 + signal if signal else 0
+    failed = []
+    for number, job in enumerate(jobs, 1):
+        if stop.signal:
+            break
+        try:
+            stop.signal = isolation.call(trial.run, job, number, stop=stop).signal or stop.signal
+        except isolation.ChildFailed as failure:
+            if has_peers:  # The other ranks have exited, and the launcher must know.
+                raise
+            failed.append(job)
+            console.warn(f"{job.folder}: {failure}")
+    if failed and not stop.signal:
+        console.warn(f"{len(failed)} of {len(jobs)} trials failed. --resume_last_run retries them.")
+    return 128 + stop.signal if stop.signal else int(bool(failed))
+
+
+def _plan_on_leader(request: Request) -> list[Job]:
+    with session.open_backend(request.options) as backend:
+        jobs = backend.peers.from_leader(lambda: planning.plan(request))
+        # Each host has its own flags, such as --process_id, and may have its own paths.
+        options = request.options
+        plugin_path = plugin_source.locate(options.submission_path, options.framework)
+        location = workload_data.locate(request.definition, options.data_dir)
+    return [
+        dataclasses.replace(job, options=options, plugin_path=plugin_path, data_location=location)
+        for job in jobs
+    ]
