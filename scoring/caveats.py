@@ -97,7 +97,7 @@ def _about_result(result: Result) -> Iterator[str]:
     total = len(result.trials)
     for reason, count in sorted(result.non_standard_reasons.items()):
         share = "" if count == total else f" in {count} of {total} trials"
-        yield f"non-standard{share}. {reason}"
+        yield f"non-standard{share}: {reason.rstrip('.')}."
     software = [trial.record.software for trial in result.trials if trial.record]
     names = sorted({name for versions in software for name in versions})
     if changed := [name for name in names if len({s.get(name) for s in software}) > 1]:

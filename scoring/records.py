@@ -27,6 +27,7 @@ class Record:
     """
 
     status: str
+    hit_step_limit: bool
     error: str | None
     non_standard: tuple[str, ...]
     workload: str
@@ -69,7 +70,7 @@ def read_record(folder: Folder, names: Sequence[str]) -> Record | None:
     ]
     if not changed:
         return record
-    reason = f"Its {', '.join(changed)} changed part of the way through."
+    reason = f"the {', '.join(changed)} changed part of the way through"
     return dataclasses.replace(record, non_standard=(*record.non_standard, reason))
 
 
@@ -97,9 +98,11 @@ def _parse(folder: Folder, name: str, content: dict[str, Any]) -> Record:
 def _record(status: str, content: dict[str, Any], provenance: dict[str, Any]) -> Record:
     workload, rules = provenance["workload"], provenance["rules"]
     seed = provenance["seed"]["trial_seed"]
+    environment = provenance["precision"].get("environment") or {}
     git = provenance.get("git") or {}
     return Record(
         status=status,
+        hit_step_limit=status == "stopped" and content.get("completed_by_plugin") is False,
         error=str(content["error"]) if content.get("error") else None,
         non_standard=tuple(map(str, content["non_standard"])),
         workload=str(workload["name"]),
@@ -113,6 +116,7 @@ def _record(status: str, content: dict[str, Any], provenance: dict[str, Any]) ->
         conditions=_conditions(provenance),
         software={
             **{name: _text(version) for name, version in provenance["packages"].items()},
+            **{name: _text(value) for name, value in environment.items()},
             "git commit": _text(git.get("commit")) + (" (dirty)" if git.get("dirty") else ""),
         },
         seed=None if seed is None else _text(seed),

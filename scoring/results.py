@@ -107,7 +107,7 @@ class Result:
             if record := trial.record:
                 reasons.update(set(record.non_standard))
                 if (trial.target.metric, trial.target.value) != ("ppl", record.target):
-                    reasons["Scored against the given target, not the run's own."] += 1
+                    reasons["scored against the given target, not the run's own"] += 1
         return reasons
 
     @property

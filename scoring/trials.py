@@ -12,7 +12,14 @@ from timetrial.scoring.records import Record
 from timetrial.scoring.targets import Target, TargetsFile
 
 # Outcomes that say nothing about the algorithm: the trial might yet have reached the target.
-INCOMPLETE = ("unfinished", "interrupted", "failed", "not evaluated", "ended at an easier target")
+INCOMPLETE = (
+    "unfinished",
+    "interrupted",
+    "failed",
+    "not evaluated",
+    "ended at the step limit",
+    "ended at an easier target",
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -124,6 +131,8 @@ def _why_missed(record: Record | None, target: Target, log: EvalLog) -> str:
         return "ended at an easier target"
     if record.conditions.get("skip_evals") == "true" and record.status != "diverged":
         return "not evaluated"
+    if record.hit_step_limit:
+        return "ended at the step limit"
     return record.status.replace("_", " ")
 
 

@@ -80,7 +80,7 @@ def test_lesser_differences_pool_with_a_warning(tmp_path):
     write_trial(tmp_path / "b", hit_at(30), devices__kind="H100")
     warnings = warnings_of(load(tmp_path))
     assert "pooled although they differ in numpy" in warnings
-    assert "non-standard in 1 of 3 trials. Odd." in warnings
+    assert "non-standard in 1 of 3 trials: Odd." in warnings
     assert "its studies have from 1 to 2 trials" in warnings
     assert "from 1 to 2 trials per study" in warnings
     assert "Others have 2 studies on lm, but not b (1)" in warnings

@@ -78,6 +78,15 @@ def test_a_trial_without_evals_on_purpose_is_not_a_plain_miss(tmp_path):
     assert only_result(load(tmp_path)).misses == {"not evaluated": 1}
 
 
+@pytest.mark.parametrize("by_plugin", [True, False])
+def test_a_step_limit_is_no_verdict_on_the_algorithm(tmp_path, by_plugin):
+    folder = write_trial(tmp_path, miss_until(5), status="stopped")
+    edit(folder / "result.json", completed_by_plugin=by_plugin)
+    board = load(tmp_path)
+    assert only_result(board).is_complete == by_plugin
+    assert ("ended at the step limit" in warnings_of(board)) != by_plugin
+
+
 def test_a_resumed_trial_outdates_its_result_and_reports_a_change(tmp_path):
     folder = write_trial(tmp_path, miss_until(5), status="interrupted")
     later = json.loads((folder / "meta_data_0.json").read_text())
