@@ -1,4 +1,4 @@
-"""A plug-in bound to one trial: the state that it threads through its calls, and their arguments."""
+"""A plug-in bound to one trial: the state that its calls thread through, and their arguments."""
 
 import collections
 import types

@@ -28,7 +28,7 @@ class ChildFailed(CommandError):
 
 
 def call(function: Callable[..., T], *arguments: Any, stop: interrupts.StopRequest) -> T:
-    """Returns the function's value or raises its CommandError. Signals reach `stop` and the child."""
+    """Returns the value or raises the CommandError. Signals reach both `stop` and the child."""
     context = multiprocessing.get_context("spawn")
     receiver, sender = context.Pipe(duplex=False)
     child = context.Process(target=_serve, args=(sender, function, arguments))

@@ -33,7 +33,7 @@ _SHORTEST_SAFE_STEP_HINT = 100
 
 
 class Setup:
-    """The cheap part is built at once. `start_algorithm` builds the model and the plug-in's state."""
+    """The cheap part is built at once. `start_algorithm` builds the model and its optimizer."""
 
     algorithm: Algorithm
 

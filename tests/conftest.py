@@ -1,7 +1,9 @@
 import os
+import shutil
 import sys
 from pathlib import Path
 
+import pytest
 from hypothesis import settings
 
 # Before any framework or cloud client loads: nothing may look for a TPU, a bucket or credentials.
@@ -13,7 +15,46 @@ os.environ.update(
     WANDB_ERROR_REPORTING="false",
     WANDB_MODE="offline",
 )
+# The tests run side by side on tiny models, where more threads only get in each other's way.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+# JAX would take most of a GPU for itself, and leave none for PyTorch or a child process.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 sys.path.append(str(Path(__file__).parent / "support"))
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run the GPU tests instead of the others")
+
+
+def pytest_configure(config):
+    # The other tests assert what a CPU does, so they are kept on it.
+    if not config.getoption("gpu"):
+        os.environ.update(CUDA_VISIBLE_DEVICES="", JAX_PLATFORMS="cpu")
+
+
+def pytest_runtest_setup(item):
+    needs_gpu = item.get_closest_marker("gpu") is not None
+    if needs_gpu and not (item.config.getoption("gpu") and shutil.which("nvidia-smi")):
+        pytest.skip("needs an NVIDIA GPU and `make test-gpu`")
+    if item.config.getoption("gpu") and not needs_gpu:
+        pytest.skip("runs on the CPU, without --gpu")
+
+
+@pytest.fixture(scope="session")
+def sotu_data(tmp_path_factory):
+    """A --data_dir that holds the sotu corpus."""
+    from timetrial.datasets.prepare import prepare_sotu
+
+    folder = tmp_path_factory.mktemp("data")
+    prepare_sotu(str(folder / "sotu"))
+    return folder
+
+
+@pytest.fixture
+def lab(tmp_path, sotu_data):
+    from trials import Lab
+
+    return Lab(tmp_path, sotu_data)

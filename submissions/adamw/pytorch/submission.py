@@ -14,7 +14,7 @@ from timetrial.workloads import spec
 class Settings:
     """The self-tuning defaults. A search space may set any of them."""
 
-    learning_rate: float | None = None  # Default: 0.5 / the model's width.
+    learning_rate: float | None = None  # Default: 0.5 / the model's width, or / 128 if narrower.
     one_minus_beta1: float = 0.1
     beta2: float = 0.99
     weight_decay: float = 0.1
@@ -22,6 +22,10 @@ class Settings:
     step_hint_factor: float = 1.0  # The share of the step hint after which the rate is zero.
     label_smoothing: float = 0.0
     dropout_rate: float = 0.0  # In AlgoPerf's search spaces. This model has no dropout.
+
+    def rate(self, workload: spec.Workload) -> float:
+        default = 0.5 / max(workload.model_width, 128)
+        return default if self.learning_rate is None else self.learning_rate
 
 
 def get_batch_size(workload_name: str) -> int:
@@ -50,7 +54,7 @@ def init_optimizer_state(
 
     optimizer = torch.optim.AdamW(
         model_params.parameters(),
-        lr=0.5 / workload.model_width if settings.learning_rate is None else settings.learning_rate,
+        lr=settings.rate(workload),
         betas=(1 - settings.one_minus_beta1, settings.beta2),
         weight_decay=settings.weight_decay,
         fused=True,

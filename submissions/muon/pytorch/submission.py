@@ -14,9 +14,7 @@ from timetrial.workloads import spec
 class Settings:
     """The self-tuning defaults. A search space may set any of them."""
 
-    learning_rate: float | None = (
-        None  # Default: 1 / the model's width. Muon's updates are scaled to match.
-    )
+    learning_rate: float | None = None  # Default: 1 / the model's width, or / 128 if narrower.
     momentum: float = 0.95
     one_minus_beta1: float = 0.1
     beta2: float = 0.99
@@ -25,6 +23,10 @@ class Settings:
     step_hint_factor: float = 1.0  # The share of the step hint after which the rate is zero.
     label_smoothing: float = 0.0
     dropout_rate: float = 0.0  # In AlgoPerf's search spaces. This model has no dropout.
+
+    def rate(self, workload: spec.Workload) -> float:
+        default = 1 / max(workload.model_width, 128)
+        return default if self.learning_rate is None else self.learning_rate
 
 
 def _matrices(model: torch.nn.Module, gradients: bool = False) -> list[torch.Tensor]:
@@ -61,7 +63,7 @@ def init_optimizer_state(
             return step / warmup
         return (1 + math.cos(math.pi * min(1, (step - warmup) / max(1, steps - warmup)))) / 2
 
-    peak = 1 / workload.model_width if settings.learning_rate is None else settings.learning_rate
+    peak = settings.rate(workload)
     muon = torch.optim.Muon(
         _matrices(model_params),
         lr=peak,

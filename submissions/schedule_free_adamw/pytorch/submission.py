@@ -16,13 +16,17 @@ from timetrial.workloads import spec
 class Settings:
     """The self-tuning defaults. A search space may set any of them."""
 
-    learning_rate: float | None = None  # Default: 1 / the model's width.
+    learning_rate: float | None = None  # Default: 1 / the model's width, or / 128 if narrower.
     one_minus_beta1: float = 0.1
     beta2: float = 0.99
     weight_decay: float = 0.1
     warmup_factor: float = 0.05
     label_smoothing: float = 0.0
     dropout_rate: float = 0.0  # In AlgoPerf's search spaces. This model has no dropout.
+
+    def rate(self, workload: spec.Workload) -> float:
+        default = 1 / max(workload.model_width, 128)
+        return default if self.learning_rate is None else self.learning_rate
 
 
 class ScheduleFreeAdamW(torch.optim.Optimizer):
@@ -83,9 +87,7 @@ def init_optimizer_state(
 ) -> spec.OptimizerState:
     settings = Settings(**hyperparameters._asdict()) if hyperparameters else Settings()
     defaults = {
-        "lr": 1 / workload.model_width
-        if settings.learning_rate is None
-        else settings.learning_rate,
+        "lr": settings.rate(workload),
         "betas": (1 - settings.one_minus_beta1, settings.beta2),
         "weight_decay": settings.weight_decay,
         "warmup": max(1, int(settings.warmup_factor * workload.step_hint)),

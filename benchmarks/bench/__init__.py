@@ -1,0 +1,1 @@
+"""Training throughput and memory, beside a plain implementation and a peer."""

@@ -1,0 +1,1 @@
+"""Compiling a step for a TPU slice without having one."""
