@@ -67,9 +67,12 @@ def read(location: str) -> Definition:
         raise UsageError(f"{path}: {error}") from None
 
 
-def dumps(definition: Definition, calibration: dict[str, Any]) -> str:
-    """A file that spells out `definition`, with a note of how its figures were obtained."""
+def dumps(definition: Definition, calibration: dict[str, Any], folder: Path) -> str:
+    """A file for `folder` that spells out `definition` and how its figures were obtained."""
     values = dataclasses.asdict(definition)
+    data_dir, folder = Path(definition.data.dir or ""), Path(os.path.abspath(folder))
+    if data_dir.is_relative_to(folder):  # So that the two can be moved together.
+        values["data"]["dir"] = str(data_dir.relative_to(folder))
     base = next((b for b in BUILT_IN.values() if b.data.source == definition.data.source), None)
     table = {"format_version": FORMAT_VERSION, "base": base.name if base else "sotu_lm"}
     table |= {key: values[key] for key in _TOP_LEVEL if values.get(key) is not None}
