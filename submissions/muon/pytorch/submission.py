@@ -19,7 +19,7 @@ class Settings:
     one_minus_beta1: float = 0.1
     beta2: float = 0.99
     weight_decay: float = 0.1
-    warmup_factor: float = 0.05
+    warmup_factor: float | None = None  # Default: 0.05, or up to 0.25 to last 100 steps.
     step_hint_factor: float = 1.0  # The share of the step hint after which the rate is zero.
     label_smoothing: float = 0.0
     dropout_rate: float = 0.0  # In AlgoPerf's search spaces. This model has no dropout.
@@ -27,6 +27,10 @@ class Settings:
     def rate(self, workload: spec.Workload) -> float:
         default = 1 / max(workload.model_width, 128)
         return default if self.learning_rate is None else self.learning_rate
+
+    def warmup(self, steps: int) -> int:
+        default = min(max(0.05, 100 / steps), 0.25)
+        return max(1, int(steps * (default if self.warmup_factor is None else self.warmup_factor)))
 
 
 def _matrices(model: torch.nn.Module, gradients: bool = False) -> list[torch.Tensor]:
@@ -56,7 +60,7 @@ def init_optimizer_state(
 ) -> spec.OptimizerState:
     settings = Settings(**hyperparameters._asdict()) if hyperparameters else Settings()
     steps = max(2, round(settings.step_hint_factor * workload.step_hint))
-    warmup = max(1, int(settings.warmup_factor * steps))
+    warmup = settings.warmup(steps)
 
     def share_of_peak(step: int) -> float:
         if step < warmup:

@@ -22,13 +22,17 @@ class Settings:
     one_minus_beta1: float = 0.1
     beta2: float = 0.99
     weight_decay: float = 0.1
-    warmup_factor: float = 0.05
+    warmup_factor: float | None = None  # Default: 0.05, or up to 0.25 to last 100 steps.
     label_smoothing: float = 0.0
     dropout_rate: float = 0.0  # In AlgoPerf's search spaces. This model has no dropout.
 
     def rate(self, workload: spec.Workload) -> float:
         default = 1 / max(workload.model_width, 128)
         return default if self.learning_rate is None else self.learning_rate
+
+    def warmup(self, steps: int) -> int:
+        default = min(max(0.05, 100 / steps), 0.25)
+        return max(1, int(steps * (default if self.warmup_factor is None else self.warmup_factor)))
 
 
 def get_batch_size(workload_name: str) -> int:
@@ -49,7 +53,7 @@ def init_optimizer_state(
     settings = Settings(**hyperparameters._asdict()) if hyperparameters else Settings()
     optimizer = optax.contrib.schedule_free_adamw(
         settings.rate(workload),
-        warmup_steps=max(1, int(settings.warmup_factor * workload.step_hint)),
+        warmup_steps=settings.warmup(workload.step_hint),
         b1=1 - settings.one_minus_beta1,
         b2=settings.beta2,
         weight_decay=settings.weight_decay,

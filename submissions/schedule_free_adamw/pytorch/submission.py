@@ -20,13 +20,17 @@ class Settings:
     one_minus_beta1: float = 0.1
     beta2: float = 0.99
     weight_decay: float = 0.1
-    warmup_factor: float = 0.05
+    warmup_factor: float | None = None  # Default: 0.05, or up to 0.25 to last 100 steps.
     label_smoothing: float = 0.0
     dropout_rate: float = 0.0  # In AlgoPerf's search spaces. This model has no dropout.
 
     def rate(self, workload: spec.Workload) -> float:
         default = 1 / max(workload.model_width, 128)
         return default if self.learning_rate is None else self.learning_rate
+
+    def warmup(self, steps: int) -> int:
+        default = min(max(0.05, 100 / steps), 0.25)
+        return max(1, int(steps * (default if self.warmup_factor is None else self.warmup_factor)))
 
 
 class ScheduleFreeAdamW(torch.optim.Optimizer):
@@ -90,7 +94,7 @@ def init_optimizer_state(
         "lr": settings.rate(workload),
         "betas": (1 - settings.one_minus_beta1, settings.beta2),
         "weight_decay": settings.weight_decay,
-        "warmup": max(1, int(settings.warmup_factor * workload.step_hint)),
+        "warmup": settings.warmup(workload.step_hint),
     }
     start = {"step": 0, "weight_sum": 0.0, "point": "y"}
     return {"optimizer": ScheduleFreeAdamW(model_params.parameters(), defaults | start)}
