@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from timetrial.workloads.lm.definition import ModelShape
-from timetrial.workloads.lm.jax.matmul import lax_precision, operand_dtype
+from timetrial.workloads.lm.jax.matmul import accumulate_in_fp32, lax_precision, operand_dtype
 from timetrial.workloads.lm.weights import NORM_EPSILON
 from timetrial.workloads.precision import Policy
 
@@ -55,9 +55,10 @@ def attend(
 
         return splash.attend(q, k, v, mesh)
     precision = lax_precision(policy)
-    scores_BHTT = jnp.einsum(
-        "bqhk,bshk->bhqs", q, k, precision=precision, preferred_element_type=jnp.float32
-    )
+    if policy.mode == "bf16":
+        scores_BHTT = accumulate_in_fp32(q.transpose(0, 2, 1, 3), k.transpose(0, 2, 3, 1))
+    else:
+        scores_BHTT = jnp.einsum("bqhk,bshk->bhqs", q, k, precision=precision)
     visible = jnp.tri(q.shape[1], dtype=bool)
     weights_BHTT = jax.nn.softmax(jnp.where(visible, scores_BHTT, -jnp.inf)).astype(v.dtype)
     return jnp.einsum("bhqs,bshk->bqhk", weights_BHTT, v, precision=precision)

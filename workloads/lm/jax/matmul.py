@@ -38,23 +38,35 @@ def dense(x: jax.Array, kernel: jax.Array, policy: Policy, reference: bool = Fal
     return _bf16_matmul(x.astype(jnp.bfloat16), kernel)
 
 
-def _accumulate_in_fp32(subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
-    return jnp.einsum(
-        subscripts, a, b, precision=lax.Precision.DEFAULT, preferred_element_type=jnp.float32
-    )
+def accumulate_in_fp32(a: jax.Array, b: jax.Array) -> jax.Array:
+    """`a @ b` in fp32, of bf16 operands. Every such product must be made here.
+
+    XLA:CPU leaves the operands in bf16 if its fast library takes the product as it is written. A
+    later pass may fold a neighbouring transpose into it, and then no kernel is left that can run
+    it ("Unsupported element type for DotThunk"). The barriers keep the neighbours out.
+    """
+    a, b = _barrier_on_cpu(a), _barrier_on_cpu(b)
+    product = jnp.matmul(a, b, precision=lax.Precision.DEFAULT, preferred_element_type=jnp.float32)
+    return _barrier_on_cpu(product)
+
+
+@jax.jit
+def _barrier_on_cpu(x: jax.Array) -> jax.Array:
+    return lax.platform_dependent(x, cpu=lax.optimization_barrier, default=lambda x: x)
 
 
 def _bf16_forward(x: jax.Array, kernel: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
     kernel = kernel.astype(jnp.bfloat16)
-    return _accumulate_in_fp32("...i,io->...o", x, kernel).astype(jnp.bfloat16), (x, kernel)
+    return accumulate_in_fp32(x, kernel).astype(jnp.bfloat16), (x, kernel)
 
 
 def _bf16_backward(
     saved: tuple[jax.Array, jax.Array], gradient: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     x, kernel = saved
-    x_gradient = _accumulate_in_fp32("...o,io->...i", gradient, kernel).astype(jnp.bfloat16)
-    return x_gradient, _accumulate_in_fp32("...i,...o->io", x, gradient)
+    x_gradient = accumulate_in_fp32(gradient, kernel.T).astype(jnp.bfloat16)
+    x, gradient = (rows.reshape(-1, rows.shape[-1]) for rows in (x, gradient))
+    return x_gradient, accumulate_in_fp32(x.T, gradient)
 
 
 @jax.custom_vjp
