@@ -71,7 +71,10 @@ def _parse(argv: list[str]) -> flags.FlagValues:
         "budget_factor", 1.5, "The budget over the slowest run's time.", flag_values=values
     )
     flags.DEFINE_string(
-        "output", None, "The file to write. Default: <workload>_calibrated.toml.", flag_values=values
+        "output",
+        None,
+        "The file to write. Default: <workload>_calibrated.toml.",
+        flag_values=values,
     )
     parse(values, argv, _USAGE)
     require_flags(values, "workload")

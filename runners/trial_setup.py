@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -27,9 +27,12 @@ from timetrial.runners.input_queue import InputQueue
 from timetrial.runners.job import Job
 from timetrial.runners.records.plugin_metrics import PluginMetrics
 from timetrial.workloads import registry
+from timetrial.workloads.execution import Execution
+from timetrial.workloads.lm.definition import Definition
 from timetrial.workloads.lm.workload import LmWorkload
 
 _SHORTEST_SAFE_STEP_HINT = 100
+_Builder = Callable[[Definition, str, Execution], LmWorkload]
 
 
 class Setup:
@@ -37,11 +40,18 @@ class Setup:
 
     algorithm: Algorithm
 
-    def __init__(self, job: Job, backend: Backend, clock: Clock, dataset: Dataset) -> None:
+    def __init__(
+        self,
+        job: Job,
+        backend: Backend,
+        clock: Clock,
+        dataset: Dataset,
+        build: _Builder = registry._build,
+    ) -> None:
         self.job, self.backend, self.clock, self._dataset = job, backend, clock, dataset
         options, definition = job.options, job.definition
         self.rules = rules.in_force(definition, options)
-        self.workload = self._build_workload()
+        self.workload = self._build_workload(build)
         self.metrics = PluginMetrics(backend.hold)
         self.workload.metrics_logger = self.metrics if backend.peers.is_leader else None
         self.evaluator = Evaluator(self.workload, dataset, backend.peers)
@@ -79,9 +89,9 @@ class Setup:
             )
         self.provenance["precision"]["changed_by_plugin"] |= self._undo_precision_change()
 
-    def _build_workload(self) -> LmWorkload:
+    def _build_workload(self, build: _Builder) -> LmWorkload:
         options, definition = self.job.options, self.job.definition
-        workload = registry._build(definition, options.framework, options.execution)
+        workload = build(definition, options.framework, options.execution)
         workload.eval_period_time_sec = self.rules.eval_period_sec
         workload.num_train_examples = self._dataset.train.num_windows(definition.model.context)
         self.backend.attach(workload)

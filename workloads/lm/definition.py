@@ -72,11 +72,15 @@ FINEWEBEDU_LM = Definition(
 SOTU_LM = Definition(
     name="sotu_lm",
     model=ModelShape(vocab_size=256, width=128, heads=4, layers=2, mlp_width=512, context=128),
-    data=DataChoice(source="sotu", tokenizer="bytes"),
+    data=DataChoice(
+        source="sotu",
+        tokenizer="bytes",
+        fingerprint="71daa8063fe21a0210c9f610eacde3c37c649fb551398d259743d3cbe5f3d616",
+    ),
     target=5.0,
     budget_sec=100,
     eval_period_sec=2,
-    step_hint=600,
+    step_hint=400,
     batch_size=16,
     eval_batch_size=32,
     num_train_examples=85_642,

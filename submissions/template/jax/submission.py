@@ -24,7 +24,7 @@ def init_optimizer_state(
     rng: spec.RandomState,
 ) -> spec.OptimizerState:
     """Off the clock. `hyperparameters` is a search space's point, or None under self-tuning."""
-    rate = getattr(hyperparameters, "learning_rate", 0.1)
+    rate = getattr(hyperparameters, "learning_rate", 0.01)
     optimizer = optax.sgd(rate, momentum=0.9)
     return optimizer.init(model_params), optimizer.update
 

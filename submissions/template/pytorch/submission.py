@@ -21,7 +21,7 @@ def init_optimizer_state(
     rng: spec.RandomState,
 ) -> spec.OptimizerState:
     """Off the clock. `hyperparameters` is a search space's point, or None under self-tuning."""
-    rate = getattr(hyperparameters, "learning_rate", 0.1)
+    rate = getattr(hyperparameters, "learning_rate", 0.01)
     return {"optimizer": torch.optim.SGD(model_params.parameters(), rate, momentum=0.9)}
 
 
