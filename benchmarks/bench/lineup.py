@@ -1,0 +1,128 @@
+"""Turns the flags into rows, with the defaults that suit this machine."""
+
+import dataclasses
+import secrets
+import sys
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from timetrial.benchmarks.bench import cases, environments
+from timetrial.benchmarks.bench.bench_flags import Request
+from timetrial.benchmarks.bench.cases import Case
+from timetrial.benchmarks.bench.environments import Support
+from timetrial.benchmarks.bench.rows import Row
+from timetrial.benchmarks.bench.task import Task
+from timetrial.common.errors import UsageError
+from timetrial.common.storage import Folder
+from timetrial.runners import workload_data
+from timetrial.workloads import registry
+from timetrial.workloads.execution import FRAMEWORKS
+from timetrial.workloads.lm.definition import FINEWEBEDU_LM, SOTU_LM, Definition
+
+_SEQUENCES_PER_DEVICE = 16  # As in AlgoPerf: a batch of 64 on four GPUs.
+
+
+@dataclasses.dataclass(frozen=True)
+class Lineup:
+    platform: str
+    #: Each case's rows are neighbours: this Python's, then the other's.
+    rows: list[Row]
+    #: One for each Python.
+    folders: list[Folder]
+
+
+def draw_up(request: Request) -> Lineup:
+    named = registry._definition(request.workload) if request.workload else None
+    frameworks = _frameworks(request)
+    pythons = [sys.executable, *filter(None, [request.other_python])]
+    supports = [{name: environments.inspect(p, name) for name in frameworks} for p in pythons]
+    platform, best = _best_device(supports[0])
+    definition = named or (SOTU_LM if platform == "cpu" else FINEWEBEDU_LM)
+    if request.layers:
+        model = dataclasses.replace(definition.model, layers=request.layers)
+        definition = dataclasses.replace(definition, model=model)
+    devices = _devices(request.devices, best)
+    batch_size = _batch_size(request.batch_size, definition, devices)
+    location = _data_location(request.data_dir, definition, batch_size)
+
+    call = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(2)}"
+    output = Folder.at(request.output_dir or f"experiments/bench/{call}")
+    folders = [output / "a", output / "b"] if request.other_python else [output]
+    rows = []
+    for case in _cases(request, frameworks, best):
+        flags = _run_flags(request, case) | {"batch_size": batch_size}
+        evaluates = case.evaluates and not request.skip_evals
+        task = Task(case.contender, definition, flags, devices, location, request.steps, evaluates)
+        for python, folder, support in zip(pythons, folders, supports, strict=True):
+            rows.append(Row(case, task, python, folder, call))
+            if reason := cases.obstacle(case, support[case.framework], platform):
+                rows[-1].status, rows[-1].reason = "skipped", reason
+    for python, folder in zip(pythons, folders, strict=True):
+        own = [row for row in rows if row.folder == folder]
+        if not any(row.can_run for row in own):
+            raise UsageError(f"{python} can measure nothing: {own[0].reason}.")
+    return Lineup(platform, rows, folders)
+
+
+def _frameworks(request: Request) -> list[str]:
+    problems = {}
+    for framework in request.framework or FRAMEWORKS:
+        try:
+            registry._check_framework(framework)
+        except UsageError as error:
+            problems[framework] = error
+    installed = [name for name in request.framework or FRAMEWORKS if name not in problems]
+    if not installed:
+        raise next(iter(problems.values()))
+    return request.framework or installed
+
+
+def _best_device(supports: Mapping[str, Support]) -> tuple[str, Support]:
+    """One table has one device: a framework that misses the accelerator isn't run on the CPU."""
+    best = max(supports.values(), key=lambda each: (not each.problem, each.platform != "cpu"))
+    return best.platform, best
+
+
+def _devices(asked: int | None, support: Support) -> int:
+    if support.platform == "tpu" and asked not in (None, support.devices):
+        raise UsageError(f"JAX uses all {support.devices} of this host's TPUs. Drop --devices.")
+    if support.platform == "gpu" and (asked or 1) > support.devices:
+        raise UsageError(f"--devices={asked}, and the number of GPUs here is {support.devices}.")
+    return asked or (support.devices if support.platform == "tpu" else 1)
+
+
+def _batch_size(asked: int | None, definition: Definition, devices: int) -> int:
+    size = asked or devices * min(_SEQUENCES_PER_DEVICE, definition.batch_size)
+    if size % devices:
+        raise UsageError(f"--batch_size={size} doesn't divide among {devices} devices.")
+    return size
+
+
+def _data_location(data_dir: str | None, definition: Definition, batch_size: int) -> str | None:
+    if data_dir is None:
+        return None
+    location = workload_data.locate(definition, data_dir)
+    dataset = workload_data.open_for(definition, location)
+    if (windows := dataset.train.num_windows(definition.model.context)) < batch_size:
+        raise UsageError(f"the data has {windows:,} training windows. Lower --batch_size.")
+    return location
+
+
+def _cases(request: Request, frameworks: list[str], support: Support) -> list[Case]:
+    contenders = request.contenders or ["ours", "plain", "peer"][: 1 if request.other_python else 3]
+    precisions = ["bf16", "tf32" if support.has_tf32 else "fp32"]
+    if contenders == ["empty"]:  # It multiplies nothing, so one mode tells all.
+        precisions = ["fp32"]
+    return cases.all_of(frameworks, request.precision or precisions, contenders)
+
+
+def _run_flags(request: Request, case: Case) -> dict[str, Any]:
+    return (request.ours_only if case.contender == "ours" else {}) | {
+        "framework": case.framework,
+        "precision": case.precision,
+        "eval_precision": request.eval_precision or case.precision,
+        "torch_compile": request.torch_compile,
+        # The launcher decides which caches those are.
+        "reuse_compile_cache": True,
+    }

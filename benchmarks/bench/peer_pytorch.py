@@ -1,0 +1,42 @@
+"""The peer: Hugging Face's Llama with our matmul shapes, compiled whole with its own loss.
+
+It is built from a configuration, so nothing is downloaded. It has SwiGLU and no QK-norm, which
+makes its losses differ from ours and leaves its FLOPs the same.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from torch import nn
+
+from timetrial.benchmarks.bench import plain_pytorch
+from timetrial.workloads.lm import weights
+
+
+class Workload(plain_pytorch.Workload):
+    def place(self, tensors: Iterable[tuple[str, np.ndarray]]) -> Any:
+        """With Llama's own initial weights."""
+        shape = self.definition.model
+        settings: dict[str, Any] = {
+            "vocab_size": shape.vocab_size,
+            "hidden_size": shape.width,
+            "intermediate_size": shape.mlp_width,
+            "num_hidden_layers": shape.layers,
+            "num_attention_heads": shape.heads,
+            "num_key_value_heads": shape.heads,
+            "max_position_embeddings": shape.context,
+            "rms_norm_eps": weights.NORM_EPSILON,
+            "tie_word_embeddings": True,
+            "use_cache": False,
+            "attn_implementation": "sdpa",
+        }
+        with self.device:
+            return transformers.LlamaForCausalLM(transformers.LlamaConfig(**settings)).train()
+
+    def mean_loss(self, params: nn.Module, batch: dict[str, torch.Tensor]) -> torch.Tensor:
+        targets = batch["targets"]
+        with self.autocast(self.precision.mode):
+            return params(input_ids=batch["inputs"], labels=targets, shift_labels=targets).loss

@@ -1,0 +1,106 @@
+"""One row of the table: a case in one environment, its samples, and the record that they make."""
+
+import dataclasses
+import os
+import statistics
+from typing import Any
+
+from timetrial.benchmarks import records
+from timetrial.benchmarks.bench import utilisation
+from timetrial.benchmarks.bench.cases import Case
+from timetrial.benchmarks.bench.launching import Ending
+from timetrial.benchmarks.bench.task import Task
+from timetrial.common.storage import Folder
+from timetrial.runners import provenance
+
+_MEDIANS = (
+    *("tokens_per_sec", "step_sec", "eval_tokens_per_sec", "data_wait_share"),
+    *("first_tenth_step_sec", "last_tenth_step_sec", "data_step_sec"),
+)
+# Those that change the speed. The provenance block has the ones that change the precision.
+_VARIABLES = (
+    *("OMP_NUM_THREADS", "MKL_NUM_THREADS", "ONEDNN_MAX_CPU_ISA", "ATEN_CPU_CAPABILITY"),
+    *("LD_PRELOAD", "THP_MEM_ALLOC_ENABLE", "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"),
+    *("TORCHINDUCTOR_MAX_AUTOTUNE", "TORCH_COMPILE_DISABLE", "LIBTPU_INIT_ARGS"),
+)
+
+
+@dataclasses.dataclass
+class Row:
+    case: Case
+    task: Task
+    python: str
+    folder: Folder
+    #: Names this call of `bench`. The samples of one round of one call were taken back to back.
+    call: str
+    #: ok, failed, out_of_memory, skipped, or out_of_time until there is a sample.
+    status: str = "out_of_time"
+    reason: str | None = "the time limit came first"
+    samples: list[dict[str, Any]] = dataclasses.field(default_factory=list)
+    fingerprint: dict[str, Any] | None = None
+    provenance: dict[str, Any] | None = None
+    #: Whether any process failed, be it only after its training steps.
+    has_failed: bool = False
+
+    @property
+    def name(self) -> str:
+        return "_".join((self.task.definition.name, *dataclasses.astuple(self.case), self.call))
+
+    @property
+    def can_run(self) -> bool:
+        return self.status != "skipped" and not self.has_failed
+
+    def add(self, ending: Ending, round_number: int, cold: bool) -> None:
+        if ending.sample is not None:
+            sample = dict(ending.sample)
+            self.provenance = sample.pop("provenance")
+            self.fingerprint = sample.pop("fingerprint", self.fingerprint)
+            self.samples.append({"round": round_number, "cold": cold, **sample})
+        self.has_failed = ending.status in ("failed", "out_of_memory")
+        if not self.samples or (self.has_failed and ending.sample is None):
+            self.status, self.reason = ending.status, ending.reason
+        elif self.has_failed:
+            self.status, self.reason = "ok", f"after the timed steps: {ending.reason}"
+        else:
+            self.status, self.reason = "ok", None
+
+    def record(self) -> dict[str, Any]:
+        task, model = self.task, self.task.definition.model
+        block = self.provenance or provenance.of_machine()
+        dimensions = {
+            "workload": task.definition.name,
+            **dataclasses.asdict(self.case),
+            "layers": model.layers,
+            "batch_size": task.flags["batch_size"],
+            "devices": task.devices,
+            "device_kind": block.get("devices", {}).get("kind"),
+            "data": "synthetic" if task.data_location is None else "prepared",
+        }
+        return records.make(
+            "bench",
+            dimensions=dimensions,
+            metrics=self._metrics(block) if self.status == "ok" else {},
+            provenance=block,
+            status=self.status,
+            reason=self.reason,
+            call=self.call,
+            samples=self.samples,
+            fingerprint=self.fingerprint,
+            variables={name: os.environ[name] for name in _VARIABLES if name in os.environ},
+        )
+
+    def _metrics(self, block: dict[str, Any]) -> dict[str, float | None]:
+        metrics: dict[str, Any] = {"processes": len(self.samples)}
+        for key in _MEDIANS:
+            if values := [sample[key] for sample in self.samples if key in sample]:
+                metrics[key] = statistics.median(values)
+        if self.case.contender == "empty":
+            return metrics
+        cold = (sample["first_step_sec"] for sample in self.samples if sample["cold"])
+        model, realisation = self.task.definition.model, block["precision"]["realisation"]
+        return metrics | {
+            "mfu": utilisation.mfu(metrics["tokens_per_sec"], model, block["devices"], realisation),
+            "first_step_sec": next(cold, None),
+            # The least, since the peak of a process that compiles may be the compiler's.
+            "peak_memory_bytes": min(sample["peak_memory_bytes"] for sample in self.samples),
+        }

@@ -1,0 +1,44 @@
+"""The step of plain: optax's AdamW in one jitted function, then a wait for the device."""
+
+import functools
+from typing import Any
+
+import jax
+import optax
+
+from timetrial.workloads import spec
+
+
+def get_batch_size(workload_name: str) -> None:
+    """`bench` sets it."""
+
+
+def init_optimizer_state(
+    workload: spec.Workload, model_params: spec.ParameterContainer, *unused: Any
+) -> spec.OptimizerState:
+    optimizer = optax.adamw(1e-4, weight_decay=0.1)
+    return optimizer.init(model_params), optimizer.update
+
+
+def data_selection(workload: spec.Workload, input_queue: Any, *unused: Any) -> Any:
+    return next(input_queue)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=(2, 3))
+def _train_step(workload: Any, update: Any, state: Any, params: Any, batch: Any) -> Any:
+    loss, gradients = jax.value_and_grad(workload.mean_loss)(params, batch)
+    updates, state = update(gradients, state, params)
+    return state, optax.apply_updates(params, updates), loss
+
+
+def update_params(
+    workload: spec.Workload,
+    current_param_container: spec.ParameterContainer,
+    batch: dict[str, spec.Tensor],
+    optimizer_state: spec.OptimizerState,
+    **unused: Any,
+) -> spec.UpdateReturn:
+    state, update = optimizer_state
+    state, params, loss = _train_step(workload, update, state, current_param_container, batch)
+    loss.block_until_ready()
+    return (state, update), params, None

@@ -1,0 +1,180 @@
+"""One fresh process, one sample: `python -m timetrial.benchmarks.bench.worker FOLDER`.
+
+It reads FOLDER/task.json, drives the runner's own loop, and writes FOLDER/sample.json.
+"""
+
+import contextlib
+import dataclasses
+import importlib
+import math
+import shutil
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from timetrial.benchmarks.bench import contenders
+from timetrial.benchmarks.bench.task import Task
+from timetrial.common.errors import CommandError
+from timetrial.common.storage import Folder
+from timetrial.datasets.shards import TokenStream
+from timetrial.runners.backends import session
+from timetrial.runners.loop import Loop
+from timetrial.runners.progress import Progress
+from timetrial.runners.records import ownership
+from timetrial.runners.records.recorder import TrialRecorder
+from timetrial.runners.trial_setup import Setup
+
+_WARM_UP_SEC = 0.5
+_TRAINING_SEC = 3.0
+_EVAL_SEC = 1.0
+_EMPTY_STEPS = 100_000
+_TRACED_STEPS = 5
+
+
+class _Trial:
+    """A trial with no evals and no budget, which goes on for some steps at a time."""
+
+    def __init__(self, setup: Setup) -> None:
+        self.progress = Progress()
+        claim = setup.backend.peers.from_leader(lambda: ownership.claim(setup.job.folder, 0))
+        self._recorder = TrialRecorder(setup, claim)
+        self._recorder.open(self.progress, {})
+        rules = dataclasses.replace(
+            setup.rules,
+            budget_sec=math.inf,
+            eval_period_sec=math.inf,
+            eval_every_steps=None,
+            skip_evals=True,
+        )
+        self._loop = Loop(
+            setup.algorithm,
+            setup.backend,
+            setup.evaluator,
+            self._recorder,
+            rules,
+            setup.clock,
+            self.progress,
+            setup.tokens_per_batch,
+        )
+
+    def run(self, steps: int) -> float:
+        """The time that the trial's clock charges for them, the same on every rank."""
+        before = self.progress.training_sec
+        self._loop.max_steps = self.progress.step + steps
+        self._loop.run()
+        return self.progress.training_sec - before
+
+    def close(self) -> None:
+        self._recorder.close({})
+
+
+def measure(task: Task, folder: Path) -> None:
+    options, dataset = task.options(str(folder)), contenders.dataset_for(task)
+    with session.open_backend(options) as backend:
+        setup = contenders.set_up(task, options, backend, dataset)
+        sample = {"provenance": setup.provenance}
+
+        def keep(figures: dict[str, Any]) -> None:
+            """At once, so that a failure in a later part doesn't cost the earlier ones."""
+            sample.update(figures)
+            if backend.peers.is_leader:
+                Folder.at(folder).write_json("sample.json", sample)
+
+        with contextlib.closing(setup.algorithm.queue), contextlib.closing(_Trial(setup)) as trial:
+            if task.contender == "empty":
+                keep(_overhead(trial, task.steps or _EMPTY_STEPS))
+            else:
+                keep(_training(setup, trial, task.steps))
+            if task.evaluates:
+                keep(_evaluation(setup, dataset.validation, task.steps))
+            # Last, since a profiler can leave a process slower than it found it.
+            if task.fingerprints:
+                module = importlib.import_module(f"{__package__}.fingerprint_{options.framework}")
+                keep({"fingerprint": module.of_step(setup, lambda: trial.run(1))})
+            if task.traces:
+                _trace(setup, trial, folder)
+
+
+def _training(setup: Setup, trial: _Trial, steps: int | None) -> dict[str, Any]:
+    first_step_sec = trial.run(1)
+    if setup.job.options.framework == "pytorch" and setup.workload.platform == "gpu":
+        # The first step's peak includes the scratch space of the compiler's autotuning.
+        importlib.import_module("torch").cuda.reset_peak_memory_stats()
+    step_sec = _warm_up(trial.run, steps)
+    steps = steps or max(2, math.ceil(_TRAINING_SEC / step_sec))
+    waited_sec = trial.progress.data_wait_sec
+    seconds = trial.run(steps)
+    return {
+        "steps": steps,
+        "tokens_per_sec": steps * setup.tokens_per_batch / seconds,
+        "step_sec": seconds / steps,
+        "first_step_sec": first_step_sec,
+        "data_wait_share": (trial.progress.data_wait_sec - waited_sec) / seconds,
+        "peak_memory_bytes": max(setup.backend.peers.gather(setup.backend.peak_memory_bytes())),
+    }
+
+
+def _overhead(trial: _Trial, steps: int) -> dict[str, Any]:
+    tenth = math.ceil(steps / 10)
+    trial.run(1)
+    waited_sec = trial.progress.data_wait_sec
+    step_secs = [trial.run(tenth) / tenth for _ in range(10)]
+    return {
+        "steps": 10 * tenth,
+        "step_sec": sum(step_secs) / 10,
+        "first_tenth_step_sec": step_secs[0],
+        "last_tenth_step_sec": step_secs[-1],
+        "data_step_sec": (trial.progress.data_wait_sec - waited_sec) / (10 * tenth),
+    }
+
+
+def _evaluation(setup: Setup, stream: TokenStream, limit: int | None) -> dict[str, Any]:
+    workload, context = setup.workload, setup.workload.definition.model.context
+    per_pass = workload.eval_windows_per_pass(workload.eval_batch_size)
+    available = stream.num_windows(context)
+
+    def seconds_per_window(passes: int) -> float:
+        windows, start = min(passes * per_pass, available), time.monotonic()
+        # It returns a number on the host, so the device has finished.
+        setup.evaluator.mean_loss(setup.algorithm.params, stream, windows, lambda: None)
+        return setup.backend.peers.gather(time.monotonic() - start)[0] / windows
+
+    seconds_per_window(1)  # Compiles.
+    window_sec = seconds_per_window(1)
+    passes = min(math.ceil(_EVAL_SEC / (window_sec * per_pass)), limit or sys.maxsize)
+    if passes > 1:
+        window_sec = seconds_per_window(passes)
+    return {"eval_tokens_per_sec": context / window_sec}
+
+
+def _warm_up(run: Callable[[int], float], limit: int | None) -> float:
+    """Runs ever longer stretches, and returns the time of a step in the last."""
+    steps = 1
+    while (seconds := run(steps)) < _WARM_UP_SEC and steps < (limit or math.inf):
+        steps *= 2
+    return seconds / steps
+
+
+def _trace(setup: Setup, trial: _Trial, folder: Path) -> None:
+    scratch = folder / f"trace_{setup.backend.peers.rank}"
+    scratch.mkdir()
+    setup.backend.start_trace(scratch)
+    trial.run(_TRACED_STEPS)
+    trace = setup.backend.stop_trace(scratch)
+    if setup.backend.peers.is_leader:
+        shutil.move(trace, folder / "trace.json.gz")
+
+
+def main(argv: list[str]) -> int:
+    folder = Path(argv[0])
+    try:
+        measure(Task.loads((folder / "task.json").read_text()), folder)
+    except (CommandError, KeyboardInterrupt) as error:
+        return session.report(error)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,125 @@
+"""Reads two sets of `bench` records, and pairs the rows that may be compared."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from timetrial.benchmarks import compare_changes, records
+from timetrial.common.errors import UsageError
+from timetrial.common.storage import Folder
+from timetrial.runners.records.ownership import storage_errors
+
+_MAX_DEPTH = 3
+_ROW = ("framework", "precision", "contender")
+_SIZE = ("workload", "layers", "batch_size", "devices", "data")
+
+
+@dataclasses.dataclass(frozen=True)
+class Series:
+    """One row's processes, from one call of `bench` or from several."""
+
+    #: The first record that has samples, if any has.
+    record: Mapping[str, Any]
+    #: Steps a second, by call and round.
+    speeds: Mapping[tuple[str, int], float]
+
+    @property
+    def name(self) -> str:
+        return " ".join(str(self.record["dimensions"][name]) for name in _ROW)
+
+    @property
+    def size(self) -> dict[str, Any]:
+        return {name: self.record["dimensions"][name] for name in _SIZE}
+
+
+def read(location: str) -> list[dict[str, Any]]:
+    """The `bench` records in a file, or in a folder and its sub-folders."""
+    folder = Folder.at(location)
+    with storage_errors(f"can't read {location}", error_type=UsageError):
+        if folder.name.endswith(records.SUFFIX) and folder.fs.isfile(folder.path):
+            parent = Folder(folder.fs, folder.path.rpartition("/")[0])
+            found = {str(folder): records._read(parent, folder.name)}
+        elif folder.fs.isdir(folder.path):
+            found = dict(_walk(folder, _MAX_DEPTH))
+        else:
+            raise UsageError(f"{location} is neither a folder nor a {records.SUFFIX} file.")
+    benches = {path: record for path, record in found.items() if record.get("kind") == "bench"}
+    if not benches:
+        raise UsageError(f"{location} holds no record of `timetrial bench`.")
+    for path, record in benches.items():
+        if not _is_sound(record):
+            raise UsageError(f"{path} is damaged: it lacks a part of a `bench` record.")
+    return list(benches.values())
+
+
+def pair(
+    a: Sequence[Mapping[str, Any]], b: Sequence[Mapping[str, Any]]
+) -> list[tuple[Series | None, Series | None]]:
+    """A row that one side lacks is paired with None. Rows that are unlike are refused."""
+    left, right = _pool(a, "A"), _pool(b, "B")
+    pairs = [(left.get(key), right.get(key)) for key in left | right]
+    lone_a, lone_b = ([p[side] for p in pairs if p[1 - side] is None] for side in (0, 1))
+    for one, other in pairs + [(x, y) for x in lone_a for y in lone_b]:
+        if one and other and one.name == other.name and (unlike := _unlike(one, other)):
+            raise UsageError(f"A and B are not alike, in {one.name}: {'; '.join(unlike[:3])}.")
+    if not any(one and other and one.speeds for one, other in pairs):
+        measured = [", ".join(s.name for s in side.values() if s.speeds) for side in (left, right)]
+        raise UsageError(
+            f"no row was measured in both. A has {measured[0] or 'none'}, and B has "
+            f"{measured[1] or 'none'}."
+        )
+    return pairs
+
+
+def _walk(folder: Folder, depth: int) -> Iterator[tuple[str, dict[str, Any]]]:
+    for name, record in records.read_all(folder).items():
+        yield f"{folder}/{name}{records.SUFFIX}", record
+    for name in folder.names() if depth else ():
+        if not name.startswith(".") and folder.fs.isdir(folder.file(name)):
+            yield from _walk(folder / name, depth - 1)
+
+
+def _is_sound(record: Mapping[str, Any]) -> bool:
+    try:
+        _key(record), record["status"], record["reason"], record["fingerprint"]
+        if speeds := _speeds(record):
+            compare_changes.settings(record)
+            compare_changes.conditions(record)
+        return all(0 < speed < math.inf for speed in speeds.values())
+    except (KeyError, TypeError, AttributeError, ZeroDivisionError, RecursionError):
+        return False
+
+
+def _key(record: Mapping[str, Any]) -> tuple[str, ...]:
+    return tuple(str(record["dimensions"][name]) for name in (*_ROW, *_SIZE))
+
+
+def _speeds(record: Mapping[str, Any]) -> dict[tuple[str, int], float]:
+    samples = record["samples"] if record["status"] == "ok" else []
+    return {(record["call"], sample["round"]): 1 / sample["step_sec"] for sample in samples}
+
+
+def _pool(side: Sequence[Mapping[str, Any]], label: str) -> dict[tuple[str, ...], Series]:
+    pooled: dict[tuple[str, ...], Series] = {}
+    for record in side:
+        new, old = Series(record, _speeds(record)), pooled.get(_key(record))
+        if old and old.speeds and new.speeds:
+            mixed = _unlike(old, new) + compare_changes.between(old.record, record)
+            if mixed:
+                raise UsageError(
+                    f"{label} holds unlike records of {new.name} ({mixed[0]}). Give a folder or a "
+                    "file that holds one kind."
+                )
+            # A copy of a record has the same keys, so it doesn't count twice.
+            new = Series(old.record, {**old.speeds, **new.speeds})
+        pooled[_key(record)] = old if old and old.speeds and not new.speeds else new
+    return pooled
+
+
+def _unlike(one: Series, other: Series) -> list[str]:
+    unlike = compare_changes.differences(one.size, other.size)
+    if one.speeds and other.speeds and not unlike:
+        conditions = (compare_changes.conditions(series.record) for series in (one, other))
+        return compare_changes.differences(*conditions)
+    return unlike
