@@ -86,7 +86,7 @@ def _parse(argv: list[str]) -> flags.FlagValues:
 
 
 def _options(values: flags.FlagValues, definition: Definition) -> Options:
-    defaults = {
+    defaults: dict[str, Any] = {
         "framework": "pytorch" if importlib.util.find_spec("torch") else "jax",
         "submission_path": "adamw",
         "experiment_name": f"calibrate_{definition.name}",

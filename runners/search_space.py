@@ -4,15 +4,18 @@ import dataclasses
 import json
 import keyword
 import math
+import re
 from pathlib import Path
 from typing import Any
 
 from timetrial.common.errors import UsageError, unknown
+from timetrial.runners import console
 
 Point = dict[str, Any]
 
 _RANGE_KEYS = ("min", "max", "scaling")
 _SCALINGS = ("log", "linear")
+_NUMBER = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,6 +103,8 @@ def _name(name: str) -> str:
 def _check_value(what: str, value: Any) -> None:
     if not isinstance(value, str | bool) and not _is_number(value):
         raise UsageError(f"{what} must be a finite number, a boolean or a string, not {value!r}.")
+    if isinstance(value, str) and _NUMBER.fullmatch(value):
+        console.warn(f"{what} is in quotes, so the plug-in gets {value!r} as text, not a number.")
 
 
 def _is_number(value: Any) -> bool:

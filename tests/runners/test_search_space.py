@@ -26,6 +26,12 @@ def test_listed_points_are_used_in_order_with_their_types(tmp_path):
     assert repr(read(tmp_path, listed).points(2, seed=5)) == repr(listed[:2])
 
 
+def test_a_number_in_quotes_stays_text_and_gets_a_warning(tmp_path, capsys):
+    assert read(tmp_path, [{"lr": "1e-3", "kind": "l2"}]).listed == [{"lr": "1e-3", "kind": "l2"}]
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert "'lr' of point 1 is in quotes" in warning
+
+
 def test_samples_cover_each_range_more_evenly_than_chance(tmp_path):
     points = read(tmp_path, RANGES).points(120, seed=1)
     decades = [math.floor(math.log10(point["rate"])) for point in points]

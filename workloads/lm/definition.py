@@ -77,7 +77,7 @@ SOTU_LM = Definition(
         tokenizer="bytes",
         fingerprint="71daa8063fe21a0210c9f610eacde3c37c649fb551398d259743d3cbe5f3d616",
     ),
-    target=5.0,
+    target=6.0,
     budget_sec=100,
     eval_period_sec=2,
     step_hint=400,

@@ -18,7 +18,7 @@ from timetrial.workloads import spec
 class Settings:
     """The self-tuning defaults. A search space may set any of them."""
 
-    learning_rate: float | None = None  # Default: 1 / the model's width, or / 128 if narrower.
+    learning_rate: float | None = None  # Default: 0.5 / the model's width, or / 128 if narrower.
     one_minus_beta1: float = 0.1
     beta2: float = 0.99
     weight_decay: float = 0.1
@@ -27,7 +27,7 @@ class Settings:
     dropout_rate: float = 0.0  # In AlgoPerf's search spaces. This model has no dropout.
 
     def rate(self, workload: spec.Workload) -> float:
-        default = 1 / max(workload.model_width, 128)
+        default = 0.5 / max(workload.model_width, 128)
         return default if self.learning_rate is None else self.learning_rate
 
     def warmup(self, steps: int) -> int:
