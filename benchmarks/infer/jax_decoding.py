@@ -1,0 +1,169 @@
+"""Greedy decoding in JAX, with a KV cache and without. `pytorch_decoding` mirrors it.
+
+Shapes: B rows, T time, S the cache's positions, D width, H heads, K head size, V vocabulary.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import linen as nn
+from jax import Array
+from jax.sharding import Mesh
+
+from timetrial.workloads.execution import Execution
+from timetrial.workloads.lm import weights as shared
+from timetrial.workloads.lm.definition import Definition
+from timetrial.workloads.lm.jax import attention, matmul
+from timetrial.workloads.lm.jax.workload import Workload
+from timetrial.workloads.lm.workload import HEAD_MULTIPLE
+
+#: Each layer's keys and values, of shape (slots, H, S, K).
+_Cache = list[list[Array]]
+_Mix = Callable[[int, Array, Array, Array], Array]
+# Without a cache, a sequence is padded to a multiple of this share of the context.
+_UNCACHED_SHAPES = 8
+
+
+def workload_on_one_device(definition: Definition, execution: Execution) -> Workload:
+    workload = Workload(definition, execution, Mesh(np.array(jax.local_devices()[:1]), ("batch",)))
+    workload.set_matmul_precision(workload.precision)
+    return workload
+
+
+class Cached:
+    """The training model's operations, with attention over a cache."""
+
+    def __init__(self, workload: Workload, weights: Mapping[str, np.ndarray], slots: int) -> None:
+        shape = self._shape = workload.definition.model
+        self._policy, self._mesh = workload.precision, workload.mesh
+        self._dtype = matmul.operand_dtype(self._policy)
+        self.attention_kernel = "xla"
+        multiple = 1 if workload.platform == "cpu" else HEAD_MULTIPLE
+        self._params = jax.device_put(self._pack(weights, multiple))
+        size = (slots, shape.heads, shape.context, shape.head_size)
+        self._cache = [[jnp.zeros(size, self._dtype) for _ in "kv"] for _ in range(shape.layers)]
+        self._compiled_prefill = jax.jit(self._prefill, donate_argnums=1)
+        self._compiled_step = jax.jit(self._step, donate_argnums=1)
+
+    def prefill(
+        self, slots_B: np.ndarray, tokens_BT: np.ndarray, lengths_B: np.ndarray
+    ) -> np.ndarray:
+        chosen_B, self._cache = self._compiled_prefill(
+            self._params, self._cache, slots_B, tokens_BT, lengths_B
+        )
+        return np.asarray(chosen_B)
+
+    def step(self, tokens_B: np.ndarray, positions_B: np.ndarray) -> np.ndarray:
+        inputs_2B = np.stack((tokens_B, positions_B))
+        chosen_B, self._cache = self._compiled_step(self._params, self._cache, inputs_2B)
+        return np.asarray(chosen_B)
+
+    def _pack(self, weights: Mapping[str, np.ndarray], multiple: int) -> dict[str, Any]:
+        """Casts and reorders the matrices once. Training does so in each pass, which here would
+        cost more than the matmuls."""
+        shape, table_VD = self._shape, weights["embed_tokens.weight"]
+        packed: dict[str, Any] = {name: values.T for name, values in weights.items()}
+        packed["head"] = np.pad(table_VD, ((0, -shape.vocab_size % multiple), (0, 0))).T
+        del packed["embed_tokens.weight"]
+        for name in (f"layers.{layer}.attn.w_qkv.weight" for layer in range(shape.layers)):
+            q, k, v = np.split(packed[name].reshape(shape.width, -1, shape.head_size), 3, axis=1)
+            parts = (attention.split_pairs(jnp.asarray(x)) for x in (q, k))
+            packed[name] = np.concatenate((*parts, v), axis=1).reshape(shape.width, -1)
+        packed = {name: x.astype(self._dtype) if x.ndim == 2 else x for name, x in packed.items()}
+        return packed | {"table": table_VD, "rope": shared.rope_tables(shape)}
+
+    def _prefill(
+        self, params: Any, cache: _Cache, slots_B: Array, tokens_BT: Array, lengths_B: Array
+    ) -> tuple[Array, _Cache]:
+        rows, width = tokens_BT.shape
+
+        def mix(layer: int, q: Array, k: Array, v: Array) -> Array:
+            cache[layer] = [
+                old.at[slots_B, :, :width].set(new.swapaxes(1, 2), unique_indices=True)
+                for old, new in zip(cache[layer], (k, v), strict=True)
+            ]
+            return attention.attend(q, k, v, self._policy, self.attention_kernel, self._mesh)
+
+        x_BTD = self._trunk(params, tokens_BT, slice(width), mix)
+        return self._choose(params, x_BTD[jnp.arange(rows), lengths_B - 1]), cache
+
+    def _step(self, params: Any, cache: _Cache, inputs_2B: Array) -> tuple[Array, _Cache]:
+        tokens_B, positions_B = inputs_2B
+        rows = len(tokens_B)
+        seen_B1S = jnp.arange(self._shape.context) <= positions_B[:, None, None]
+
+        def mix(layer: int, q: Array, k: Array, v: Array) -> Array:
+            cache[layer] = [
+                old.at[jnp.arange(rows), :, positions_B].set(new[:, 0], unique_indices=True)
+                for old, new in zip(cache[layer], (k, v), strict=True)
+            ]
+            # One query a row leaves a matrix unit nothing to do. Sums of products fuse with the
+            # slice and the cast, so the cache is read once and never copied.
+            keys_BHSK, values_BHSK = (x[:rows].astype(jnp.float32) for x in cache[layer])
+            scores_BHS = jnp.sum(q.swapaxes(1, 2) * keys_BHSK, axis=-1)
+            shares_BHS = jax.nn.softmax(jnp.where(seen_B1S, scores_BHS, -jnp.inf))
+            return jnp.sum(shares_BHS[..., None] * values_BHSK, axis=-2)[:, None]
+
+        x_B1D = self._trunk(params, tokens_B[:, None], positions_B[:, None], mix)
+        return self._choose(params, x_B1D[:, 0]), cache
+
+    def _trunk(self, params: Any, tokens_BT: Array, positions: Array | slice, mix: _Mix) -> Array:
+        cos, sin = (table[positions][..., None, :] for table in params["rope"])
+        x_BTD = params["table"][tokens_BT]
+        for layer in range(self._shape.layers):
+            at = f"layers.{layer}."
+            normed_BTD = _norm(x_BTD, params[at + "attn_norm.weight"])
+            qkv = self._dense(normed_BTD, params[at + "attn.w_qkv.weight"])
+            q, k, v = jnp.split(qkv.reshape(*tokens_BT.shape, -1, self._shape.head_size), 3, -2)
+            q = attention.rotate_and_normalise(q, cos, sin, params[at + "attn.attn_scale"])
+            k = attention.rotate_and_normalise(k, cos, sin, 1.0)
+            mixed_BTHK = mix(layer, *(part.astype(self._dtype) for part in (q, k, v)))
+            x_BTD += self._dense(mixed_BTHK.reshape(x_BTD.shape), params[at + "attn.w_out.weight"])
+            normed_BTD = _norm(x_BTD, params[at + "mlp_norm.weight"])
+            hidden = nn.glu(self._dense(normed_BTD, params[at + "mlp.fc1.weight"]))
+            x_BTD += self._dense(hidden, params[at + "mlp.fc2.weight"])
+        return x_BTD
+
+    def _choose(self, params: Any, x_BD: Array) -> Array:
+        logits_BV = self._dense(_norm(x_BD, params["out_norm.weight"]), params["head"])
+        return logits_BV[:, : self._shape.vocab_size].argmax(-1)
+
+    def _dense(self, x: Array, kernel: Array) -> Array:
+        return matmul.dense(x, kernel, self._policy)
+
+
+def _norm(x: Array, scale_D: Array) -> Any:
+    return nn.RMSNorm(shared.NORM_EPSILON).apply({"params": {"scale": scale_D}}, x)
+
+
+class Uncached:
+    """The training model as it is, on one whole sequence a call."""
+
+    def __init__(self, workload: Workload, weights: Mapping[str, np.ndarray]) -> None:
+        self._context = workload.definition.model.context
+        self._params = workload.place(weights.items())
+
+        def logits(params: Any, tokens_T: Array) -> Array:
+            logits_BTV: Any = workload.model.apply({"params": params}, tokens_T[None])
+            return logits_BTV[0]
+
+        self._logits = jax.jit(logits)
+        self._next_token = jax.jit(lambda params, tokens, at: logits(params, tokens)[at].argmax())
+
+    def logits(self, tokens_T: np.ndarray) -> np.ndarray:
+        logits_TV = self._logits(self._params, _padded(tokens_T, self._context))
+        return np.asarray(logits_TV, np.float32)[: len(tokens_T)]
+
+    def next_token(self, tokens_T: np.ndarray) -> int:
+        unit = -(-self._context // _UNCACHED_SHAPES)
+        width = min(self._context, -(-len(tokens_T) // unit) * unit)
+        return int(self._next_token(self._params, _padded(tokens_T, width), len(tokens_T) - 1))
+
+
+def _padded(tokens_T: np.ndarray, width: int) -> np.ndarray:
+    padded_T = np.zeros(width, np.int32)
+    padded_T[: len(tokens_T)] = tokens_T
+    return padded_T

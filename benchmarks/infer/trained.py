@@ -1,0 +1,204 @@
+"""What a trial left behind: its workload, its data and the weights of one checkpoint."""
+
+import dataclasses
+import hashlib
+import importlib
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from timetrial.common.errors import CommandError, UsageError
+from timetrial.common.storage import Folder
+from timetrial.datasets import shards
+from timetrial.runners import workload_data
+from timetrial.runners.checkpoints import store
+from timetrial.runners.options import Options
+from timetrial.runners.records import documents
+from timetrial.runners.records.ownership import storage_errors
+from timetrial.workloads.lm.definition import DataChoice, Definition, ModelShape
+from timetrial.workloads.lm.weights import tensor_specs
+
+# An experiment holds study_<k>/<workload>_<framework>/trial_<n>.
+_LEVELS_ABOVE_A_TRIAL = 3
+_WEIGHTS_FILES = "weights."
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    folder: Folder
+    definition: Definition
+    framework: str
+    precision: str
+    data_fingerprint: str
+    #: As the trial was given it, perhaps on another machine.
+    data_dir: str
+    checkpoint: store.Checkpoint
+    #: Identifies the weights, wherever the trial's folder is moved.
+    weights_sha256: str
+    provenance: dict[str, Any]
+
+
+def find(location: str, step: int | None) -> Trial:
+    """The trial at `location`, or the only one under it. Needs no framework."""
+    with storage_errors(f"can't read {location}", error_type=UsageError):
+        folder = _only_trial(Folder.at(location))
+        checkpoint = _checkpoint(folder, step)
+        try:
+            return _describe(folder, checkpoint)
+        except store.Damaged as damage:
+            raise _damaged(checkpoint, folder, str(damage)) from None
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            raise UsageError(
+                f"the meta_data and flags files in {folder} are damaged: {error!r}."
+            ) from None
+
+
+def open_data(trial: Trial, data_dir: str | None) -> shards.Dataset:
+    """The data that the trial ran on: in `data_dir`, else where it was, else in the usual place."""
+    definition = trial.definition
+    if definition.data.source is None:
+        location = data_dir or str(definition.data.dir)
+        if not shards.has_dataset(location):
+            raise UsageError(f"there is no prepared data in {location}. Name it with --data_dir.")
+    else:
+        still_there = not data_dir and Folder.at(trial.data_dir).names()
+        location = workload_data.locate(
+            definition, trial.data_dir if still_there else data_dir or Options.data_dir
+        )
+    dataset = shards.open_dataset(location)
+    if dataset.fingerprint != trial.data_fingerprint:
+        raise UsageError(
+            f"the data in {dataset.location} is not what {trial.folder} was trained on. "
+            "Name that data with --data_dir."
+        )
+    return dataset
+
+
+def read_weights(trial: Trial) -> dict[str, np.ndarray]:
+    """In fp32 under PyTorch's names, whichever framework saved them."""
+    checkpoint, shape = trial.checkpoint, trial.definition.model
+    reader = importlib.import_module(f"timetrial.runners.checkpoints.{trial.framework}_files")
+    with storage_errors(f"can't read {checkpoint.folder}", error_type=UsageError):
+        try:
+            # A PyTorch rank holds the whole model, and a JAX process may hold only shards.
+            ranks = len(checkpoint.ranks()) if trial.framework == "jax" else 1
+            files = [checkpoint.read(rank, only=_WEIGHTS_FILES) for rank in range(ranks)]
+        except store.Damaged as damage:
+            raise _damaged(checkpoint, trial.folder, str(damage)) from None
+        saved = reader.read_weights(files)
+    try:
+        weights = dict(_in_shared_layout(saved, shape, trial.framework))
+    except (KeyError, ValueError) as error:
+        raise _damaged(checkpoint, trial.folder, f"it doesn't fit the model ({error})") from None
+    for name, values in weights.items():
+        if not np.isfinite(values).all():
+            raise UsageError(
+                f"{name} in {checkpoint.folder} is not finite: the trial had diverged. "
+                f"{_other_steps(checkpoint, trial.folder)}".strip()
+            )
+    return weights
+
+
+def _only_trial(folder: Folder) -> Folder:
+    if re.fullmatch(r"checkpoint_\d+", folder.name):
+        step = folder.name.removeprefix("checkpoint_")
+        raise UsageError(f"give the folder above {folder.name}, and --checkpoint_step={step}.")
+    trials = list(_trials_under(folder, _LEVELS_ABOVE_A_TRIAL))
+    if not trials:
+        raise UsageError(f"there is no trial in {folder}. Give a trial_<n> folder of a run.")
+    if len(trials) > 1:
+        raise UsageError(f"{folder} holds {len(trials)} trials. Give one, such as {trials[0]}.")
+    return trials[0]
+
+
+def _trials_under(folder: Folder, levels: int) -> Iterator[Folder]:
+    names = folder.names()
+    if any(re.fullmatch(r"meta_data_\d+\.json", name) for name in names):
+        yield folder
+    elif levels:
+        for name in names:
+            yield from _trials_under(folder / name, levels - 1)
+
+
+def _checkpoint(folder: Folder, step: int | None) -> store.Checkpoint:
+    checkpoints = store.committed(folder)
+    if not checkpoints:
+        raise UsageError(
+            f"{folder} has no complete checkpoint. Train with --save_checkpoints, the default."
+        )
+    for checkpoint in checkpoints:
+        if step in (None, checkpoint.step):
+            return checkpoint
+    raise UsageError(f"{folder} has no checkpoint of step {step}. It has {_steps(checkpoints)}.")
+
+
+def _describe(folder: Folder, checkpoint: store.Checkpoint) -> Trial:
+    provenance = documents.read_provenance(folder)
+    if provenance is None:
+        raise UsageError(f"the meta_data files in {folder} are damaged: none is whole JSON.")
+    workload = provenance["workload"]
+    parts = {"model": ModelShape(**workload["model"]), "data": DataChoice(**workload["data"])}
+    checksums = [
+        entry["sha256"]
+        for files in checkpoint.ranks()
+        for name, entry in files.items()
+        if name.startswith(_WEIGHTS_FILES)
+    ]
+    return Trial(
+        folder=folder,
+        definition=Definition(**workload | parts),
+        framework=provenance["framework"],
+        precision=provenance["precision"]["mode"],
+        data_fingerprint=provenance["data"]["fingerprint"],
+        data_dir=_data_dir(folder, checkpoint.attempt),
+        checkpoint=checkpoint,
+        weights_sha256=hashlib.sha256(json.dumps(checksums).encode()).hexdigest(),
+        provenance=provenance,
+    )
+
+
+def _data_dir(folder: Folder, attempt: int) -> str:
+    name = f"flags_{attempt}.json"
+    return folder.read_json(name)["data_dir"] if folder.has(name) else Options.data_dir
+
+
+def _in_shared_layout(
+    saved: dict[str, Any], shape: ModelShape, framework: str
+) -> Iterator[tuple[str, np.ndarray]]:
+    if framework == "jax":
+        from flax import traverse_util
+
+        from timetrial.workloads.lm.jax import layout
+
+        saved = traverse_util.flatten_dict(saved, sep="/")
+    for tensor in tensor_specs(shape):
+        values = np.empty(tensor.shape, np.float32)
+        # The JAX leaves are views, so filling them fills `values`.
+        views = [(tensor.name, values)]
+        if framework == "jax":
+            views = list(layout.leaves(tensor.name, values, shape))
+        for name, view in views:
+            if saved[name].shape != view.shape:
+                raise ValueError(f"{name} has the shape {saved[name].shape}, not {view.shape}")
+            view[...] = saved.pop(name)
+        yield tensor.name, values
+
+
+def _damaged(checkpoint: store.Checkpoint, folder: Folder, cause: str) -> CommandError:
+    # No fallback to an older one, which would report on other weights than were asked for.
+    advice = _other_steps(checkpoint, folder)
+    return UsageError(f"{checkpoint.folder} is damaged: {cause}. {advice}".strip())
+
+
+def _other_steps(checkpoint: store.Checkpoint, folder: Folder) -> str:
+    others = [other for other in store.committed(folder) if other.step != checkpoint.step]
+    return f"--checkpoint_step picks another: {_steps(others)}." if others else ""
+
+
+def _steps(checkpoints: list[store.Checkpoint]) -> str:
+    steps = sorted({checkpoint.step for checkpoint in checkpoints})
+    shown = steps if len(steps) <= 8 else [steps[0], "...", *steps[-6:]]
+    return ", ".join(map(str, shown))
