@@ -1,0 +1,171 @@
+"""A plug-in's training step and the workload's eval step, traced on shapes alone."""
+
+import dataclasses
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
+
+from timetrial.common.errors import UsageError
+from timetrial.runners.algorithm import as_namedtuple
+from timetrial.runners.plugins import Plugin
+from timetrial.workloads.lm.jax import layout
+from timetrial.workloads.lm.jax.workload import Workload
+
+_NEEDS_VALUES = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+)
+_TRAIN_STATE = {
+    "validation_goal_reached": False,
+    "test_goal_reached": False,
+    "is_time_remaining": True,
+    "training_complete": False,
+    "last_eval_time": 0.0,
+    "last_step_end_time": 0.0,
+    "accumulated_submission_time": 0.0,
+    "accumulated_eval_time": 0.0,
+    "accumulated_logging_time": 0.0,
+}
+
+
+def parameters(workload: Workload) -> Any:
+    return jax.tree.map(
+        lambda leaf, place: jax.ShapeDtypeStruct(leaf.shape_tuple, jnp.float32, sharding=place),
+        workload.param_shapes,
+        workload.param_shardings,
+    )
+
+
+def lower_eval(workload: Workload, windows: int) -> jax.stages.Lowered:
+    with workload.evaluating():
+        return workload.eval_step.lower(parameters(workload), _batch(workload, windows))
+
+
+@dataclasses.dataclass(frozen=True)
+class Training:
+    """All of one `update_params` call as one program."""
+
+    workload: Workload
+    plugin: Plugin
+    point: Mapping[str, Any] | None = None
+
+    def state(self) -> list[jax.ShapeDtypeStruct]:
+        """The optimizer's arrays. One of a parameter's shape is split like it, as by zeros_like."""
+        workload, params = self.workload, parameters(self.workload)
+        shapes = {leaf.shape for leaf in jax.tree.leaves(params)}
+
+        def placed(leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+            split = workload.fsdp and leaf.shape in shapes
+            return leaf.update(sharding=layout.parameter_sharding(leaf.shape, workload.mesh, split))
+
+        try:
+            arrays = jax.eval_shape(lambda *args: _arrays(self._init(*args)), params, self._key())
+        except _NEEDS_VALUES as error:
+            raise _untraceable("init_optimizer_state", error) from error
+        return [placed(leaf) for leaf in arrays]
+
+    def lower(self, batch_size: int) -> jax.stages.Lowered:
+        workload = self.workload
+        inputs = (self.state(), parameters(workload), _batch(workload, batch_size), self._key())
+        try:
+            return self._lower(inputs, logs=True)
+        except _NEEDS_VALUES:
+            pass  # Many plug-ins read the loss back only on the steps that they log.
+        try:
+            return self._lower(inputs, logs=False)
+        except _NEEDS_VALUES as error:
+            raise _untraceable("update_params", error) from error
+
+    def _lower(self, inputs: Any, logs: bool) -> jax.stages.Lowered:
+        leaves, structure = jax.tree.flatten(inputs)
+
+        def train_step(*leaves: jax.Array) -> list[jax.Array]:
+            return self._update(logs, *structure.unflatten(leaves))
+
+        # An inner jit's donations are ignored, so the outer one repeats them, and no others.
+        jaxpr = jax.jit(train_step).trace(*leaves).jaxpr.jaxpr
+        donated = {
+            id(operand)
+            for call in jaxpr.eqns
+            for operand in itertools.compress(call.invars, call.params.get("donated_invars", ()))
+        }
+        positions = [index for index, each in enumerate(jaxpr.invars) if id(each) in donated]
+        return jax.jit(train_step, donate_argnums=positions).lower(*leaves)
+
+    def _update(
+        self, logs: bool, arrays: list[jax.Array], params: Any, batch: Any, rng: jax.Array
+    ) -> list[jax.Array]:
+        workload, module, hyperparameters = self.workload, self.plugin.module, self._point()
+        workload.metrics_logger = logger = _Logger() if logs else None
+        step = 0 if logs else 1
+        # A fresh state supplies the functions and plain values around the arrays.
+        given = iter(arrays)
+        state = jax.tree.map(
+            lambda leaf: next(given) if _is_traced(leaf) else leaf, self._init(params, rng)
+        )
+        queue = (dict(batch) for _ in itertools.count())
+        returned = module.update_params(
+            workload=workload,
+            current_param_container=params,
+            current_params_types=workload.model_params_types,
+            model_state=None,
+            hyperparameters=hyperparameters,
+            batch=module.data_selection(
+                workload, queue, state, params, None, hyperparameters, step, rng
+            ),
+            loss_type=workload.loss_type,
+            optimizer_state=state,
+            eval_results=[],
+            global_step=step,
+            rng=rng,
+            **({"train_state": _TRAIN_STATE} if self.plugin.takes_train_state else {}),
+        )
+        return _arrays((returned, logger and logger.values))
+
+    def _init(self, params: Any, rng: jax.Array) -> Any:
+        init = self.plugin.module.init_optimizer_state
+        return init(self.workload, params, None, self._point(), rng)
+
+    def _point(self) -> Any:
+        return None if self.point is None else as_namedtuple(self.point)
+
+    def _key(self) -> jax.ShapeDtypeStruct:
+        everywhere = NamedSharding(self.workload.mesh, PartitionSpec())
+        return jax.ShapeDtypeStruct((2,), jnp.uint32, sharding=everywhere)
+
+
+class _Logger:
+    """Keeps what is logged among the program's results, or the compiler would drop it."""
+
+    def __init__(self) -> None:
+        self.values: list[Any] = []
+
+    def append_scalar_metrics(self, metrics: Mapping[str, Any], global_step: int) -> None:
+        self.values += metrics.values()
+
+
+def _batch(workload: Workload, rows: int) -> dict[str, jax.ShapeDtypeStruct | None]:
+    shape = (rows, workload.definition.model.context)
+    tokens = jax.ShapeDtypeStruct(shape, jnp.int32, sharding=workload.batch_sharding)
+    return {"inputs": tokens, "targets": tokens, "weights": None}
+
+
+def _is_traced(leaf: Any) -> bool:
+    return isinstance(leaf, jax.core.Tracer)
+
+
+def _arrays(tree: Any) -> list[jax.Array]:
+    return [leaf for leaf in jax.tree.leaves(tree) if _is_traced(leaf)]
+
+
+def _untraceable(function: str, error: Exception) -> UsageError:
+    cause = str(error).partition("\n")[0]
+    return UsageError(
+        f"the plug-in's {function} reads an array's value, and plan has only shapes ({cause})\n"
+        "Keep that work inside jax.jit, or plan a shipped baseline instead."
+    )

@@ -1,0 +1,69 @@
+"""Runs `timetrial plan` in libtpu's environment, cut off from every network."""
+
+import functools
+import json
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+from trials import ROOT
+
+PYTHON = ROOT / ".venv-tpu" / "bin" / "python"
+# The smallest shape that the splash kernel takes, with a vocabulary as odd as GPT-2's.
+SMALL = """
+base = "sotu_lm"
+batch_size = 8
+eval_batch_size = 8
+[model]
+vocab_size = 257
+width = 128
+heads = 1
+layers = 1
+mlp_width = 128
+context = 128
+"""
+
+
+@functools.cache
+def _without_network():
+    for command in (["unshare", "-n"], ["unshare", "-rn"]) if shutil.which("unshare") else ():
+        if subprocess.run([*command, "true"], capture_output=True).returncode == 0:
+            return command
+    return None
+
+
+def run(folder, *flags, workload=SMALL, plugin=None):
+    """`workload` and `plugin` are the files' contents."""
+    if not (PYTHON.exists() and _without_network()):
+        give_up = pytest.fail if os.environ.get("TIMETRIAL_REQUIRE_ALL") == "1" else pytest.skip
+        give_up("needs `make tpu-env`, and the right to run `unshare -n`")
+    (folder / "small.toml").write_text(workload)
+    if plugin:
+        (folder / "plugin.py").write_text(plugin)
+        flags = ("--submission_path=plugin.py", *flags)
+    arguments = ["plan", "--workload=small.toml", "--output_dir=records", *flags]
+    return subprocess.run(
+        [*_without_network(), PYTHON, "-m", "timetrial.runners.dispatch", *arguments],
+        # The command must set these itself.
+        env={k: v for k, v in os.environ.items() if not k.startswith(("TPU_", "JAX_", "XLA_"))},
+        cwd=folder,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        timeout=1200,
+    )
+
+
+@functools.cache
+def plan(*flags, **files):
+    """The record and the printed text. Tests that ask for the same plan share it."""
+    with tempfile.TemporaryDirectory() as scratch:
+        done = run(Path(scratch), *flags, **files)
+        assert done.returncode == 0, done.stderr
+        assert "Traceback" not in done.stderr
+        (file,) = Path(scratch, "records").iterdir()
+        assert file.name.endswith(".record.json")
+        return json.loads(file.read_text()), done.stdout
