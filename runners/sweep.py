@@ -12,7 +12,9 @@ from timetrial.runners import (
     workload_data,
 )
 from timetrial.runners.backends import session
-from timetrial.runners.job import Job
+from timetrial.runners.backends.peers import Peers
+from timetrial.runners.clock import Clock
+from timetrial.runners.job import Job, Outcome
 from timetrial.runners.planning import Request
 
 
@@ -20,19 +22,17 @@ def run(request: Request) -> int:
     """Returns the exit status. A miss is a result, so only a failure or a signal is non-zero."""
     stop = interrupts.StopRequest()
     has_peers = session.is_one_of_several(request.options)
+    if len(request.trials) * (request.options.num_studies or 1) == 1:
+        outcome = _run_only_trial(request) if has_peers else trial.run(planning.plan(request)[0])
+        return 128 + outcome.signal if outcome.signal else 0
     # JAX can join a cluster only once in a process.
-    jobs = (
-        isolation.call(_plan_on_leader, request, stop=stop) if has_peers else planning.plan(request)
-    )
-    if len(jobs) == 1 and not stop.signal:
-        signal = trial.run(jobs[0], session_number=1).signal
-        return 128 + signal if signal else 0
+    jobs = isolation.call(_plan_apart, request, stop=stop) if has_peers else planning.plan(request)
     failed = []
-    for number, job in enumerate(jobs, 1):
+    for job in jobs:
         if stop.signal:
             break
         try:
-            stop.signal = isolation.call(trial.run, job, number, stop=stop).signal or stop.signal
+            stop.signal = isolation.call(trial.run, job, stop=stop).signal or stop.signal
         except isolation.ChildFailed as failure:
             if has_peers:  # The other ranks have exited, and the launcher must know.
                 raise
@@ -43,13 +43,23 @@ def run(request: Request) -> int:
     return 128 + stop.signal if stop.signal else int(bool(failed))
 
 
-def _plan_on_leader(request: Request) -> list[Job]:
+def _run_only_trial(request: Request) -> Outcome:
+    clock = Clock()
     with session.open_backend(request.options) as backend:
-        jobs = backend.peers.from_leader(lambda: planning.plan(request))
-        # Each host has its own flags, such as --process_id, and may have its own paths.
-        options = request.options
-        plugin_path = plugin_source.locate(options.submission_path, options.framework)
-        location = workload_data.locate(request.definition, options.data_dir)
+        return trial.run_on(backend, _plan_on_leader(request, backend.peers)[0], clock)
+
+
+def _plan_apart(request: Request) -> list[Job]:
+    with session.open_backend(request.options) as backend:
+        return _plan_on_leader(request, backend.peers)
+
+
+def _plan_on_leader(request: Request, peers: Peers) -> list[Job]:
+    jobs = peers.from_leader(lambda: planning.plan(request))
+    # Each host has its own flags, such as --process_id, and may have its own paths.
+    options = request.options
+    plugin_path = plugin_source.locate(options.submission_path, options.framework)
+    location = workload_data.locate(request.definition, options.data_dir)
     return [
         dataclasses.replace(job, options=options, plugin_path=plugin_path, data_location=location)
         for job in jobs

@@ -1,13 +1,18 @@
 """One trial from start to end: set up, take the folder, resume, loop, and write the result."""
 
 import contextlib
+import dataclasses
 import threading
 from typing import Any
 
 from timetrial.common.errors import CommandError, UsageError
+from timetrial.datasets.shards import Dataset
 from timetrial.runners import console, interrupts, workload_data
 from timetrial.runners.backends import session
-from timetrial.runners.checkpoints import snapshot, store
+from timetrial.runners.backends.interface import Backend
+from timetrial.runners.backends.peers import Peers
+from timetrial.runners.checkpoints import store
+from timetrial.runners.checkpoints.snapshot import Snapshots
 from timetrial.runners.clock import Clock
 from timetrial.runners.job import Job, Outcome
 from timetrial.runners.loop import Loop
@@ -17,77 +22,122 @@ from timetrial.runners.records.recorder import TrialRecorder
 from timetrial.runners.trial_setup import Setup, explaining_pmap
 
 
-def run(job: Job, session_number: int = 0, clock: Clock | None = None) -> Outcome:
+def run(job: Job, clock: Clock | None = None) -> Outcome:
     clock = clock or Clock()
-    dataset = workload_data.open_for(job.definition, job.data_location)
-    with session.open_backend(job.options, session_number) as backend:
-        peers = backend.peers
-        console.show_plugin_logs(peers.is_leader)
-        setup = Setup(job, backend, clock, dataset)
-        finished, changes = peers.from_leader(lambda: _inspect_folder(setup))
-        if finished:
-            outcome = Outcome(finished)
-        else:
-            setup.start_algorithm()
-            with contextlib.closing(setup.algorithm.queue):
-                outcome = _Attempt(setup, changes).run()
-        if peers.is_leader:
-            console.say(console.summary(outcome.result, str(job.folder)))
-        return outcome
+    # Bad data is refused before a framework loads, unless there are peers who must hear of it.
+    alone = not session.is_one_of_several(job.options)
+    dataset = workload_data.open_for(job.definition, job.data_location) if alone else None
+    with session.open_backend(job.options) as backend:
+        return run_on(backend, job, clock, dataset)
 
 
-def _inspect_folder(setup: Setup) -> tuple[dict[str, Any] | None, list[str]]:
-    """The result of a trial that needs no more work, and what has changed since it started."""
-    job, folder = setup.job, setup.job.folder
+def run_on(backend: Backend, job: Job, clock: Clock, dataset: Dataset | None = None) -> Outcome:
+    peers = backend.peers
+    console.show_plugin_logs(peers.is_leader)
+    dataset = dataset or workload_data.open_for(job.definition, job.data_location)
+    setup = Setup(job, backend, clock, dataset)
+    if finished := peers.from_leader(lambda: _finished_result(setup)):
+        outcome = Outcome(finished)
+    else:
+        _start_algorithm(setup)
+        with contextlib.closing(setup.algorithm.queue):
+            outcome = _Attempt(setup).run()
+    if peers.is_leader:
+        console.say(console.summary(outcome.result, str(job.folder)))
+    return outcome
+
+
+def _finished_result(setup: Setup) -> dict[str, Any] | None:
+    """The result of a trial that needs no more work."""
+    job, name = setup.job, f"{setup.job.experiment}/{setup.job.folder.name}"
     if job.options.use_wandb:
         dashboards.check_wandb_login()
-    before = documents.read_provenance(folder) if job.options.resume_last_run else None
-    changes = resuming.check_same_trial(before, setup.provenance, str(folder)) if before else []
-    for what in changes:
-        console.warn(f"the {what} changed since {folder} was started.")
-    result = documents.read_result(folder) if before else None
-    if result and resuming.is_finished(result, job.options.max_global_steps):
-        console.say(f"{job.experiment}/{folder.name} has finished already, and is skipped.")
-        return result, changes
-    if result and result["status"] == "stopped" and not store.committed(folder):
-        raise UsageError(f"{folder} has no checkpoint to go on from. --overwrite starts again.")
-    console.say(console.heading(f"{job.experiment}/{folder.name}", setup.provenance))
-    return None, changes
+    if job.options.resume_last_run:
+        result = resuming.finished_result(
+            job.folder, setup.provenance, job.options.max_global_steps
+        )
+        if result:
+            console.say(f"{name} has finished already, and is skipped.")
+            return result
+    console.say(console.heading(name, setup.provenance))
+    return None
 
 
-def _take_folder(job: Job) -> ownership.Claim:
-    if job.options.overwrite:
-        with ownership.storage_errors(f"can't remove {job.folder}", error_type=UsageError):
-            job.workload_folder.remove(job.folder.name)
-    attempt = ownership.attempts(job.folder) if job.options.resume_last_run else 0
-    return ownership.claim(job.folder, attempt)
+def _start_algorithm(setup: Setup) -> None:
+    """A plug-in that fails here leaves a record too, so that a score counts the miss."""
+    try:
+        setup.start_algorithm()
+    except CommandError:
+        raise
+    except Exception as error:
+        folder = setup.job.folder
+        with contextlib.suppress(Exception):  # The plug-in's error is the one to report.
+            if setup.backend.peers.is_leader and not folder.names():
+                progress = Progress(non_standard=setup.non_standard)
+                recorder = TrialRecorder(setup, ownership.claim(folder, 0))
+                recorder.open(progress, {})
+                reason = f"{type(error).__name__}: {error}"
+                recorder.close(_result(setup, progress, 0, "failed", reason))
+        raise
+
+
+def _take_folder(job: Job, peers: Peers) -> ownership.Claim:
+    def take() -> ownership.Claim:
+        with ownership.storage_errors(f"can't write to {job.folder}", error_type=UsageError):
+            if job.options.overwrite:
+                job.workload_folder.remove(job.folder.name)
+            attempt = ownership.attempts(job.folder) if job.options.resume_last_run else 0
+        return ownership.claim(job.folder, attempt)
+
+    # Each host may have the folder under a path of its own.
+    claim = dataclasses.replace(peers.from_leader(take), folder=job.folder)
+    if not peers.is_leader and (job.options.save_checkpoints or job.options.traces):
+        claim.wait_until_visible()
+    return claim
+
+
+def _result(
+    setup: Setup, progress: Progress, attempt: int, status: str, error: str | None
+) -> dict[str, Any]:
+    return documents.result(status, progress, setup.clock.totals(), setup.tokens_per_batch) | {
+        "peak_memory_bytes": setup.backend.peak_memory_bytes(),
+        "preemption_count": attempt,
+        "error": error,
+        "provenance": setup.provenance,
+    }
 
 
 class _Attempt:
     """One process's stretch of a trial."""
 
-    def __init__(self, setup: Setup, changes: list[str]) -> None:
-        self._setup = setup
+    def __init__(self, setup: Setup) -> None:
+        self._setup, options = setup, setup.job.options
         self._progress, self._segments = Progress(), dict[str, int]()
         self._closing = threading.Lock()
-        # Restored first: if that is refused, the folder is as it was and its owner goes on.
-        if setup.job.options.resume_last_run:
-            self._restore(changes)
+        snapshots = None
+        if options.save_checkpoints or options.resume_last_run:
+            snapshots = Snapshots(setup.algorithm, setup.backend)
+            # Restored first: if that is refused, the folder is as it was and its owner goes on.
+            if options.resume_last_run:
+                self._restore(snapshots)
         for reason in setup.non_standard:
             self._progress.mark_non_standard(reason)
-        self._claim = setup.backend.peers.from_leader(lambda: _take_folder(setup.job))
-        self._recorder = TrialRecorder(setup, self._claim)
+        self._claim = _take_folder(setup.job, setup.backend.peers)
+        self._recorder = TrialRecorder(
+            setup, self._claim, snapshots if options.save_checkpoints else None
+        )
 
-    def _restore(self, changes: list[str]) -> None:
+    def _restore(self, snapshots: Snapshots) -> None:
         setup, peers = self._setup, self._setup.backend.peers
-        files = snapshot.read_newest(setup.job.folder, peers)
+        files = store.read_newest(setup.job.folder, peers)
         if files is None:
             message = "There is no checkpoint yet, so the trial starts from step 0."
         else:
-            saved = snapshot.restore(files, setup.algorithm, setup.backend)
+            saved = snapshots.restore(files)
             self._progress, self._segments = saved.progress, saved.segments
             setup.clock.add(saved.time_buckets_sec)
-            for what in changes:
+            setup.metrics.take()  # What the plug-in logs as it starts is in the log already.
+            for what in resuming.changes(saved.conditions, resuming.conditions(setup.provenance)):
                 self._progress.mark_non_standard(f"the {what} changed during the trial")
             message = (
                 f"Resuming at step {saved.progress.step:,}, {saved.progress.training_sec:,.2f} s."
@@ -138,14 +188,7 @@ class _Attempt:
             self._close(status, f"{type(error).__name__}: {error}")
 
     def _close(self, status: str, error: str | None = None) -> dict[str, Any]:
-        setup = self._setup
         with self._closing:  # Another rank's failure arrives on another thread.
-            buckets = setup.clock.totals()
-            result = documents.result(status, self._progress, buckets, setup.tokens_per_batch) | {
-                "peak_memory_bytes": setup.backend.peak_memory_bytes(),
-                "preemption_count": self._claim.attempt,
-                "error": error,
-                "provenance": setup.provenance,
-            }
+            result = _result(self._setup, self._progress, self._claim.attempt, status, error)
             self._recorder.close(result)
         return result

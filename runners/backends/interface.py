@@ -7,12 +7,14 @@ import random
 import re
 import resource
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from timetrial.runners.backends.peers import Peers
+from timetrial.runners.checkpoints.codec import Codec
 from timetrial.workloads.lm.workload import LmWorkload
 
 #: The host may have this many unfinished steps queued on the device.
@@ -63,14 +65,8 @@ class Backend(abc.ABC):
     def is_fp32(self, params: Any) -> bool: ...
 
     @abc.abstractmethod
-    def dump(self, params: Any, state: Any, known: dict[str, Any]) -> dict[str, bytes]:
-        """This rank's checkpoint files. `known` names objects that are referred to, not saved."""
-
-    @abc.abstractmethod
-    def load(
-        self, files: dict[str, bytes], params: Any, state: Any, known: dict[str, Any]
-    ) -> tuple[Any, Any]:
-        """What `dump` was given, rebuilt over freshly initialised `params` and `state`."""
+    def codecs(self, first_params: Any) -> Callable[[], Codec]:
+        """Makes a codec for each save or load of the model that `init_model_fn` returned."""
 
     @abc.abstractmethod
     def start_trace(self, scratch: Path) -> None: ...

@@ -5,6 +5,7 @@ import contextlib
 import os
 import pickle
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -16,6 +17,7 @@ from jax._src import distributed  # JAX has no public handle on its key-value st
 from timetrial.common.errors import UsageError
 from timetrial.runners.backends import interface, peers
 from timetrial.runners.checkpoints import jax_files
+from timetrial.runners.checkpoints.codec import Codec
 from timetrial.runners.options import Options
 from timetrial.workloads import jax_devices
 from timetrial.workloads.lm.jax.workload import Workload
@@ -25,7 +27,7 @@ T = TypeVar("T")
 
 
 class Backend(interface.Backend):
-    def __init__(self, options: Options, session: int) -> None:
+    def __init__(self, options: Options) -> None:
         jax.config.update("jax_enable_compilation_cache", options.reuse_compile_cache)
         if options.reuse_compile_cache and not os.environ.get("JAX_COMPILATION_CACHE_DIR"):
             jax.config.update("jax_compilation_cache_dir", os.path.expanduser("~/.cache/jax"))
@@ -86,13 +88,8 @@ class Backend(interface.Backend):
     def is_fp32(self, params: Any) -> bool:
         return all(leaf.dtype == jnp.float32 for leaf in jax.tree.leaves(params))
 
-    def dump(self, params: Any, state: Any, known: dict[str, Any]) -> dict[str, bytes]:
-        return jax_files.dump(params, state, known)
-
-    def load(
-        self, files: dict[str, bytes], params: Any, state: Any, known: dict[str, Any]
-    ) -> tuple[Any, Any]:
-        return jax_files.load(files, params, state, known)
+    def codecs(self, first_params: Any) -> Callable[[], Codec]:
+        return jax_files.Codec
 
     def start_trace(self, scratch: Path) -> None:
         jax.profiler.start_trace(scratch, create_perfetto_trace=True)
@@ -117,7 +114,10 @@ class _Hosts(peers.Cluster):
         jax.config.update("jax_enable_preemption_service", False)
         try:
             jax.distributed.initialize(
-                options.coordinator_address, options.num_processes, options.process_id
+                options.coordinator_address,
+                options.num_processes,
+                options.process_id,
+                initialization_timeout=peers.JOIN_TIMEOUT_SEC,
             )
         except ValueError as error:
             raise UsageError(

@@ -13,6 +13,8 @@ T = TypeVar("T")
 
 #: How long a process waits for the others, which may be staging data or saving.
 TIMEOUT_SEC = 3600
+#: How long it waits for them to start.
+JOIN_TIMEOUT_SEC = 600
 _POLL_SEC = 0.25
 
 

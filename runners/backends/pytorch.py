@@ -2,8 +2,10 @@
 
 import collections
 import datetime
-import os
+import secrets
+import time
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,9 +14,10 @@ import torch
 import torch._dynamo
 import torch.distributed as dist
 
-from timetrial.common.errors import UsageError
+from timetrial.common.errors import CommandError, UsageError
 from timetrial.runners.backends import interface, peers
 from timetrial.runners.checkpoints import pytorch_files
+from timetrial.runners.checkpoints.codec import Codec
 from timetrial.runners.options import Options
 from timetrial.workloads import pytorch_devices
 from timetrial.workloads.lm.workload import LmWorkload
@@ -23,7 +26,7 @@ T = TypeVar("T")
 
 
 class Backend(interface.Backend):
-    def __init__(self, options: Options, session: int) -> None:
+    def __init__(self, options: Options) -> None:
         self._device = pytorch_devices.device()
         self._on_gpu = self._device.type == "cuda"
         if self._on_gpu:
@@ -34,7 +37,7 @@ class Backend(interface.Backend):
             torch.cuda.set_device(self._device)
         self.peers = peers.Peers()
         if pytorch_devices.is_distributed():
-            self.peers = _Ranks(self._device, session)
+            self.peers = _Ranks(self._device)
         self._step_ends: collections.deque[torch.cuda.Event] = collections.deque()
 
     def attach(self, workload: LmWorkload) -> None:
@@ -78,13 +81,8 @@ class Backend(interface.Backend):
     def is_fp32(self, params: torch.nn.Module) -> bool:
         return all(p.dtype == torch.float32 for p in params.parameters())
 
-    def dump(self, params: Any, state: Any, known: dict[str, Any]) -> dict[str, bytes]:
-        return pytorch_files.dump(params, state, known)
-
-    def load(
-        self, files: dict[str, bytes], params: Any, state: Any, known: dict[str, Any]
-    ) -> tuple[Any, Any]:
-        return pytorch_files.load(files, params, state, known)
+    def codecs(self, first_params: Any) -> Callable[[], Codec]:
+        return lambda: pytorch_files.Codec(first_params)
 
     def start_trace(self, scratch: Path) -> None:
         self._profiler = torch.profiler.profile()
@@ -105,14 +103,17 @@ class Backend(interface.Backend):
 class _Ranks(peers.Cluster):
     """Sets up the default process group for DDP and the plug-in, and gloo groups for the runner."""
 
-    def __init__(self, device: torch.device, session: int) -> None:
-        timeout = datetime.timedelta(seconds=peers.TIMEOUT_SEC)
+    def __init__(self, device: torch.device) -> None:
         try:
-            store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+            joining = datetime.timedelta(seconds=peers.JOIN_TIMEOUT_SEC)
+            store, rank, size = next(dist.rendezvous("env://", timeout=joining))
+            prefix = _agree_on_prefix(store, rank, size)
         except ValueError as error:
             raise UsageError(f"LOCAL_RANK is set, but not by torchrun: {error}") from None
-        # torchrun's store outlives a trial and a restart, and still holds their addresses.
-        prefix = f"timetrial/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{session}"
+        except (dist.DistError, TimeoutError) as error:
+            raise CommandError(f"not every rank has started: {error}") from None
+        timeout = datetime.timedelta(seconds=peers.TIMEOUT_SEC)
+        store.set_timeout(timeout)
         self._failures = dist.PrefixStore(prefix, store.clone())
         on_gpu = device.type == "cuda"
         dist.init_process_group(
@@ -140,3 +141,25 @@ class _Ranks(peers.Cluster):
     def close(self) -> None:
         super().close()
         dist.destroy_process_group()
+
+
+def _agree_on_prefix(store: dist.Store, rank: int, size: int) -> str:
+    """A part of the store that is new, however often each node has restarted.
+
+    torchrun's store outlives a trial and a restart, and still holds their addresses.
+    """
+    own = f"timetrial/{secrets.token_hex(8)}"
+    if rank > 0:
+        store.set(f"timetrial/asking/{rank}", own)
+        prefix = store.get(own).decode()
+        store.add(f"{prefix}/joined", 1)
+        return prefix
+    deadline = time.monotonic() + peers.JOIN_TIMEOUT_SEC
+    while (joined := 1 + store.add(f"{own}/joined", 0)) < size:
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"{joined} of {size} after {peers.JOIN_TIMEOUT_SEC} s.")
+        for key in (f"timetrial/asking/{other}" for other in range(1, size)):
+            if store.check([key]):  # An answer to an earlier process's question does no harm.
+                store.set(store.get(key).decode(), own)
+        time.sleep(0.05)
+    return own

@@ -26,14 +26,14 @@ def is_one_of_several(options: Options) -> bool:
 
 
 @contextlib.contextmanager
-def open_backend(options: Options, session: int = 0) -> Iterator[Backend]:
-    """`session` tells the successive connections of one launch apart."""
+def open_backend(options: Options) -> Iterator[Backend]:
+    """With peers, an error inside the block ends every rank's process."""
     with (
         tempfile.TemporaryDirectory(prefix="timetrial-", ignore_cleanup_errors=True) as scratch,
         mock.patch.dict(os.environ, _environment(options, scratch)),
     ):
         module = importlib.import_module(f"timetrial.runners.backends.{options.framework}")
-        backend = module.Backend(options, session)
+        backend = module.Backend(options)
         try:
             yield backend
         except BaseException as error:

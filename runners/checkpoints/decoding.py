@@ -1,182 +1,225 @@
-"""Lays the tree that `encoding` made over a freshly initialised state.
+"""Rebuilds the state from the tree that `encoding` made, over a freshly initialised one."""
 
-Fresh containers and objects are filled in place wherever they match, so that the closures and
-schedulers that hold them see the restored values. Whatever has no match is built anew.
-"""
-
+import base64
 import collections
+import contextlib
 import functools
+import io
 import pickle
-import sys
-from collections.abc import Mapping
+import random
+import types
+import weakref
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from timetrial.common.errors import UsageError
-from timetrial.runners.checkpoints.encoding import Arrays, Node, attributes, name_of
+import numpy as np
 
-#: Stands for a place that the fresh state doesn't have, and for a value to leave out.
-ABSENT: Any = object()
+from timetrial.common.errors import UsageError
+from timetrial.runners import console
+from timetrial.runners.checkpoints import anatomy, names
+from timetrial.runners.checkpoints.codec import Codec, Node
+from timetrial.runners.checkpoints.origins import Origins
 
 
 class Decoder:
-    def __init__(self, arrays: Arrays, known: Mapping[str, Any]) -> None:
-        self._arrays = arrays
-        self._by_id: dict[int | str, Any] = dict(known.items())
-        self._taken = {id(value): value for value in known.values()}
+    def __init__(self, codec: Codec, origins: Origins, known: Mapping[str, Any]) -> None:
+        self._codec, self._origins = codec, origins
+        self.by_id: dict[int | str, Any] = dict(known.items())
+        self._fills: list[Callable[[], None]] = []
+        self._loads: list[tuple[Any, Any]] = []
 
-    def decode(self, node: Node, fresh: Any, path: str) -> Any:
+    def restore(self, tree: Mapping[str, Node]) -> dict[str, Any]:
+        state = self._each(tree)
+        for target, state_dict in self._loads:
+            try:
+                target.load_state_dict(state_dict)
+            except Exception as error:
+                console.warn(
+                    f"{type(target).__name__}.load_state_dict raised {error!r}. Its attributes "
+                    "are restored, but not what it keeps anywhere else."
+                )
+        # Loading casts and copies, also inside other objects, so the exact values go back on top.
+        for fill in self._fills:
+            fill()
+        return state
+
+    def _decode(self, node: Node) -> Any:
         if not isinstance(node, dict):
             return node
         if node["kind"] == "same":
-            return self._by_id[node["id"]]
-        # One fresh object can't stand for two saved ones.
-        if node["kind"] not in ("fixed", "tuple") and id(fresh) in self._taken:
-            fresh = ABSENT if node["kind"] == "array" else _stand_in(fresh)
-        return self._remember(node, getattr(self, f"_{node['kind']}")(node, fresh, path))
+            return self.by_id[node["id"]]
+        if node["kind"] == "float":
+            return float(node["value"])
+        fresh = self._origins.at(node.get("origin"))
+        if anatomy.kind_of(fresh, self._codec) != node["kind"]:
+            fresh = None
+        return self._remember(node, getattr(self, f"_{node['kind']}")(node, fresh))
 
     def _remember(self, node: Node, value: Any) -> Any:
+        """A container is remembered before it is filled, as its contents may refer back to it."""
         if "id" in node:
-            self._by_id[node["id"]] = self._taken[id(value)] = value
+            self.by_id[node["id"]] = value
         return value
 
-    def _array(self, node: Node, fresh: Any, path: str) -> Any:
-        return self._arrays.get(node["array"], fresh)
+    def _each(self, nodes: Mapping[str, Node]) -> dict[str, Any]:
+        return {name: self._decode(node) for name, node in nodes.items()}
 
-    def _pickle(self, node: Node, fresh: Any, path: str) -> Any:
-        return pickle.loads(self._arrays.get_bytes(node["bytes"]))
+    def _fill(self, fill: Callable[[], None]) -> None:
+        fill()
+        self._fills.append(fill)
 
-    def _fixed(self, node: Node, fresh: Any, path: str) -> Any:
-        if fresh is not ABSENT and _same_name(name_of(fresh), node["name"]):
-            return fresh
-        found = _look_up(node["name"])
-        if found is not None and node["is_named"]:
-            return found
-        if node["optional"]:
-            return fresh
-        raise _cannot_rebuild(path, node["name"])
+    def _array(self, node: Node, fresh: Any) -> Any:
+        array = self._remember(node, self._codec.get(node["array"], fresh))
+        _assign(array, self._each(node.get("attributes", {})))
+        return array
 
-    def _items(self, node: Node, fresh: Any, path: str) -> list[Any]:
-        old = list(fresh) if isinstance(fresh, tuple | list | collections.deque) else []
-        old += [ABSENT] * (len(node["items"]) - len(old))
-        items = (self.decode(item, old[n], f"{path}[{n}]") for n, item in enumerate(node["items"]))
-        return [None if item is ABSENT else item for item in items]
+    def _numpy(self, node: Node, fresh: Any) -> Any:
+        flat = np.frombuffer(self._bytes(node["bytes"]), node["dtype"])
+        if node["shape"] is None:
+            return flat[0]
+        array = flat.reshape(node["shape"], order=node["order"])
+        if getattr(fresh, "shape", None) == array.shape and fresh.dtype == array.dtype:
+            with contextlib.suppress(ValueError, TypeError):  # It is read-only.
+                fresh[...] = array
+                return fresh
+        return array.copy(order="K")
 
-    def _tuple(self, node: Node, fresh: Any, path: str) -> Any:
-        items = self._items(node, fresh, path)
-        cls = type(fresh) if _matches(fresh, node) else _look_up(node["type"])
-        if "fields" not in node:
-            return (cls or tuple)(items)
-        name = node["type"].rpartition(":")[2].rpartition(".")[2]
-        return tuple.__new__(cls or collections.namedtuple(name, node["fields"]), items)
+    def _enum(self, node: Node, fresh: Any) -> Any:
+        return self._class(node)(self._decode(node["value"]))
 
-    def _sequence(self, node: Node, fresh: Any, path: str) -> Any:
-        if "maxlen" in node and getattr(fresh, "maxlen", ABSENT) != node["maxlen"]:
-            target = self._remember(node, collections.deque(maxlen=node["maxlen"]))
+    def _pickle(self, node: Node, fresh: Any) -> Any:
+        value = _Unpickler(io.BytesIO(self._bytes(node["bytes"]))).load()
+        if isinstance(fresh, np.random.Generator):
+            fresh.bit_generator.state = value.bit_generator.state
+        elif isinstance(fresh, random.Random):
+            fresh.setstate(value.getstate())
+        elif hasattr(fresh, "set_state") and hasattr(value, "get_state"):
+            fresh.set_state(value.get_state())
         else:
-            target = self._target(node, fresh, path)
-        items = self._items(node, fresh, path)
-        target.clear()
-        (target.update if isinstance(target, set) else target.extend)(items)
+            return value
+        return fresh
+
+    def _tuple(self, node: Node, fresh: Any) -> Any:
+        items = [self._decode(item) for item in node["items"]]
+        if "fields" not in node:
+            return self._class(node)(items)
+        fields = tuple(node["fields"])
+        cls = self._origins.find_class(node["type"], lambda c: getattr(c, "_fields", 0) == fields)
+        name = names.short(node["type"]).rpartition(".")[2]
+        return tuple.__new__(cls or collections.namedtuple(name, fields, rename=True), items)
+
+    def _sequence(self, node: Node, fresh: Any) -> Any:
+        target = self._object(node, fresh)
+        if "maxlen" in node:
+            collections.deque.__init__(target, (), node["maxlen"])
+        self._fill(functools.partial(_refill, target, [self._decode(i) for i in node["items"]]))
         return target
 
-    def _dict(self, node: Node, fresh: Any, path: str) -> Any:
-        old = dict(fresh) if isinstance(fresh, dict) else {}
-        target, items = self._target(node, fresh, path), []
-        # A key that is an object, such as a tensor of the plug-in's own, is matched by position.
-        old_keys = [*old, *[ABSENT] * len(node["items"])]
-        for (key_node, item), old_key in zip(node["items"], old_keys, strict=False):
-            key = self.decode(key_node, old_key, path)
-            label = repr(key) if isinstance(key, str | int) else "..."
-            items.append((key, self.decode(item, old.get(key, ABSENT), f"{path}[{label}]")))
-        target.clear()
-        for key, value in items:
-            if value is not ABSENT:
-                target[key] = value
-        if "default" in node:
-            factory = self.decode(node["default"], target.default_factory, path)
-            target.default_factory = factory
+    def _dict(self, node: Node, fresh: Any) -> Any:
+        target = self._object(node, fresh)
+        items = {self._decode(key): self._decode(item) for key, item in node["items"]}
+        # A key that the saving process never had is new in a later release of a library.
+        gone = node.get("removed", ())
+        for key, item in target.items():
+            if type(key) is str and key not in gone:
+                items.setdefault(key, item)
+        self._fill(functools.partial(_refill, target, items))
         return target
 
-    def _object(self, node: Node, fresh: Any, path: str) -> Any:
-        target, old = self._target(node, fresh, path), attributes(fresh)
-        values = {
-            name: self.decode(item, old.get(name, ABSENT), f"{path}.{name}")
-            for name, item in node["attributes"].items()
-        }
-        _set_attributes(target, values)
+    def _object(self, node: Node, fresh: Any) -> Any:
+        target = self._remember(node, self._new(node) if fresh is None else fresh)
+        state_dict = self._decode(node.get("state_dict"))
+        values = self._each(node.get("attributes", {}))
+        for name in anatomy.attributes(target).keys() & node.get("removed", ()):
+            object.__delattr__(target, name)
+        self._fill(functools.partial(_assign, target, values, object.__setattr__))
         if "state_dict" in node:
-            saved = self.decode(node["state_dict"], target.state_dict(), f"{path}.state_dict()")
-            kept = {name: _shallow_copy(value) for name, value in values.items()}
-            target.load_state_dict(saved)
-            # Loading may cast and copy, so the exact attributes go back on top. Those that could
-            # not be saved keep what loading made of them.
-            exact = {name for name, item in node["attributes"].items() if _is_whole(item)}
-            _set_attributes(target, {name: _refill(values[name], kept[name]) for name in exact})
+            self._loads.append((target, state_dict))
         return target
 
-    def _target(self, node: Node, fresh: Any, path: str) -> Any:
-        """The object to fill. It is registered first, since its contents may refer back to it."""
-        if _matches(fresh, node):
-            return self._remember(node, fresh)
-        if (cls := _look_up(node["type"])) is None:
-            raise _cannot_rebuild(path, node["type"])
-        return self._remember(node, cls.__new__(cls))
+    def _handle(self, node: Node, fresh: Any) -> Any:
+        found = names.look_up(node["name"]) if fresh is None and node["is_importable"] else fresh
+        if found is None:
+            raise _cannot_rebuild(node["name"])
+        return found
+
+    def _function(self, node: Node, fresh: Any) -> Any:
+        if "code" not in node:
+            function = self._remember(node, self._handle(node, fresh))
+            self._each(node.get("captured", {}))  # Its cells are filled in place.
+            return function
+        name, position = node["code"]
+        code, scope = next(iter(names.find_code(name)[position:]), (None, {}))
+        if code is None or code.co_freevars != tuple(node["captured"]):
+            raise _cannot_rebuild(name)
+        # The cells come first and their contents last, since those may hold the function.
+        cells = [self._empty_cell(cell) for cell in node["captured"].values()]
+        function = self._remember(node, types.FunctionType(code, scope, closure=tuple(cells)))
+        self._each(node["captured"])
+        _assign(function, self._each(node["attributes"]))
+        return function
+
+    def _empty_cell(self, node: Node) -> types.CellType:
+        if node["id"] not in self.by_id:
+            fresh = self._origins.at(node.get("origin"))
+            self._remember(node, fresh if isinstance(fresh, types.CellType) else types.CellType())
+        return self.by_id[node["id"]]
+
+    def _cell(self, node: Node, fresh: Any) -> Any:
+        cell = self._empty_cell(node)
+        self._fill(functools.partial(_assign, cell, self._each(node["captured"])))
+        return cell
+
+    def _method(self, node: Node, fresh: Any) -> Any:
+        parts = self._each(node["captured"])
+        return fresh or types.MethodType(parts["__func__"], parts["__self__"])
+
+    def _partial(self, node: Node, fresh: Any) -> Any:
+        parts = self._each(node["captured"])
+        return fresh or self._class(node)(parts["func"], *parts["args"], **parts["keywords"])
+
+    def _weakref(self, node: Node, fresh: Any) -> Any:
+        referent = self._decode(node["captured"]["referent"])
+        return fresh or weakref.ref(set() if referent is None else referent)
+
+    def _new(self, node: Node) -> Any:
+        cls = self._class(node)
+        # Not the class's own __new__, which may want arguments.
+        bases = (vars(base).get("__new__") for base in cls.__mro__)
+        return next(new for new in bases if isinstance(new, types.BuiltinFunctionType))(cls)
+
+    def _class(self, node: Node) -> Any:
+        if (cls := self._origins.find_class(node["type"])) is None:
+            raise _cannot_rebuild(node["type"])
+        return cls
+
+    def _bytes(self, node: Node) -> bytes:
+        if isinstance(node, str):
+            return base64.b64decode(node)
+        return self._codec.get_bytes(node["stored"])
 
 
-def _stand_in(fresh: Any) -> Any:
-    """A twin of a fresh object that is in use already, for its class and the code that it holds."""
-    if isinstance(fresh, dict | list | set | collections.deque):
-        return fresh.copy()
-    if type(fresh).__new__ is not object.__new__:
-        return ABSENT
-    twin = object.__new__(type(fresh))
-    _set_attributes(twin, attributes(fresh))
-    return twin
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        found = names.look_up(f"{module}:{name}")
+        return super().find_class(module, name) if found is None else found
 
 
-def _shallow_copy(value: Any) -> Any:
-    return value.copy() if isinstance(value, dict | list | collections.deque) else value
+def _refill(target: Any, items: Any) -> None:
+    """With the built-in class's methods, as a subclass may be frozen."""
+    bases = (collections.OrderedDict, dict, set, collections.deque, list)
+    base: Any = next(base for base in bases if isinstance(target, base))
+    base.clear(target)
+    (base.update if isinstance(target, dict | set) else base.extend)(target, items)
 
 
-def _refill(value: Any, contents: Any) -> Any:
-    if contents is not value:
-        value.clear()
-        (value.update if isinstance(value, dict) else value.extend)(contents)
-    return value
-
-
-def _is_whole(node: Node) -> bool:
-    if isinstance(node, dict):
-        return node.get("kind") != "fixed" and all(map(_is_whole, node.values()))
-    return not isinstance(node, list) or all(map(_is_whole, node))
-
-
-def _set_attributes(target: Any, values: Mapping[str, Any]) -> None:
+def _assign(target: Any, values: Mapping[str, Any], setter: Any = setattr) -> None:
     for name, value in values.items():
-        if value is not ABSENT:
-            object.__setattr__(target, name, value)
+        setter(target, name, value)
 
 
-def _matches(fresh: Any, node: Node) -> bool:
-    return _same_name(name_of(type(fresh)), node["type"])
-
-
-def _same_name(first: str, second: str) -> bool:
-    """Without the module, which changes when a library moves a class or a plug-in is renamed."""
-    return first.partition(":")[2] == second.partition(":")[2]
-
-
-def _look_up(name: str) -> Any:
-    """A class or function of a module that is imported already, or None."""
-    module, _, qualified = name.partition(":")
-    try:
-        return functools.reduce(getattr, qualified.split("."), sys.modules[module])
-    except (KeyError, AttributeError):
-        return None
-
-
-def _cannot_rebuild(path: str, name: str) -> UsageError:
+def _cannot_rebuild(name: str) -> UsageError:
     return UsageError(
-        f"can't restore {path}, a {name.partition(':')[2]}: init_optimizer_state doesn't create it "
-        "and it can't be imported. Create it there, or define it at the top of a module."
+        f"can't resume: the checkpoint holds a {names.short(name)}, which the plug-in and its "
+        "libraries no longer create. Go back to the versions that wrote it."
     )

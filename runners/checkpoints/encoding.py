@@ -1,178 +1,181 @@
-"""Takes a plug-in's state apart into a JSON tree and a list of arrays.
+"""Takes a plug-in's state apart into a JSON tree, and arrays for the framework's serialiser.
 
 Live states often can't be pickled: they hold closures, local classes and the model itself. So the
-tree holds values only, and `decoding` lays them over a freshly initialised state.
+tree holds values, and notes the `origin` of each object that a new process will have made itself.
 """
 
-import abc
-import argparse
+import base64
 import collections
 import contextlib
-import enum
-import functools
-import inspect
+import math
 import pickle
-import sys
 import types
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from timetrial.common.errors import UsageError
+from timetrial.runners.checkpoints import anatomy, names
+from timetrial.runners.checkpoints.codec import Codec, Node, Unsavable
+from timetrial.runners.checkpoints.origins import Origins
 
-Node = Any
-
-# Objects from these modules are handles on the runtime (meshes, streams, process groups).
-_HANDLE_MODULES = (
-    "jax.",
-    "jaxlib.",
-    "torch._",
-    "torch.cuda.",
-    "torch.distributed.distributed_c10d",
-)
-
-
-class Arrays(abc.ABC):
-    """A framework's arrays, collected for its own serialiser or read back from it."""
-
-    @abc.abstractmethod
-    def is_array(self, value: Any) -> bool: ...
-
-    @abc.abstractmethod
-    def put(self, array: Any) -> Node: ...
-
-    @abc.abstractmethod
-    def get(self, node: Node, fresh: Any) -> Any:
-        """`fresh` is what the fresh state has in that place. It may be reused."""
-
-    @abc.abstractmethod
-    def put_bytes(self, content: bytes) -> Node: ...
-
-    @abc.abstractmethod
-    def get_bytes(self, node: Node) -> bytes: ...
+MAX_DEPTH = 100
+# Random states stay in the tree, so that they don't make the ranks' large files differ.
+_MAX_INLINE_BYTES = 8192
 
 
 class Encoder:
-    def __init__(self, arrays: Arrays, known: Mapping[str, Any]) -> None:
-        self._arrays = arrays
-        # The objects are kept too, so that no id is reused.
-        self._seen: dict[int, tuple[int | str, Any]] = {
-            id(value): (name, value) for name, value in known.items() if value is not None
+    def __init__(self, codec: Codec, origins: Origins, known: Mapping[str, Any]) -> None:
+        self._codec, self._origins = codec, origins
+        self._depth = 0
+        #: By id. The objects are kept too, so that no id is reused.
+        self.seen: dict[int, tuple[int | str, Any]] = {
+            id(value): (name, value) for name, value in known.items()
         }
 
-    def encode(self, value: Any, path: str, optional: bool = False) -> Node:
-        """`optional` is for attributes that a `state_dict()` vouches for: what can't be saved
-        among them is left as initialised."""
-        if type(value) in (type(None), bool, int, float, str):
-            return value
-        if id(value) in self._seen:
-            return {"kind": "same", "id": self._seen[id(value)][0]}
-        if isinstance(value, tuple) and not _has_state_dict(value):
-            return self._sequence(value, path, optional) | {"kind": "tuple"}
-        if _is_fixed(value) and not self._arrays.is_array(value):
-            return _fixed(value, optional)
-        identity = len(self._seen)
-        self._seen[id(value)] = (identity, value)
-        return self._contents(value, path, optional) | {"id": identity}
-
-    def _contents(self, value: Any, path: str, optional: bool) -> Node:
-        if self._arrays.is_array(value):
-            return {"kind": "array", "array": self._arrays.put(value)}
-        if isinstance(value, dict):
-            return self._dict(value, path, optional)
-        if isinstance(value, list | set | collections.deque):
-            return self._sequence(value, path, optional)
-        if _has_state_dict(value) or _is_plain_object(value):
-            return self._object(value, path, optional)
+    def encode(self, value: Any, path: str) -> Node:
+        kind = anatomy.kind_of(value, self._codec)
+        if kind == "plain":
+            is_json = not isinstance(value, float) or math.isfinite(value)
+            return value if is_json else {"kind": "float", "value": str(value)}
+        if id(value) in self.seen:
+            return {"kind": "same", "id": self.seen[id(value)][0]}
+        if self._depth >= MAX_DEPTH:
+            raise Unsavable(f"{path[:80]}..., which is nested more than {MAX_DEPTH} deep")
+        node: Node = {"kind": kind}
+        if kind not in ("tuple", "method", "partial", "weakref"):  # Made after their parts.
+            node["id"] = len(self.seen)
+            self.seen[id(value)] = (node["id"], value)
+        if origin := self._origins.path_of(value):
+            node["origin"] = origin
+        self._depth += 1
         try:
-            return {"kind": "pickle", "bytes": self._arrays.put_bytes(pickle.dumps(value, 5))}
-        except (TypeError, AttributeError, RuntimeError, ValueError, pickle.PicklingError):
-            if optional:
-                return _fixed(value, optional)
-        raise UsageError(
-            f"{path}, a {type(value).__name__}, can't be saved in a checkpoint. Hold it in an "
-            "object with state_dict() and load_state_dict(), or pass --nosave_checkpoints."
-        )
+            return node | getattr(self, f"_{kind}")(value, path)
+        finally:
+            self._depth -= 1
 
-    def _sequence(self, value: Any, path: str, optional: bool) -> Node:
-        items = [self.encode(item, f"{path}[{n}]", optional) for n, item in enumerate(value)]
-        node = {"kind": "sequence", "type": name_of(type(value)), "items": items}
-        if isinstance(value, collections.deque):
-            node["maxlen"] = value.maxlen
-        if hasattr(value, "_fields"):
-            node["fields"] = list(value._fields)
-        return node
+    def _array(self, value: Any, path: str) -> Node:
+        try:
+            node = {"array": self._codec.put(value)}
+        except TypeError:
+            raise _unsavable(value, path) from None
+        extra = self._codec.attributes(value)
+        return node | ({"attributes": self._each(extra, path, lenient=True)} if extra else {})
 
-    def _dict(self, value: dict[Any, Any], path: str, optional: bool) -> Node:
-        node: Node = {"kind": "dict", "type": name_of(type(value)), "items": []}
-        for key, item in value.items():
-            label = repr(key) if isinstance(key, str | int) else f"a {type(key).__name__}"
-            pair = (
-                self.encode(key, f"a key of {path}"),
-                self.encode(item, f"{path}[{label}]", optional),
-            )
-            node["items"].append(pair)
-        if isinstance(value, collections.defaultdict):
-            node["default"] = self.encode(value.default_factory, path, optional=True)
-        return node
-
-    def _object(self, value: Any, path: str, optional: bool) -> Node:
-        node: Node = {"kind": "object", "type": name_of(type(value))}
-        # Attributes too: a state_dict() may leave out a counter, and loading it may cast a moment.
-        node["attributes"] = {
-            name: self.encode(item, f"{path}.{name}", optional or _has_state_dict(value))
-            for name, item in attributes(value).items()
+    def _numpy(self, value: Any, path: str) -> Node:
+        order: Any = "F" if np.isfortran(np.asarray(value)) else "C"
+        return {
+            "dtype": str(value.dtype),
+            "shape": value.shape if isinstance(value, np.ndarray) else None,
+            "order": order,
+            "bytes": self._bytes(np.asarray(value).tobytes(order=order)),
         }
-        if _has_state_dict(value):
-            node["state_dict"] = self.encode(value.state_dict(), f"{path}.state_dict()", optional)
+
+    def _enum(self, value: Any, path: str) -> Node:
+        return {"type": self._class(value, path), "value": self.encode(value.value, path)}
+
+    def _pickle(self, value: Any, path: str) -> Node:
+        try:
+            return {"kind": "pickle", "bytes": self._bytes(pickle.dumps(value, 5))}
+        except Exception:  # An object's own __reduce__ may raise anything.
+            raise _unsavable(value, path) from None
+
+    def _tuple(self, value: Any, path: str) -> Node:
+        node = {"items": self._items(value, path)}
+        if hasattr(value, "_fields"):  # A namedtuple can be made again from these.
+            return node | {"type": names.name_of(type(value)), "fields": list(value._fields)}
+        return node | {"type": self._class(value, path)}
+
+    def _sequence(self, value: Any, path: str) -> Node:
+        limit = {"maxlen": value.maxlen} if isinstance(value, collections.deque) else {}
+        return self._object(value, path) | limit | {"items": self._items(value, path)}
+
+    def _dict(self, value: Any, path: str) -> Node:
+        node = self._object(value, path)
+        node["items"] = [
+            (self.encode(key, f"{path}{step}.key"), self.encode(item, path + step))
+            for step, key, item in anatomy.entries(value)
+        ]
         return node
 
+    def _object(self, value: Any, path: str) -> Node:
+        """Attributes too: a state_dict() may leave out a counter, and loading it may cast."""
+        node: Node = {"type": self._class(value, path)}
+        vouched: list[Any] = []
+        if anatomy.has_state_dict(value):
+            with contextlib.suppress(Exception):  # Some optimizers with sharded state refuse.
+                vouched.append(value.state_dict())
+        if vouched:
+            node["state_dict"] = self.encode(vouched[0], f"{path}.state_dict()")
+        if attributes := anatomy.attributes(value):
+            node["attributes"] = self._each(attributes, path, lenient=bool(vouched))
+        if removed := self._origins.removed(value):
+            node["removed"] = removed
+        return node
 
-def attributes(value: Any) -> dict[str, Any]:
-    found = dict(getattr(value, "__dict__", {}))
-    for cls in type(value).__mro__:
-        for name, slot in vars(cls).items():
-            if isinstance(slot, types.MemberDescriptorType) and not name.startswith("__"):
-                with contextlib.suppress(AttributeError):  # An unset slot.
-                    found[name] = slot.__get__(value)
-    return found
+    def _handle(self, value: Any, path: str) -> Node:
+        node = _named(value)
+        if self._origins.path_of(value) or node["is_importable"]:
+            return node
+        first = self._origins.at(path)
+        if type(first) is type(value) and first == value:
+            return node | {"origin": path}
+        return self._pickle(value, path)
+
+    def _function(self, value: types.FunctionType, path: str) -> Node:
+        node = _named(value)
+        if self._origins.path_of(value):
+            return node | (self._captured(value, path) if self._origins.is_own(value) else {})
+        if node["is_importable"]:
+            return node
+        if (code := names.code_name(value)) is None:
+            raise _unsavable(value, path)
+        members = {name: getattr(value, name) for name in ("__defaults__", "__kwdefaults__")}
+        node |= {"code": code} | self._captured(value, path)
+        return node | {"attributes": self._each(members | vars(value), path)}
+
+    def _captured(self, value: Any, path: str) -> Node:
+        parts = anatomy.captured(value, anatomy.kind_of(value, self._codec))
+        return {"captured": self._each(parts, path)}
+
+    def _partial(self, value: Any, path: str) -> Node:
+        return {"type": self._class(value, path)} | self._captured(value, path)
+
+    _cell = _method = _weakref = _captured
+
+    def _items(self, value: Any, path: str) -> list[Node]:
+        return [self.encode(item, f"{path}[{n}]") for n, item in enumerate(value)]
+
+    def _each(self, parts: Mapping[str, Any], path: str, lenient: bool = False) -> Node:
+        """`lenient` leaves out what can't be saved, since a state_dict() has what matters."""
+        nodes = {}
+        for name, part in parts.items():
+            before = len(self.seen)
+            try:
+                nodes[name] = self.encode(part, f"{path}.{name}")
+            except Unsavable:
+                if not lenient:
+                    raise
+                while len(self.seen) > before:
+                    self.seen.popitem()
+        return nodes
+
+    def _class(self, value: Any, path: str) -> str:
+        name = names.name_of(type(value))
+        if self._origins.find_class(name) is None:
+            raise _unsavable(value, path)
+        return name
+
+    def _bytes(self, content: bytes) -> Node:
+        if len(content) <= _MAX_INLINE_BYTES:
+            return base64.b64encode(content).decode()
+        return {"stored": self._codec.put_bytes(content)}
 
 
-def name_of(value: Any) -> str:
-    """`module:qualified name` of a class or function, or else of the value's class."""
-    named = value if isinstance(getattr(value, "__qualname__", None), str) else type(value)
-    return f"{getattr(named, '__module__', None)}:{named.__qualname__}"
+def _named(value: Any) -> Node:
+    name = names.name_of(value)
+    return {"name": name, "is_importable": names.look_up(name, search=False) is value}
 
 
-def _fixed(value: Any, optional: bool) -> Node:
-    is_named = inspect.isfunction(value) or inspect.isbuiltin(value) or isinstance(value, type)
-    return {"kind": "fixed", "name": name_of(value), "is_named": is_named, "optional": optional}
-
-
-def _is_fixed(value: Any) -> bool:
-    """Code and handles, which are taken from the fresh state."""
-    if inspect.isroutine(value) or isinstance(value, type | types.ModuleType | functools.partial):
-        return True
-    if _has_state_dict(value) or type(value).__name__ == "Generator":
-        return False
-    is_wrapper = callable(value) and hasattr(value, "__wrapped__")
-    return is_wrapper or f"{type(value).__module__}.".startswith(_HANDLE_MODULES)
-
-
-def _has_state_dict(value: Any) -> bool:
-    return all(
-        callable(getattr(type(value), name, None)) for name in ("state_dict", "load_state_dict")
-    )
-
-
-def _is_plain_object(value: Any) -> bool:
-    """Whether the attributes are all that there is to it."""
-    if isinstance(value, types.SimpleNamespace | argparse.Namespace):
-        return True
-    if isinstance(value, enum.Enum | np.ndarray | np.generic):
-        return False
-    packages = {cls.__module__.partition(".")[0] for cls in type(value).__mro__}
-    has_native_state = type(value).__new__ is not object.__new__ and not attributes(value)
-    is_library = type(value).__module__.partition(".")[0] in (*sys.stdlib_module_names, "numpy")
-    return not (is_library or has_native_state or packages & {"random", "_random", "_io"})
+def _unsavable(value: Any, path: str) -> Unsavable:
+    return Unsavable(f"{path.replace('.cell_contents', '')}, a {type(value).__name__}")

@@ -1,81 +1,204 @@
-"""One PyTorch rank's checkpoint files, both written by `torch.save`.
+"""One PyTorch rank's weights and tensors, in two files that `torch.save` writes.
 
-`weights.pt` is the model's state dict, under its bare names.
+`weights.pt` is the model's state dict, under its bare names. `arrays.pt` is a list that holds the
+bytes of each storage once, so views stay views, also those of another dtype.
 """
 
+import base64
 import io
-import json
+import pickle
 from typing import Any
 
 import numpy as np
 import torch
 
-from timetrial.runners.checkpoints.decoding import Decoder
-from timetrial.runners.checkpoints.encoding import Arrays, Encoder, Node
+from timetrial.runners.checkpoints import codec, names
+from timetrial.runners.checkpoints.codec import Node
 from timetrial.workloads.lm.pytorch.workload import unwrap
-
-
-def dump(params: torch.nn.Module, state: dict[str, Any], known: dict[str, Any]) -> dict[str, bytes]:
-    model = unwrap(params)
-    arrays = _Tensors(model, [])
-    encoder = Encoder(arrays, known | _parts(params))
-    state = state | {"pytorch": _runtime_state(model)}
-    tree = {name: encoder.encode(value, name) for name, value in state.items()}
-    return {
-        "weights.pt": _to_bytes(model.state_dict()),
-        "state.pt": _to_bytes({"tree": json.dumps(tree), "arrays": arrays.stored}),
-    }
-
-
-def load(
-    files: dict[str, bytes], params: torch.nn.Module, fresh: dict[str, Any], known: dict[str, Any]
-) -> tuple[torch.nn.Module, dict[str, Any]]:
-    model = unwrap(params)
-    device = model.out_norm.weight.device
-    weights = _from_bytes(files["weights.pt"], device)
-    for name, parameter in model.named_parameters():
-        if parameter.dtype != weights[name].dtype:
-            parameter.data = weights[name]
-        parameter.detach().copy_(weights[name])
-    saved = _from_bytes(files["state.pt"], device)
-    decoder = Decoder(_Tensors(model, saved["arrays"]), known | _parts(params))
-    state = {
-        name: decoder.decode(node, fresh.get(name), name)
-        for name, node in json.loads(saved["tree"]).items()
-    }
-    _set_runtime_state(model, state.pop("pytorch"))
-    return params, state
 
 
 def read_weights(files_by_rank: list[dict[str, bytes]]) -> dict[str, np.ndarray]:
     """Rank 0's weights in fp32, under their PyTorch names."""
-    weights = _from_bytes(files_by_rank[0]["weights.pt"], torch.device("cpu"))
+    weights = _from_bytes(files_by_rank[0]["weights.pt"])
     return {name: w.float().numpy() for name, w in weights.items() if name != "lm_head.weight"}
 
 
-def _parts(params: torch.nn.Module) -> dict[str, Any]:
-    """What a plug-in's state may refer to without owning it."""
-    model = unwrap(params)
-    named = [*model.named_modules(), *model.named_parameters()]
-    return {f"model.{name}": part for name, part in named} | {"params": params}
+class Codec(codec.Codec):
+    """`first` is what `init_model_fn` returned. A plug-in may since have swapped it for a copy."""
+
+    def __init__(self, first: torch.nn.Module) -> None:
+        self._first, self._model = first, unwrap(first)
+        self._parameters = dict(self._model.named_parameters())
+        self._device = next(self._model.parameters()).device
+        self._weights: dict[str, torch.Tensor] = {}
+        self._stored: list[torch.Tensor] = []
+        # The storages are kept too, so that no address is reused.
+        self._places: dict[Any, tuple[int | str, torch.UntypedStorage]] = {}
+
+    def known(self) -> dict[str, Any]:
+        parts = [*self._model.named_modules(), *self._parameters.items()]
+        return {f"model.{name}": part for name, part in parts} | {"params": self._first}
+
+    def is_array(self, value: Any) -> bool:
+        return isinstance(value, torch.Tensor | torch.device | torch.dtype)
+
+    def attributes(self, array: Any) -> dict[str, Any]:
+        """A plug-in may accumulate a gradient over steps, or hang its state on a tensor."""
+        if not isinstance(array, torch.Tensor) or _is_wrapper(array):
+            return {}
+        found = {name: v for name, v in vars(array).items() if not name.startswith("_dynamo")}
+        return found | ({"grad": array.grad} if array.is_leaf and array.grad is not None else {})
+
+    def begin_save(self, params: torch.nn.Module) -> Any:
+        model = unwrap(params)
+        copies = {id(p): p.detach().to("cpu", copy=True) for p in model.parameters()}
+        tensors = model.state_dict(keep_vars=True)
+        self._weights = {name: copies[id(p)] for name, p in tensors.items() if id(p) in copies}
+        moved = {}
+        for name, p in self._parameters.items():
+            fills_storage = p.is_contiguous() and p.nbytes == p.untyped_storage().nbytes()
+            if model is self._model and fills_storage:
+                self._places[_address(p)] = (name, p.untyped_storage())
+            else:  # As in a plug-in's flat buffer.
+                moved[name] = p.detach()
+        on_gpu = self._device.type == "cuda"
+        return {
+            "cpu_rng": torch.get_rng_state().numpy(),
+            "gpu_rng": torch.cuda.get_rng_state().numpy() if on_gpu else None,
+            "params": self._first if model is self._model else params,
+            "moved": moved,
+            "attributes": {
+                name: {"requires_grad": p.requires_grad, "grad": None} | self.attributes(p)
+                for name, p in self._parameters.items()
+            },
+        }
+
+    def put(self, array: Any) -> Node:
+        if isinstance(array, torch.dtype):
+            return {"dtype": str(array).removeprefix("torch.")}
+        if isinstance(array, torch.device):  # Another launch may give this rank another GPU.
+            return {"device": "own" if array == self._device else str(array)}
+        node: Node = {
+            "requires_grad": array.requires_grad and array.is_leaf,
+            "is_parameter": isinstance(array, torch.nn.Parameter),
+            "on_host": array.is_cpu,
+        }
+        if _is_wrapper(array):
+            inner, context = _flatten(array)
+            return node | {
+                "wrapper": names.name_of(type(array)),
+                "inner": {name: self.put(part) for name, part in inner.items()},
+                "context": base64.b64encode(pickle.dumps(context)).decode(),
+                "geometry": [list(array.shape), list(array.stride())],
+            }
+        tensor = array.detach().resolve_conj().resolve_neg()
+        if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_meta:
+            return node | {"whole": self._store(tensor if tensor.is_meta else tensor.cpu())}
+        return node | {
+            "storage": self._place(tensor),
+            "dtype": str(tensor.dtype).removeprefix("torch."),
+            "geometry": [tensor.storage_offset(), list(tensor.shape), list(tensor.stride())],
+            "pinned": self._device.type == "cuda" and tensor.is_pinned(),
+        }
+
+    def put_bytes(self, content: bytes) -> Node:
+        return self._store(torch.frombuffer(bytearray(content), dtype=torch.uint8))
+
+    def end_save(self) -> dict[str, bytes]:
+        return {"weights.pt": _to_bytes(self._weights), "arrays.pt": _to_bytes(self._stored)}
+
+    def begin_load(self, files: dict[str, bytes]) -> None:
+        weights, self._stored = _from_bytes(files["weights.pt"]), _from_bytes(files["arrays.pt"])
+        for name, p in self._parameters.items():
+            if p.dtype != weights[name].dtype or p.nbytes != p.untyped_storage().nbytes():
+                p.data = torch.empty_like(weights[name], device=p.device)
+            p.detach().copy_(weights[name])
+            self._places[name] = (name, p.untyped_storage())
+
+    def get(self, node: Node, fresh: Any) -> Any:
+        if "device" in node:
+            return self._device if node["device"] == "own" else torch.device(node["device"])
+        if "requires_grad" not in node:
+            return getattr(torch, node["dtype"])
+        if "wrapper" in node:
+            return self._get_wrapper(node, fresh)
+        device = torch.device("cpu") if node["on_host"] else self._device
+        if "whole" in node:
+            tensor = self._stored[node["whole"]]
+            tensor = tensor if tensor.is_meta else tensor.to(device)
+        else:
+            tensor = torch.empty(0, dtype=getattr(torch, node["dtype"]), device=device)
+            tensor.set_(self._storage(node, device), *node["geometry"])
+        if isinstance(fresh, torch.Tensor) and fresh.layout == tensor.layout and fresh.is_leaf:
+            fresh.data = tensor  # The same object still, for whatever else holds it.
+            tensor = fresh
+        elif node["is_parameter"]:
+            return torch.nn.Parameter(tensor, node["requires_grad"])
+        return tensor.requires_grad_(node["requires_grad"])
+
+    def get_bytes(self, node: Node) -> bytes:
+        return self._stored[node].numpy().tobytes()
+
+    def end_load(self, runtime: Any) -> torch.nn.Module:
+        torch.set_rng_state(torch.from_numpy(runtime["cpu_rng"]))
+        if runtime["gpu_rng"] is not None:
+            torch.cuda.set_rng_state(torch.from_numpy(runtime["gpu_rng"]))
+        for name, p in self._parameters.items():
+            if name in runtime["moved"]:
+                p.data = runtime["moved"][name]
+            for attribute, value in runtime["attributes"][name].items():
+                setattr(p, attribute, value)
+        return runtime["params"]
+
+    def _store(self, tensor: torch.Tensor) -> int:
+        self._stored.append(tensor)
+        return len(self._stored) - 1
+
+    def _place(self, tensor: torch.Tensor) -> int | str:
+        """Where the tensor's storage is kept: an index in the list, or a parameter's name."""
+        storage = tensor.untyped_storage()
+        if _address(tensor) not in self._places or not storage.nbytes():
+            content = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)
+            self._places[_address(tensor)] = (self._store(content.cpu()), storage)
+        return self._places[_address(tensor)][0]
+
+    def _storage(self, node: Node, device: torch.device) -> torch.UntypedStorage:
+        if (place := node["storage"]) not in self._places:
+            content, self._stored[place] = self._stored[place], torch.empty(0)
+            # A copy, since what torch.load returns can't be resized.
+            content = content.pin_memory() if node["pinned"] else content.to(device, copy=True)
+            self._places[place] = (place, content.untyped_storage())
+        return self._places[place][1]
+
+    def _get_wrapper(self, node: Node, fresh: Any) -> torch.Tensor:
+        old = _flatten(fresh)[0] if _is_wrapper(fresh) else {}
+        inner = {name: self.get(part, old.get(name)) for name, part in node["inner"].items()}
+        if old and all(inner[name] is old.get(name) for name in inner):
+            return fresh
+        others, context = pickle.loads(base64.b64decode(node["context"]))
+        shape, stride = node["geometry"]
+        rebuild = names.look_up(node["wrapper"]).__tensor_unflatten__
+        return rebuild(inner | others, context, torch.Size(shape), tuple(stride))
 
 
-def _runtime_state(model: torch.nn.Module) -> dict[str, Any]:
-    on_gpu = next(model.parameters()).is_cuda
-    return {
-        "cpu_rng": torch.get_rng_state(),
-        "gpu_rng": torch.cuda.get_rng_state() if on_gpu else None,
-        # A plug-in may accumulate gradients over steps, or freeze a layer.
-        "gradients": [(p.grad, p.requires_grad) for p in model.parameters()],
-    }
+def _is_wrapper(tensor: Any) -> bool:
+    """Such as a DTensor, whose numbers are in plain tensors inside it."""
+    return hasattr(type(tensor), "__tensor_flatten__")
 
 
-def _set_runtime_state(model: torch.nn.Module, state: dict[str, Any]) -> None:
-    torch.set_rng_state(state["cpu_rng"])
-    if state["gpu_rng"] is not None:
-        torch.cuda.set_rng_state(state["gpu_rng"])
-    for parameter, (gradient, trains) in zip(model.parameters(), state["gradients"], strict=True):
-        parameter.requires_grad_(trains).grad = gradient
+def _flatten(wrapper: Any) -> tuple[dict[str, torch.Tensor], Any]:
+    """The inner tensors, and all else that it takes to make the wrapper again."""
+    if hasattr(wrapper, "trigger_wait"):  # The result of a collective that may still be running.
+        wrapper.trigger_wait()
+    attributes, context = wrapper.__tensor_flatten__()
+    others = {name: getattr(wrapper, name) for name in attributes}
+    inner = {name: others.pop(name) for name in attributes if torch.is_tensor(others[name])}
+    return inner, (others, context)
+
+
+def _address(tensor: torch.Tensor) -> tuple[Any, ...]:
+    storage = tensor.untyped_storage()
+    return tensor.device, storage.data_ptr(), storage.nbytes()
 
 
 def _to_bytes(value: Any) -> bytes:
@@ -84,60 +207,5 @@ def _to_bytes(value: Any) -> bytes:
     return buffer.getvalue()
 
 
-def _from_bytes(content: bytes, device: torch.device) -> Any:
-    def place(storage: Any, location: str) -> Any:
-        """What a plug-in kept on the host stays there."""
-        return storage if location == "cpu" or device.type == "cpu" else storage.to(device=device)
-
-    return torch.load(io.BytesIO(content), map_location=place, weights_only=True)
-
-
-class _Tensors(Arrays):
-    """`torch.save` keeps the views among stored tensors. Views of a parameter are noted here."""
-
-    def __init__(self, model: torch.nn.Module, stored: list[torch.Tensor]) -> None:
-        self.stored = stored
-        self._parameters = dict(model.named_parameters())
-        self._owners = {_storage(p): name for name, p in self._parameters.items()}
-
-    def is_array(self, value: Any) -> bool:
-        return isinstance(value, torch.Tensor)
-
-    def put(self, array: torch.Tensor) -> Node:
-        node: Node = {
-            "requires_grad": array.requires_grad and array.is_leaf,
-            "is_parameter": isinstance(array, torch.nn.Parameter),
-        }
-        if owner := self._owners.get(_storage(array)):
-            geometry = [list(array.shape), list(array.stride()), array.storage_offset()]
-            return node | {"view_of": owner, "geometry": geometry}
-        self.stored.append(array.detach())
-        return node | {"index": len(self.stored) - 1}
-
-    def get(self, node: Node, fresh: Any) -> torch.Tensor:
-        if "view_of" in node:
-            tensor = self._parameters[node["view_of"]].detach().as_strided(*node["geometry"])
-        else:
-            tensor = self.stored[node["index"]]
-        if isinstance(fresh, torch.Tensor) and fresh.is_leaf and _kind(fresh) == _kind(tensor):
-            fresh.data = tensor  # The same object still, for whatever else holds it.
-            tensor = fresh
-        elif node["is_parameter"]:
-            return torch.nn.Parameter(tensor, node["requires_grad"])
-        return tensor.requires_grad_(node["requires_grad"])
-
-    def put_bytes(self, content: bytes) -> Node:
-        return self.put(torch.frombuffer(bytearray(content), dtype=torch.uint8))
-
-    def get_bytes(self, node: Node) -> bytes:
-        return self.stored[node["index"]].numpy().tobytes()
-
-
-def _kind(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return tensor.dtype, tensor.device, tensor.layout
-
-
-def _storage(tensor: torch.Tensor) -> tuple[Any, ...] | None:
-    if tensor.layout != torch.strided:
-        return None
-    return tensor.device, tensor.dtype, tensor.untyped_storage().data_ptr()
+def _from_bytes(content: bytes) -> Any:
+    return torch.load(io.BytesIO(content), weights_only=True)

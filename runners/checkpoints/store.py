@@ -3,22 +3,23 @@
 Nothing is renamed or overwritten, so the same code serves a disk, a mount and a bucket.
 """
 
-import collections
-import concurrent.futures
+import contextlib
 import dataclasses
 import hashlib
 import re
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Collection
 
 from timetrial.common.errors import UsageError
 from timetrial.common.storage import Folder
+from timetrial.runners import console
 from timetrial.runners.backends.peers import Peers
-from timetrial.runners.records.ownership import Claim, storage_errors
+from timetrial.runners.records.ownership import storage_errors
 
 FORMAT_VERSION = 1
-# Each one waits in memory. Beyond these, the next save waits too, off the clock.
-_MAX_UPLOADS = 2
+
+_MARKER = re.compile(r"commit_((\d+)-\w+)\.json")
+#: A rank's file, or the part of one that a killed run left on a disk.
+_DATA = re.compile(r"\.?(?:commit_)?(\d+-\w+)\..*")
 
 
 class Damaged(Exception):
@@ -36,8 +37,10 @@ class Checkpoint:
 
     def read(self, rank: int, only: str = "") -> dict[str, bytes]:
         """A rank's files whose names start with `only`, checked against the marker."""
-        files = {}
-        for name, entry in self.ranks()[rank].items():
+        files, ranks = {}, self.ranks()
+        if rank >= len(ranks):
+            raise Damaged(f"{self.marker} has nothing for rank {rank}")
+        for name, entry in ranks[rank].items():
             if name.startswith(only):
                 try:
                     files[name] = self.folder.read_bytes(entry["file"])
@@ -64,76 +67,59 @@ def committed(trial: Folder) -> list[Checkpoint]:
     """The trial's checkpoints, newest first."""
     found = []
     for step, folder in _folders(trial):
-        for name in folder.names():
-            if match := re.fullmatch(r"commit_(\d+)-\w+\.json", name):
-                found.append(Checkpoint(int(match[1]), step, name, folder))
+        for match in filter(None, map(_MARKER.fullmatch, folder.names())):
+            with contextlib.suppress(FileNotFoundError):  # A live run has just removed it.
+                # On a mount, a kill between opening and writing leaves an empty file.
+                if folder.is_disk or folder.fs.size(folder.file(match[0])):
+                    found.append(Checkpoint(int(match[2]), step, match[0], folder))
     return sorted(found, reverse=True)
 
 
-def remove_uncommitted(trial: Folder) -> None:
-    """Frees the space of saves that were cut short."""
-    steps = {checkpoint.step for checkpoint in committed(trial)}
+def read_newest(trial: Folder, peers: Peers) -> dict[str, bytes] | None:
+    """This rank's files of the newest checkpoint that is whole on every rank, if there is any."""
+    with storage_errors(f"can't read {trial}"):
+        checkpoints = peers.from_leader(lambda: committed(trial))
+    for checkpoint in checkpoints:
+        # Each host may have the folder under a path of its own.
+        checkpoint = dataclasses.replace(checkpoint, folder=trial / checkpoint.folder.name)
+        files, problem = {}, ""
+        with storage_errors(f"can't read {checkpoint.folder}"):
+            try:
+                files = checkpoint.read(peers.rank)
+            except Damaged as damage:
+                problem = str(damage)
+        if not (problem := max(peers.gather(problem))):
+            return files
+        if peers.is_leader:
+            console.warn(f"{checkpoint.folder} is damaged: {problem}. Trying the one before.")
+    if checkpoints:
+        raise UsageError(f"every checkpoint in {trial} is damaged. Start again with --overwrite.")
+    return None
+
+
+def keep_only(trial: Folder, kept: Collection[Checkpoint], check: Callable[[], None]) -> None:
+    """Removes the other checkpoints, and what saves that were cut short have left.
+
+    `check` is called between listing a folder and removing from it. It raises if another run
+    has taken over, whose files those could be.
+    """
     for step, folder in _folders(trial):
-        if step not in steps:
+        tags = {_tag(checkpoint.marker) for checkpoint in kept if checkpoint.step == step}
+        doomed = [name for name in folder.names() if _tag(name) not in (None, *tags)]
+        # Markers first, so that a kill leaves no checkpoint with part of its files.
+        for name in sorted(doomed, key=lambda name: not _MARKER.fullmatch(name)):
+            check()
+            folder.remove(name)
+        if not tags and not folder.names():
+            check()
             trial.remove(folder.name)
 
 
-def _folders(trial: Folder) -> Iterable[tuple[int, Folder]]:
+def _tag(name: str) -> str | None:
+    match = _DATA.fullmatch(name)
+    return match[1] if match else None
+
+
+def _folders(trial: Folder) -> list[tuple[int, Folder]]:
     matches = (re.fullmatch(r"checkpoint_(\d+)", name) for name in trial.names())
     return [(int(match[1]), trial / match[0]) for match in matches if match]
-
-
-class Writer:
-    """Writes checkpoints on a thread, while training goes on."""
-
-    def __init__(self, claim: Claim, peers: Peers, keep_all: bool) -> None:
-        self._claim = claim
-        self._peers = peers
-        self._keep_all = keep_all
-        self._thread = concurrent.futures.ThreadPoolExecutor(1, "timetrial-checkpoint")
-        self._uploads: collections.deque[concurrent.futures.Future[None]] = collections.deque()
-
-    def start(self, step: int, files: dict[str, bytes]) -> None:
-        # Hashed here and not on the thread, where it would take a core from timed training.
-        entries = {
-            name: {
-                "file": f"{self._claim.tag}.rank{self._peers.rank}.{name}",
-                "sha256": hashlib.sha256(content).hexdigest(),
-            }
-            for name, content in files.items()
-        }
-        self.wait(leave=_MAX_UPLOADS - 1)
-        self._uploads.append(self._thread.submit(self._write, step, files, entries))
-
-    def check(self) -> None:
-        """Raises the error of an upload that has failed."""
-        while self._uploads and self._uploads[0].done():
-            self._uploads.popleft().result()
-
-    def wait(self, leave: int = 0) -> None:
-        while len(self._uploads) > leave:
-            self._uploads.popleft().result()
-
-    def _write(self, step: int, files: dict[str, bytes], entries: dict[str, Any]) -> None:
-        trial = self._claim.folder
-        folder = trial / f"checkpoint_{step}"
-        self._claim.check()
-        with storage_errors(f"can't write {folder}", "Earlier checkpoints are intact."):
-            try:
-                for name, entry in entries.items():
-                    folder.write_bytes(entry["file"], files.pop(name))
-            except Exception:
-                for entry in entries.values():  # On a full disk, leave room for the result.
-                    folder.remove(entry["file"])
-                raise
-            ranks = self._peers.gather(entries, background=True)
-            if not self._peers.is_leader:
-                return
-            self._claim.check()
-            marker = {"format_version": FORMAT_VERSION, "step": step, "ranks": ranks}
-            folder.write_json(f"commit_{self._claim.tag}.json", marker)
-            if not self._keep_all:
-                for old in (old for old in committed(trial) if old.step != step):
-                    self._claim.check()
-                    old.folder.remove(old.marker)
-                    trial.remove(old.folder.name)

@@ -19,7 +19,11 @@ EVAL_COLUMNS = (
 
 
 class Measurements:
-    """On a disk the CSVs grow with each write. On a bucket they are assembled by `close`."""
+    """On a disk the CSVs grow with each write.
+
+    A bucket can't append. There the short file of evals is replaced after each, so that a killed
+    trial can be scored, and `close` writes the other.
+    """
 
     def __init__(self, claim: Claim, segments: dict[str, int], evals: Sequence[Row]) -> None:
         """`segments` and `evals` are a checkpoint's. Rows logged after it are left behind."""
@@ -29,7 +33,8 @@ class Measurements:
         self._evals = list(evals)
         self._all_csv = _Csv(claim.folder, "measurements.csv")
         self._eval_csv = _Csv(claim.folder, "eval_measurements.csv")
-        self._assemble()
+        self._all_csv.replace(list(self._read_segments()))
+        self._eval_csv.replace(self._evals)
 
     def write(self, rows: Sequence[Row], is_eval: bool = False) -> None:
         name = _segment_name(self._claim.tag, self.segments[self._claim.tag])
@@ -37,6 +42,8 @@ class Measurements:
         self.segments[self._claim.tag] += 1
         self._evals += rows if is_eval else []
         if not self._claim.folder.is_disk:
+            if is_eval:
+                self._eval_csv.replace(self._evals)
             return
         if is_eval:
             self._eval_csv.append(rows)
@@ -47,13 +54,9 @@ class Measurements:
 
     def close(self, assemble: bool) -> None:
         if assemble and not self._claim.folder.is_disk:
-            self._assemble()
+            self._all_csv.replace(list(self._read_segments()))
         self._all_csv.close()
         self._eval_csv.close()
-
-    def _assemble(self) -> None:
-        self._all_csv.replace(list(self._read_segments()))
-        self._eval_csv.replace(self._evals)
 
     def _read_segments(self) -> Iterable[Row]:
         for tag, count in self.segments.items():

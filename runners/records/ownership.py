@@ -8,10 +8,14 @@ import dataclasses
 import json
 import re
 import secrets
+import time
 from collections.abc import Iterator
 
 from timetrial.common.errors import CommandError, UsageError
 from timetrial.common.storage import Folder
+
+#: A network file system may go on denying for this long that a new file exists.
+CACHE_SEC = 60
 
 
 class Superseded(CommandError):
@@ -38,6 +42,19 @@ class Claim:
                 token = None
             if token != self.token or self.folder.has(_name(self.attempt + 1)):
                 raise Superseded(f"another run has taken over {self.folder}, so this one stops.")
+
+    def wait_until_visible(self) -> None:
+        """On another host than the one that made the claim."""
+        deadline = time.monotonic() + CACHE_SEC
+        while True:
+            with contextlib.suppress(Superseded):
+                return self.check()
+            if time.monotonic() > deadline:
+                raise UsageError(
+                    f"this host doesn't see what rank 0 wrote in {self.folder}. Give an "
+                    "--experiment_dir that all hosts share, or pass --nosave_checkpoints."
+                )
+            time.sleep(0.5)
 
 
 def attempts(folder: Folder) -> int:

@@ -7,10 +7,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from timetrial.common.errors import UsageError
 from timetrial.runners import console
-from timetrial.runners.checkpoints import snapshot, store
+from timetrial.runners.checkpoints import store
+from timetrial.runners.checkpoints.codec import Unsavable
+from timetrial.runners.checkpoints.snapshot import RunnerState, Snapshots
+from timetrial.runners.checkpoints.writer import Writer
 from timetrial.runners.progress import Progress
-from timetrial.runners.records import dashboards, documents
+from timetrial.runners.records import dashboards, documents, resuming
 from timetrial.runners.records.measurements import Measurements, Row
 from timetrial.runners.records.ownership import Claim, Superseded, storage_errors
 from timetrial.runners.trial_setup import Setup
@@ -24,10 +28,12 @@ class TrialRecorder:
 
     setup: Setup
     claim: Claim
+    #: None for a trial without checkpoints.
+    snapshots: Snapshots | None = None
 
     def __post_init__(self) -> None:
         options, peers = self.setup.job.options, self.setup.backend.peers
-        self._checkpoints = store.Writer(self.claim, peers, options.save_intermediate_checkpoints)
+        self._checkpoints = Writer(self.claim, peers, options.save_intermediate_checkpoints)
         self._bar = console.ProgressBar(self.setup.rules.budget_sec, peers.is_leader)
         self._measurements: Measurements | None = None
         self._dashboards: list[dashboards.Dashboard] = []
@@ -40,7 +46,7 @@ class TrialRecorder:
         if not setup.backend.peers.is_leader:
             return
         with self._writing():
-            store.remove_uncommitted(self.claim.folder)
+            store.keep_only(self.claim.folder, store.committed(self.claim.folder), self.claim.check)
             documents.write_start(
                 self.claim, options, setup.workload, setup.provenance, progress.non_standard
             )
@@ -86,12 +92,25 @@ class TrialRecorder:
             console.say(console.eval_line(row))
 
     def save(self, progress: Progress) -> None:
-        setup = self.setup
-        if setup.job.options.save_checkpoints:
-            segments = dict(self._measurements.segments) if self._measurements else {}
-            runner = snapshot.RunnerState(progress, setup.clock.totals(), segments)
-            files = snapshot.capture(setup.algorithm, setup.backend, runner)
+        if self.snapshots is None:
+            return
+        setup, files, problem = self.setup, {}, ""
+        segments = dict(self._measurements.segments) if self._measurements else {}
+        conditions = resuming.conditions(setup.provenance)
+        try:
+            runner = RunnerState(progress, setup.clock.totals(), segments, conditions)
+            files = self.snapshots.capture(runner)
+        except Unsavable as what:
+            problem = (
+                f"{what}, can't be saved in a checkpoint. Hold it in an object with state_dict() "
+                "and load_state_dict(), or pass --nosave_checkpoints."
+            )
+        if not (problem := max(setup.backend.peers.gather(problem))):
             self._checkpoints.start(progress.step, files)
+        elif progress.step <= 1:
+            raise UsageError(problem)
+        elif setup.backend.peers.is_leader:  # Stopping now would throw the training away.
+            console.warn(f"step {progress.step:,} has no checkpoint: {problem}")
 
     def finish(self) -> None:
         """Waits for what is still being written."""

@@ -6,6 +6,10 @@ from typing import Any
 
 from timetrial.common import strict_json
 from timetrial.common.errors import UsageError
+from timetrial.common.storage import Folder
+from timetrial.runners import console
+from timetrial.runners.checkpoints import store
+from timetrial.runners.records import documents, ownership
 
 # What makes two attempts one experiment, by its path in the provenance.
 _IDENTITY = {
@@ -32,20 +36,55 @@ _CONDITIONS = {
 }
 
 
-def check_same_trial(before: dict[str, Any], now: dict[str, Any], folder: str) -> list[str]:
-    """Refuses another experiment. Returns the changed conditions, which are only noted."""
+def finished_result(
+    trial: Folder, provenance: dict[str, Any], max_steps: int | None
+) -> dict[str, Any] | None:
+    """The result, if the trial needs no more work. Refuses to continue another experiment."""
+    with ownership.storage_errors(f"can't read {trial}"):
+        before, result = documents.read_provenance(trial), documents.read_result(trial)
+        has_checkpoint = bool(store.committed(trial))
+    if before is None:
+        if has_checkpoint:
+            raise UsageError(
+                f"can't resume {trial}: it has no readable meta_data_<n>.json to say how it was "
+                "started. Restore that file, or start again with --overwrite."
+            )
+        return None
+    _check_same_trial(before, provenance, trial)
+    for what in changes(conditions(before), conditions(provenance)):
+        console.warn(f"the {what} changed since {trial} was started.")
+    # A run can write its result just as another takes over, whose log then replaces its own.
+    if result is None or trial.has(f"meta_data_{result['preemption_count'] + 1}.json"):
+        return None
+    if _is_finished(result, max_steps):
+        return result
+    if result["status"] == "stopped" and not has_checkpoint:
+        raise UsageError(f"{trial} has no checkpoint to go on from. --overwrite starts again.")
+    return None
+
+
+def conditions(provenance: dict[str, Any]) -> dict[str, Any]:
+    return {path: _at(provenance, path) for path in _CONDITIONS.values()}
+
+
+def changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    return [what for what, path in _CONDITIONS.items() if before.get(path, now[path]) != now[path]]
+
+
+def _check_same_trial(before: dict[str, Any], now: dict[str, Any], trial: Folder) -> None:
     now = json.loads(strict_json.dumps(now))
     for what, path in _IDENTITY.items():
-        for key, old, new in _differences(_at(before, path), _at(now, path)):
+        # A setting that only one of two releases records is no difference. A hyperparameter is.
+        every_key = what == "hyperparameters"
+        for key, old, new in _differences(_at(before, path), _at(now, path), every_key):
             if (label := f"{what} ({key})" if key else what) not in _MAY_CHANGE:
                 raise UsageError(
-                    f"can't resume {folder}: its {label} was {old!r} and is now {new!r}. "
+                    f"can't resume {trial}: its {label} was {old!r} and is now {new!r}. "
                     "Use the same settings, or another --experiment_name."
                 )
-    return [what for what, path in _CONDITIONS.items() if _at(before, path) != _at(now, path)]
 
 
-def is_finished(result: dict[str, Any], max_steps: int | None) -> bool:
+def _is_finished(result: dict[str, Any], max_steps: int | None) -> bool:
     """A trial that only a lower --max_global_steps stopped can go on."""
     if result["status"] == "stopped":
         return result["completed_by_plugin"] or result["steps"] >= (max_steps or float("inf"))
@@ -58,9 +97,13 @@ def _at(provenance: Any, path: str) -> Any:
     return provenance
 
 
-def _differences(old: Any, new: Any, key: str = "") -> Iterator[tuple[str, Any, Any]]:
+def _differences(
+    old: Any, new: Any, every_key: bool, key: str = ""
+) -> Iterator[tuple[str, Any, Any]]:
     if isinstance(old, dict) and isinstance(new, dict):
         for name in dict.fromkeys([*old, *new]):
-            yield from _differences(old.get(name), new.get(name), f"{key}.{name}".lstrip("."))
+            if every_key or (name in old and name in new):
+                inner = f"{key}.{name}".lstrip(".")
+                yield from _differences(old.get(name), new.get(name), every_key, inner)
     elif old != new:
         yield key, old, new

@@ -1,0 +1,55 @@
+"""What a checkpoint needs from a framework: its weights, its arrays and its random state."""
+
+import abc
+from typing import Any
+
+#: A JSON value.
+Node = Any
+
+
+class Unsavable(Exception):
+    """Part of a plug-in's state that no later process could rebuild. The message names it."""
+
+
+class Codec(abc.ABC):
+    """Serves one save, from `begin_save` to `end_save`, or one load."""
+
+    def known(self) -> dict[str, Any]:
+        """The parts of the model, which a plug-in's state may refer to without owning them."""
+        return {}
+
+    @abc.abstractmethod
+    def is_array(self, value: Any) -> bool:
+        """Whether `put` takes it."""
+
+    def attributes(self, array: Any) -> dict[str, Any]:
+        """What hangs on an array, besides its numbers."""
+        return {}
+
+    @abc.abstractmethod
+    def begin_save(self, params: Any) -> Any:
+        """Takes the weights, and returns whatever else `end_load` will need."""
+
+    @abc.abstractmethod
+    def put(self, array: Any) -> Node:
+        """Raises TypeError for a kind of array that it can't store."""
+
+    @abc.abstractmethod
+    def put_bytes(self, content: bytes) -> Node: ...
+
+    @abc.abstractmethod
+    def end_save(self) -> dict[str, bytes]: ...
+
+    @abc.abstractmethod
+    def begin_load(self, files: dict[str, bytes]) -> None: ...
+
+    @abc.abstractmethod
+    def get(self, node: Node, fresh: Any) -> Any:
+        """`fresh` is this very array as a new process initialises it, or None."""
+
+    @abc.abstractmethod
+    def get_bytes(self, node: Node) -> bytes: ...
+
+    @abc.abstractmethod
+    def end_load(self, runtime: Any) -> Any:
+        """Returns the parameters."""

@@ -1,0 +1,97 @@
+"""The objects that `init_optimizer_state` made, each under the path where it was first found.
+
+A resumed process initialises afresh, and so has the same objects under the same paths. Restoring
+fills those in place, so that the closures, hooks and globals that hold them see the saved values.
+"""
+
+import collections
+import types
+from collections.abc import Callable, Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from timetrial.runners.checkpoints import anatomy, names
+from timetrial.runners.checkpoints.codec import Codec
+
+_CODE = ("function", "method", "partial", "weakref", "cell")
+_CONTAINERS = ("dict", "sequence", "object")
+
+
+class Origins:
+    def __init__(
+        self,
+        state: Mapping[str, Any],
+        codec: Codec,
+        known: Mapping[str, Any],
+        own_files: Iterable[Path],
+    ) -> None:
+        self._own_files = {str(file) for file in own_files}
+        self._objects: dict[str, Any] = {}
+        self._paths: dict[int, str] = {}
+        self._holds_data: set[str] = set()
+        self._first_names: dict[str, set[str]] = {}
+        self._classes: dict[type, None] = {}
+        skipped = {id(value) for value in known.values()}
+        waiting = collections.deque(state.items())
+        while waiting:
+            path, value = waiting.popleft()
+            if id(value) not in skipped and id(value) not in self._paths:
+                waiting += self._visit(value, path, anatomy.kind_of(value, codec))
+
+    def path_of(self, value: Any) -> str | None:
+        return self._paths.get(id(value))
+
+    def at(self, path: str | None) -> Any:
+        return self._objects.get(path or "")
+
+    def removed(self, value: Any) -> list[str]:
+        """The attributes and keys that an initial object has lost since."""
+        return sorted(self._first_names.get(self.path_of(value) or "", set()) - _names(value))
+
+    def is_own(self, function: types.FunctionType) -> bool:
+        """What a library's closure holds is private to it, and is left as initialised."""
+        file = function.__code__.co_filename
+        return file in self._own_files or str(Path(file).resolve()) in self._own_files
+
+    def find_class(self, name: str, fits: Callable[[Any], bool] = lambda cls: True) -> Any:
+        """Also one that is local to a function, if the initial state has an instance of it."""
+        alike = [cls for cls in self._classes if cls.__qualname__ == names.short(name)]
+        for cls in alike:
+            if names.name_of(cls) == name and fits(cls):
+                return cls
+        found = (cls for cls in (names.look_up(name), *alike) if isinstance(cls, type))
+        return next(filter(fits, found), None)
+
+    def keep_only(self, ids: Collection[int]) -> None:
+        """Lets go of the data that the plug-in has replaced, which would hold memory."""
+        for path in [path for path in self._holds_data if id(self._objects[path]) not in ids]:
+            self._holds_data.remove(path)
+            del self._paths[id(self._objects.pop(path))]
+
+    def _visit(self, value: Any, path: str, kind: str) -> list[tuple[str, Any]]:
+        """Notes the value, and returns its parts."""
+        if kind == "plain":
+            return []
+        self._classes[value if isinstance(value, type) else type(value)] = None
+        if kind not in ("tuple", "enum"):
+            self._objects[path], self._paths[id(value)] = value, path
+            if kind not in ("handle", *_CODE):
+                self._holds_data.add(path)
+        parts: list[tuple[str, Any]] = []
+        # A set's order may differ in another process, so its members have no paths.
+        if isinstance(value, tuple | list | collections.deque):
+            parts += [(f"{path}[{n}]", item) for n, item in enumerate(value)]
+        if kind == "dict":
+            for step, key, item in anatomy.entries(value):
+                parts += [(f"{path}{step}.key", key), (path + step, item)]
+        if kind in _CONTAINERS:
+            self._first_names[path] = _names(value)
+            parts += [(f"{path}.{name}", part) for name, part in anatomy.attributes(value).items()]
+        if kind in _CODE and (kind != "function" or self.is_own(value)):
+            parts += [(f"{path}.{k}", part) for k, part in anatomy.captured(value, kind).items()]
+        return parts
+
+
+def _names(value: Any) -> set[str]:
+    keys = value if isinstance(value, dict) else ()
+    return {*anatomy.attributes(value), *(key for key in keys if type(key) is str)}
