@@ -51,7 +51,7 @@ def record(
             "scenario": settings.scenario,
             "framework": settings.framework,
             "precision": settings.precision,
-            "device": measured.provenance["devices"]["kind"],
+            "device_kind": measured.provenance["devices"]["kind"],
             "batch_size": settings.batch_size,
             "trained_framework": trial.framework,
             "trained_precision": trial.precision,
@@ -99,7 +99,7 @@ def summary(record: dict[str, Any]) -> str:
     realisation = record["provenance"]["precision"]["realisation"]
     # `g` gives the six digits of LoadGen's own log.
     rows = {
-        "Device": f"{dimensions['device']} ({realisation})",
+        "Device": f"{dimensions['device_kind']} ({realisation})",
         "Tokens/s": f"{metrics['tokens_per_sec']:g}",
     }
     for name in ("ttft", "tpot") if dimensions["scenario"] != "offline" else ():

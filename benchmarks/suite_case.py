@@ -1,0 +1,109 @@
+"""One case of a suite, and the command line that runs it."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from timetrial.benchmarks.bench import bench_flags
+from timetrial.benchmarks.infer import command as infer_command
+from timetrial.benchmarks.plan import command as plan_command
+from timetrial.benchmarks.plan.topology import Topology
+from timetrial.runners import planning, plugin_source, run_flags
+from timetrial.runners.options import Options
+from timetrial.workloads import registry
+
+COMMANDS = ("run", "bench", "plan", "infer")
+#: The suite places each case's files itself.
+RESERVED_FLAGS = (
+    *("output_dir", "experiment_dir", "experiment_name", "append_timestamp", "overwrite"),
+    *("help", "helpfull", "helpshort", "h"),
+)
+_DISPATCH = "timetrial.runners.dispatch"
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    #: The name in the file, and the values of the matrix. Names the case's files.
+    id: str
+    name: str
+    command: str
+    #: Those of the matrix included.
+    flags: dict[str, Any]
+    #: Where the case is in its matrix, and in that of its trial.
+    point: dict[str, Any]
+    time_limit_sec: float
+    python: str | None = None
+    env: dict[str, str] = dataclasses.field(default_factory=dict)
+    gpus: int = 0
+    tpus: int = 0
+    torchrun: int = 0
+    #: For `infer`: the id of the `run` case whose trial it serves, or else the trial's folder.
+    trial: str | None = None
+    trial_dir: str | None = None
+    at_least: dict[str, float] = dataclasses.field(default_factory=dict)
+    at_most: dict[str, float] = dataclasses.field(default_factory=dict)
+
+    @property
+    def definition(self) -> dict[str, Any]:
+        """All that decides the result. A longer time limit doesn't change one that was reached."""
+        fields = dataclasses.asdict(self)
+        return {key: fields[key] for key in fields if key not in ("point", "time_limit_sec")}
+
+    def arguments(self, parent: str, trial_dir: str | None) -> list[str]:
+        """Those of `timetrial COMMAND`, with the output in `parent`/`id`."""
+        flags = [f"--{name}={as_text(value)}" for name, value in self.flags.items()]
+        if self.command == "run":
+            return [*flags, f"--experiment_dir={parent}", f"--experiment_name={self.id}"]
+        return [*filter(None, [trial_dir]), *flags, f"--output_dir={parent}/{self.id}"]
+
+    def command_line(self, python: str, parent: str, trial_dir: str | None) -> list[str]:
+        launcher = []
+        if self.torchrun:
+            launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+            launcher.append(f"--nproc-per-node={self.torchrun}")
+        # -P: a file beside the suite's must not shadow a module.
+        start = [python, "-P", *launcher, "-m", _DISPATCH, self.command]
+        return start + self.arguments(parent, trial_dir)
+
+    def check_flags(self, folder: Path) -> None:
+        """By the command's own parser, so that a typo shows now and not after a night's work."""
+        arguments = self.arguments("output", "trial" if self.command == "infer" else None)
+        with contextlib.chdir(folder):
+            _CHECKS[self.command](arguments)
+
+
+def as_text(value: Any) -> str:
+    """A TOML value as a flag takes it."""
+    if isinstance(value, list):
+        return ",".join(map(as_text, value))
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _check_run(arguments: list[str]) -> None:
+    # Not whether the framework is installed: the case may have a Python of its own.
+    options = run_flags.parse(arguments)
+    registry._definition(options.workload)
+    plugin_source.locate(options.submission_path, options.framework)
+    planning._search_space(options)
+
+
+def _check_bench(arguments: list[str]) -> None:
+    if workload := bench_flags.parse(arguments).workload:
+        registry._definition(workload)
+
+
+def _check_plan(arguments: list[str]) -> None:
+    values = plan_command._parse(arguments)
+    defaults = {"framework": "jax", "submission_path": ""}
+    registry._definition(run_flags.check(Options(**defaults | run_flags.given(values))).workload)
+    Topology.parse(values.topology)
+
+
+_CHECKS: dict[str, Callable[[list[str]], object]] = {
+    "run": _check_run,
+    "bench": _check_bench,
+    "plan": _check_plan,
+    "infer": infer_command.parse,
+}

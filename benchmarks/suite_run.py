@@ -1,0 +1,140 @@
+"""One run of a suite: its folder, its records, and the running of each case."""
+
+import contextlib
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from timetrial.benchmarks import records, suite_needs, suite_process, suite_results
+from timetrial.benchmarks.suite_case import Case
+from timetrial.benchmarks.suite_file import Suite
+from timetrial.common.errors import CommandError, UsageError
+from timetrial.common.storage import Folder
+from timetrial.runners import provenance
+from timetrial.runners.records.ownership import storage_errors
+
+Record = dict[str, Any]
+_RECORD_KEYS = {"created", "dimensions", "metrics", "status", "case", "results", "provenance"}
+
+
+class Run:
+    """A case has one record in `folder`, under its id, so a retry can only replace it."""
+
+    def __init__(self, suite: Suite, output: Folder, run_id: str) -> None:
+        self.suite, self.id = suite, run_id
+        self.folder = output / suite.name / run_id
+        self.provenance = provenance.of_machine()
+        with storage_errors(f"can't read {self.folder}", error_type=UsageError):
+            found = records.read_all(self.folder)
+        self.records = {case.id: found[case.id] for case in suite.cases if case.id in found}
+        for case in (case for case in suite.cases if case.id in found):
+            self._check_earlier(case, found[case.id])
+
+    def has_passed(self, case: Case) -> bool:
+        return case.id in self.records and self.records[case.id]["status"] == "ok"
+
+    def command_line(self, case: Case, parent: str | None = None) -> list[str]:
+        python = suite_needs.python_of(case, self.suite.folder) or str(case.python)
+        trial_dir = case.trial_dir
+        if case.trial:
+            trial_dir = str(self.folder / case.trial)
+            # Of several trials, the first.
+            for result in self.records.get(case.trial, {}).get("results", [])[:1]:
+                trial_dir += f"/{result['path']}"
+        return case.command_line(python, parent or str(self.folder), trial_dir)
+
+    def execute(self, case: Case, stop: suite_process.Stop) -> Record:
+        """Runs or skips the case, and brings its record and the export up to date."""
+        start = time.monotonic()
+        status, reason = self._obstacle(case)
+        results: list[suite_results.Result] = []
+        log = None if reason else f"{case.id}.log"
+        with storage_errors(f"can't write to {self.folder}"):
+            if log:
+                self._forget(case)
+                reason, results = self._launch(case, log, stop)
+                status = "failed" if reason else "ok"
+            record = self._record(
+                case, status, time.monotonic() - start, reason=reason, log=log, results=results
+            )
+            records.write(self.folder, case.id, record)
+            self.records[case.id] = record
+            self.export()
+        return record
+
+    def export(self) -> None:
+        kept = (self.records[case.id] for case in self.suite.cases if case.id in self.records)
+        self.folder.write_bytes(suite_results.EXPORT, suite_results.export(kept))
+
+    def _check_earlier(self, case: Case, record: Record) -> None:
+        path = f"{self.folder}/{case.id}{records.SUFFIX}"
+        if record.get("kind") != "suite" or _RECORD_KEYS - record.keys():
+            raise UsageError(f"{path} is not a whole record of a suite. Remove it.")
+        if record["status"] == "ok" and record["case"] != case.definition:
+            raise UsageError(
+                f"{case.id} has changed since it passed in run {self.id}. Give another --run_id, "
+                f"or remove {path} to replace that result."
+            )
+
+    def _obstacle(self, case: Case) -> tuple[str, str | None]:
+        """The status and the reason of a case that can't start."""
+        try:
+            reason = suite_needs.lacking(case, self.suite.folder)
+        except CommandError as error:
+            return "failed", str(error)
+        if not reason and case.trial and (status := self.records[case.trial]["status"]) != "ok":
+            return status, f"it serves the trial of {case.trial} ({status})"
+        return "skipped", reason
+
+    def _forget(self, case: Case) -> None:
+        """Clears what an earlier attempt left, and the records of the cases that served it."""
+        before = self.records.get(case.id, {}).get("case", case.definition)
+        for stale in (other for other in self.suite.cases if case.id in (other.id, other.trial)):
+            self.records.pop(stale.id, None)
+            self.folder.remove(stale.id + records.SUFFIX)
+        if not (case.flags.get("resume_last_run") and before == case.definition):
+            self.folder.remove(case.id)
+
+    def _launch(
+        self, case: Case, log: str, stop: suite_process.Stop
+    ) -> tuple[str | None, list[suite_results.Result]]:
+        with self._on_disk() as local:
+            # A trial's checkpoints must reach the bucket as it goes.
+            command = self.command_line(case, None if case.command == "run" else str(local))
+            reason = suite_process.run(
+                command, self.suite.folder, case.env, local / log, case.time_limit_sec, stop
+            )
+        try:
+            results = suite_results.collect(case, self.folder / case.id)
+        except (UsageError, KeyError, TypeError) as error:
+            return reason or f"its results can't be read: {error}", []
+        return reason or suite_results.problem(case, results), results
+
+    @contextlib.contextmanager
+    def _on_disk(self) -> Iterator[Path]:
+        """The run's folder, or a stand-in that is copied there afterwards: a bucket can't append
+        to a log, and a case's own Python may have no client for it."""
+        if self.folder.is_disk:
+            yield Path(self.folder.path)
+            return
+        with tempfile.TemporaryDirectory(prefix="timetrial-") as name:
+            yield Path(name)
+            for file in (path for path in Path(name).rglob("*") if path.is_file()):
+                self.folder.write_bytes(file.relative_to(name).as_posix(), file.read_bytes())
+
+    def _record(self, case: Case, status: str, duration_sec: float, **details: Any) -> Record:
+        names = {"suite": self.suite.name, "run_id": self.id, "case": case.id, "name": case.name}
+        return records.make(
+            "suite",
+            dimensions=names | {"command": case.command, "status": status} | case.point,
+            metrics={
+                "case_ok": None if status == "skipped" else int(status == "ok"),
+                "case_duration_sec": round(duration_sec, 1),
+            },
+            provenance=self.provenance,
+            status=status,
+            **details,
+            case=case.definition,
+        )
