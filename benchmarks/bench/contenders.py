@@ -1,8 +1,8 @@
 """Sets a contender up as a trial: its model, its plug-in and its data."""
 
+import functools
 import importlib
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 
@@ -43,18 +43,16 @@ def dataset_for(task: Task) -> Dataset:
 def set_up(task: Task, options: Options, backend: Backend, dataset: Dataset) -> Setup:
     plugin = _plugin_path(task.contender, options.framework)
     job = Job(options, task.definition, plugin, dataset.location, "bench", rng_seed=0)
-    build = registry._build
-    if task.contender in ("plain", "peer"):
-        build = lambda *arguments: build_rival(task.contender, *arguments)  # noqa: E731
-    with mock.patch.object(registry, "_build", build):
-        setup = Setup(job, backend, Clock(), dataset)
+    setup = Setup(job, backend, Clock(), dataset, build=functools.partial(build, task.contender))
     setup.start_algorithm()
     return setup
 
 
-def build_rival(
+def build(
     contender: str, definition: Definition, framework: str, execution: Execution
 ) -> LmWorkload:
+    if contender in ("ours", "empty"):
+        return registry._build(definition, framework, execution)
     module = importlib.import_module(f"{__package__}.{contender}_{framework}")
     workload = module.Workload(definition, execution)
     workload.set_matmul_precision(workload.precision)

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 import transformers
 from torch import nn
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from timetrial.benchmarks.bench import plain_pytorch
 from timetrial.workloads.lm import weights
@@ -19,6 +20,9 @@ from timetrial.workloads.lm import weights
 class Workload(plain_pytorch.Workload):
     def place(self, tensors: Iterable[tuple[str, np.ndarray]]) -> Any:
         """With Llama's own initial weights."""
+        # Compiled, Llama's "sdpa" is given an explicit mask, which rules out flash attention. Under
+        # a name that has no mask function, the same code passes `is_causal` instead.
+        transformers.AttentionInterface.register("causal", sdpa_attention_forward)
         shape = self.definition.model
         settings: dict[str, Any] = {
             "vocab_size": shape.vocab_size,
@@ -31,7 +35,7 @@ class Workload(plain_pytorch.Workload):
             "rms_norm_eps": weights.NORM_EPSILON,
             "tie_word_embeddings": True,
             "use_cache": False,
-            "attn_implementation": "sdpa",
+            "attn_implementation": "causal",
         }
         with self.device:
             return transformers.LlamaForCausalLM(transformers.LlamaConfig(**settings)).train()

@@ -7,9 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend
 
+from timetrial.workloads.lm.pytorch import cpu
 from timetrial.workloads.lm.pytorch.matmul import operand_dtype
 from timetrial.workloads.lm.weights import NORM_EPSILON
 from timetrial.workloads.precision import Policy
+
+# Up to this context x head size, a CPU's bf16 kernel spends longer packing than it saves.
+_LARGEST_SMALL_HEAD = 2**13
 
 
 def rotate_and_normalise(
@@ -34,16 +38,29 @@ def attend(
 ) -> torch.Tensor:
     """Causal attention on a query that is already scaled."""
     q, k, v = (x.to(operand_dtype(policy)).transpose(1, 2) for x in (q_BTHK, k_BTHK, v_BTHK))
+    dtype, inner = v.dtype, _kernel_dtype(v.shape, v.dtype, v.device)
     if fused:
-        return F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=1.0).transpose(1, 2)
+        q, k, v = (x.to(inner) for x in (q, k, v))
+        mixed_BHTK = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=1.0)
+        return mixed_BHTK.transpose(1, 2).to(dtype)
     scores_BHTT = q.float() @ k.float().mT
     future = torch.ones(scores_BHTT.shape[-2:], dtype=torch.bool, device=q.device).triu(1)
     weights_BHTT = scores_BHTT.masked_fill(future, -torch.inf).softmax(-1)
-    return (weights_BHTT.to(v.dtype) @ v).transpose(1, 2)
+    return (weights_BHTT.to(dtype).to(inner) @ v.to(inner)).transpose(1, 2).to(dtype)
+
+
+def _kernel_dtype(
+    shape_BHTK: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> torch.dtype:
+    """fp32 where it is the faster. On the same bf16 inputs it is at least as precise."""
+    is_small = shape_BHTK[2] * shape_BHTK[3] <= _LARGEST_SMALL_HEAD
+    return torch.float32 if device.type == "cpu" and (is_small or not cpu.has_bf16()) else dtype
 
 
 def kernel_name(shape_BHTK: tuple[int, ...], policy: Policy, device: torch.device) -> str:
     """The kernel that SDPA picks for training on such inputs."""
-    x = torch.empty(shape_BHTK, dtype=operand_dtype(policy), device=device, requires_grad=True)
+    dtype = _kernel_dtype(shape_BHTK, operand_dtype(policy), device)
+    x = torch.empty(shape_BHTK, dtype=dtype, device=device, requires_grad=True)
     choice = torch._fused_sdp_choice(x, x, x, is_causal=True, scale=1.0)
-    return "sdpa_" + SDPBackend(choice).name.lower().removesuffix("_attention")
+    name = "sdpa_" + SDPBackend(choice).name.lower().removesuffix("_attention")
+    return name if dtype == operand_dtype(policy) else f"{name}_in_fp32"

@@ -3,6 +3,10 @@
 Shapes: B batch, T time, D width, H heads, K head size, V vocabulary. The residual stream is fp32.
 """
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -10,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from timetrial.workloads.lm import weights
 from timetrial.workloads.lm.definition import ModelShape
-from timetrial.workloads.lm.pytorch import attention, matmul
+from timetrial.workloads.lm.pytorch import attention, matmul, padding
 from timetrial.workloads.precision import Policy
 
 
@@ -32,12 +36,25 @@ class Head(Dense):
         super().__init__(embedding.embedding_dim, embedding.num_embeddings)
         self.weight = embedding.weight
         self.padding = -self.out_features % multiple
+        self.compiled = False
 
     def forward(self, x: torch.Tensor, policy: Policy) -> torch.Tensor:  # type: ignore[override]
-        if not self.padding:
-            return super().forward(x, policy)
-        padded = F.pad(self.weight.to(matmul.operand_dtype(policy)), (0, 0, 0, self.padding))
-        return matmul.dense(x, padded, policy)[..., : self.out_features]
+        # Only the product is compiled: a graph that ended in the slice would copy its gradient.
+        product = _compiled_product() if self.compiled and not padding.is_traced() else _product
+        logits = product(x, self.weight, self.padding, policy)
+        return padding.trim(logits, self.out_features) if self.padding else logits
+
+
+def _product(x: torch.Tensor, weight: torch.Tensor, rows: int, policy: Policy) -> torch.Tensor:
+    """With that many rows of zeros added to the weight."""
+    if rows:
+        weight = F.pad(weight.to(matmul.operand_dtype(policy)), (0, 0, 0, rows))
+    return matmul.dense(x, weight, policy)
+
+
+@functools.cache
+def _compiled_product() -> Callable[..., torch.Tensor]:
+    return torch.compile(_product, dynamic=False)
 
 
 class Attention(nn.Module):
@@ -127,5 +144,12 @@ class Transformer(nn.Module):
 
     def compile_parts(self) -> None:
         """Compiles in place. The blocks share one graph, so depth adds no compile time."""
-        for module in (*self.layers, self.out_norm, self.lm_head):
-            module.compile(dynamic=False)
+        for block in self.layers:
+            block.compile(dynamic=False)
+        self.lm_head.compiled = True
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy of a module forgets that it was compiled, and training may go on from a copy."""
+        super().__setstate__(state)
+        if self.lm_head.compiled:
+            self.compile_parts()

@@ -12,7 +12,7 @@ from timetrial.workloads import pytorch_devices, spec
 from timetrial.workloads.execution import Execution
 from timetrial.workloads.lm import weights
 from timetrial.workloads.lm.definition import Definition
-from timetrial.workloads.lm.pytorch import attention, loss, matmul
+from timetrial.workloads.lm.pytorch import attention, cpu, loss, matmul
 from timetrial.workloads.lm.pytorch.model import Transformer
 from timetrial.workloads.lm.workload import HEAD_MULTIPLE, LmWorkload
 from timetrial.workloads.precision import Policy
@@ -22,6 +22,8 @@ class Workload(LmWorkload):
     def __init__(self, definition: Definition, execution: Execution) -> None:
         self.device = pytorch_devices.device()
         on_gpu = self.device.type == "cuda"
+        if not on_gpu:
+            cpu.keep_freed_memory()
         super().__init__(
             definition,
             execution,
@@ -42,9 +44,6 @@ class Workload(LmWorkload):
         # A compiled graph has no second derivative, which is what reference attention is for.
         asked = execution.torch_compile
         self.compiled = on_gpu and self._fused if asked is None else asked
-        self._token_losses = loss.token_losses
-        if self.compiled:
-            self._token_losses = torch.compile(loss.token_losses, dynamic=False)
 
     def init_model_fn(self, rng: spec.RandomState) -> spec.ModelInitState:
         model: nn.Module = self.place(weights.initial_weights(self.definition.model, rng))
@@ -62,12 +61,14 @@ class Workload(LmWorkload):
 
     def place(self, tensors: Iterable[tuple[str, np.ndarray]]) -> Transformer:
         """The model on this process's device, holding the given weights."""
+        # A CPU's fp32 kernels don't mind an odd size, and padding costs a copy of the weight.
+        pads = self.platform == "gpu" or (self.precision.mode == "bf16" and cpu.has_bf16())
         model = Transformer(
             self.definition.model,
             self.precision,
             self._fused,
             self.execution.remat,
-            head_multiple=1 if self.platform == "cpu" else HEAD_MULTIPLE,
+            head_multiple=HEAD_MULTIPLE if pads else 1,
         ).to(self.device)
         for name, values in tensors:
             model.get_parameter(name).detach().copy_(torch.from_numpy(values))
@@ -97,7 +98,9 @@ class Workload(LmWorkload):
         mask_batch: torch.Tensor | None = None,
         label_smoothing: float = 0.0,
     ) -> dict[str, torch.Tensor]:
-        losses_BT = self._token_losses(logits_batch, label_batch, float(label_smoothing))
+        losses_BT = loss.token_losses(
+            logits_batch, label_batch, float(label_smoothing), self.compiled
+        )
         if mask_batch is None:
             count = losses_BT.new_full((), losses_BT.numel())
         else:
@@ -142,7 +145,7 @@ class Workload(LmWorkload):
     def window_losses(self, params: nn.Module, batch: dict[str, torch.Tensor]) -> torch.Tensor:
         with torch.autocast(self.device.type, enabled=False):
             logits_BTV = unwrap(params)(batch["inputs"], self.eval_precision)
-            return self._token_losses(logits_BTV, batch["targets"]).sum(-1)
+            return loss.token_losses(logits_BTV, batch["targets"], compiled=self.compiled).sum(-1)
 
     def to_host(self, rows: torch.Tensor) -> np.ndarray:
         return rows.cpu().numpy()

@@ -1,0 +1,90 @@
+"""The command with real child processes."""
+
+import gzip
+import json
+import sys
+
+import pytest
+from trials import timetrial
+
+from timetrial.benchmarks import records
+from timetrial.benchmarks.bench import utilisation
+from timetrial.common.storage import Folder
+from timetrial.runners import dispatch
+from timetrial.workloads import custom
+from timetrial.workloads.lm import weights
+
+
+def bench(lab, *flags):
+    usual = [f"--workload={lab.workload()}", f"--output_dir={lab.path / 'out'}", "--steps=2"]
+    usual += ["--repeats=1", "--notorch_compile", "--precision=fp32"]
+    return dispatch.main(["bench", *usual, *flags])
+
+
+def by_row(folder):
+    found = records.read_all(Folder.at(folder)).values()
+    names = ("framework", "precision", "contender")
+    return {" ".join(record["dimensions"][name] for name in names): record for record in found}
+
+
+def test_every_contender_gets_a_row_a_record_and_a_trace(lab, capsys):
+    assert bench(lab, f"--data_dir={lab.data_dir}", "--profile") == 0
+    rows, table = by_row(lab.path / "out"), capsys.readouterr().out
+    contenders = {"pytorch": ("ours", "plain", "peer"), "jax": ("ours", "plain")}
+    assert rows.keys() == {f"{f} fp32 {c}" for f, each in contenders.items() for c in each}
+    per_step = 8 * 16 * utilisation.flops_per_token(custom.read(lab.workload()).model)
+    for name, record in rows.items():
+        metrics = record["metrics"]
+        assert (record["status"], record["reason"], metrics["mfu"]) == ("ok", None, None)
+        assert metrics["tokens_per_sec"] * metrics["step_sec"] == pytest.approx(8 * 16)
+        assert min(metrics["first_step_sec"], metrics["peak_memory_bytes"]) > 0
+        assert ("eval_tokens_per_sec" in metrics) == ("peer" not in name)
+        assert 0 < metrics["data_wait_share"] < 1
+        assert per_step < record["fingerprint"]["flops"] < 1.5 * per_step
+        assert record["provenance"]["data"]["source"] == "sotu"
+        assert f"{metrics['tokens_per_sec']:,.0f}" in table
+    assert "adamw/jax" in rows["jax fp32 ours"]["provenance"]["submission"]["path"]
+    traces = list((lab.path / "out").glob("*.trace.json.gz"))
+    assert len(traces) == len(rows)
+    assert all(json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"] for trace in traces)
+    assert dispatch.main(["compare", str(lab.path / "out"), str(lab.path / "out")]) == 0
+
+
+def test_two_ranks_exchange_every_gradient_once_in_fp32(lab):
+    flags = ("--framework=pytorch", "--contenders=ours", "--precision=bf16", "--devices=2")
+    assert bench(lab, *flags, "--micro_batch_size=4") == 0
+    (record,) = by_row(lab.path / "out").values()
+    assert record["provenance"]["devices"]["count"] == 2
+    assert record["dimensions"]["batch_size"] == 16
+    (collective,) = record["fingerprint"]["collectives"]
+    floats = weights.parameter_count(custom.read(lab.workload()).model) + 1  # And the loss.
+    assert (collective["kind"], collective["dtype"]) == ("all-reduce", "f32")
+    assert collective["bytes"] == 4 * floats
+
+
+def test_the_empty_plugin_in_two_environments(lab, capsys):
+    flags = ("--framework=pytorch", "--contenders=empty", "--steps=50")
+    assert bench(lab, *flags, f"--other_python={sys.executable}") == 0
+    for side in ("a", "b"):
+        (record,) = by_row(lab.path / "out" / side).values()
+        assert record["samples"][0]["steps"] == 50
+        assert 0 < record["metrics"]["data_step_sec"] < record["metrics"]["step_sec"]
+    text = capsys.readouterr().out
+    assert all(part in text for part in ("last tenth", "speed of B / A", "inconclusive"))
+
+
+@pytest.mark.gpu
+def test_the_headline_table_on_a_gpu_at_two_layers(tmp_path):
+    flags = ("--layers=2", "--batch_size=4", "--repeats=1", f"--output_dir={tmp_path}")
+    child = timetrial("bench", *flags, timeout=3600)
+    assert child.returncode == 0, child.stderr
+    rows = {name: row for name, row in by_row(tmp_path).items() if row["status"] != "skipped"}
+    assert {"pytorch bf16 ours", "pytorch bf16 plain", "pytorch bf16 peer"} <= rows.keys()
+    for name, record in rows.items():
+        assert (record["status"], record["reason"]) == ("ok", None), name
+        assert record["provenance"]["devices"]["platform"] == "gpu"
+        assert record["provenance"]["execution"]["compile"]
+        # Above 100%, the clock would have stopped before the device did.
+        assert record["metrics"]["mfu"] is None or 0 < record["metrics"]["mfu"] < 1
+        assert record["metrics"]["peak_memory_bytes"] > 12 * 80e6  # Weights and two moments.
+        assert record["fingerprint"]["flops"] > 0
