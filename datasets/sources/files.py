@@ -29,7 +29,11 @@ def open_source(patterns: Sequence[str], field: str) -> Source:
     flags = " ".join(f"--source={host.absolute(pattern)}" for pattern in patterns)
     if field != "text":
         flags += f" --text_field={field}"
-    return Source("files", flags, [_part(path, field) for path in paths], {"files": len(paths)})
+    parts = [_part(path, field) for path in paths]
+    # Reading each file's start shows a wrong field or encoding now, and not in an hour.
+    if empty := [part.name for part in parts if not any(map(len, part.read()))]:
+        host.notify(f"Files with no text: {len(empty):,}, such as {empty[0]}.")
+    return Source("files", flags, parts, {"files": len(paths)})
 
 
 def walk(folder: Path) -> Iterator[Path]:
@@ -85,12 +89,9 @@ def _format(path: Path) -> str | None:
 
 def _part(path: Path, field: str) -> Part:
     if _format(path) == "Parquet":
-        part = parquet.part(path, field)
-    else:
-        read = functools.partial(text.read_text, path)
-        if _format(path) == "JSON Lines":
-            read = functools.partial(text.read_json_lines, path, field)
-        ratio = _COMPRESSION_RATIO if path.suffix.lower() in text.DECOMPRESSORS else 1
-        part = Part(str(path), file_version(path), path.stat().st_size * ratio, read)
-    next(filter(len, part.read()), None)  # A wrong field or encoding shows now, not in an hour.
-    return part
+        return parquet.part(path, field)
+    read = functools.partial(text.read_text, path)
+    if _format(path) == "JSON Lines":
+        read = functools.partial(text.read_json_lines, path, field)
+    ratio = _COMPRESSION_RATIO if path.suffix.lower() in text.DECOMPRESSORS else 1
+    return Part(str(path), file_version(path), path.stat().st_size * ratio, read)

@@ -179,3 +179,10 @@ def test_folders_and_patterns(tmp_path, monkeypatch, capsys):
         read("README.md")
     with pytest.raises(UsageError, match="no files to read"):
         read("*.md")
+
+
+def test_files_with_no_text_are_reported(tmp_path, capsys):
+    for name, content in {"a.txt": "text", "b.txt": " \n", "c.jsonl": ""}.items():
+        write(tmp_path / name, content)
+    assert read(tmp_path) == ["text"]
+    assert f"no text: 2, such as {tmp_path / 'b.txt'}" in capsys.readouterr().err

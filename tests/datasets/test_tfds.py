@@ -8,7 +8,6 @@ import pytest
 from timetrial.common.errors import UsageError
 
 tfds = pytest.importorskip("tensorflow_datasets")
-pytest.importorskip("importlib_resources")  # TFDS needs it to build, and doesn't declare it.
 TEXTS = samples.texts()
 
 
