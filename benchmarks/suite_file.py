@@ -136,9 +136,9 @@ def _expand(entry: dict[str, Any], earlier: list[Case]) -> Iterator[Case]:
         raise UsageError(f"with this matrix the suite has over {_MOST_CASES:,} cases, the limit.")
     for trial, values in itertools.product(trials, itertools.product(*matrix.values())):
         own = dict(zip(matrix, values, strict=True))
-        point = {f"trial_{key}": value for key, value in trial.point.items()} if trial else {}
-        point |= {key: as_text(v) if isinstance(v, list) else v for key, v in own.items()}
-        case_id = _id(entry["name"], point)
+        point = {key: as_text(v) if isinstance(v, list) else v for key, v in own.items()}
+        case_id = _id(entry["name"] + (trial.id.removeprefix(trial.name) if trial else ""), point)
+        point |= {f"trial_{key}": value for key, value in trial.point.items()} if trial else {}
         yield Case(case_id, flags=flags | own, point=point, trial=trial and trial.id, **entry)
 
 

@@ -41,10 +41,12 @@ class Cached:
         self._policy, self._mesh = workload.precision, workload.mesh
         self._dtype = matmul.operand_dtype(self._policy)
         self.attention_kernel = "xla"
-        multiple = 1 if workload.platform == "cpu" else HEAD_MULTIPLE
-        self._params = jax.device_put(self._pack(weights, multiple))
+        on_cpu = workload.platform == "cpu"
+        self._params = jax.device_put(self._pack(weights, 1 if on_cpu else HEAD_MULTIPLE))
         size = (slots, shape.heads, shape.context, shape.head_size)
-        self._cache = [[jnp.zeros(size, self._dtype) for _ in "kv"] for _ in range(shape.layers)]
+        # To write one position of a bf16 cache, XLA on a CPU would convert all of it.
+        self._held = jnp.float32 if on_cpu else self._dtype
+        self._cache = [[jnp.zeros(size, self._held) for _ in "kv"] for _ in range(shape.layers)]
         self._compiled_prefill = jax.jit(self._prefill, donate_argnums=1)
         self._compiled_step = jax.jit(self._step, donate_argnums=1)
 
@@ -93,19 +95,17 @@ class Cached:
     def _step(self, params: Any, cache: _Cache, inputs_2B: Array) -> tuple[Array, _Cache]:
         tokens_B, positions_B = inputs_2B
         rows = len(tokens_B)
-        seen_B1S = jnp.arange(self._shape.context) <= positions_B[:, None, None]
+        seen_B11S = jnp.arange(self._shape.context) <= positions_B[:, None, None, None]
 
         def mix(layer: int, q: Array, k: Array, v: Array) -> Array:
             cache[layer] = [
                 old.at[jnp.arange(rows), :, positions_B].set(new[:, 0], unique_indices=True)
                 for old, new in zip(cache[layer], (k, v), strict=True)
             ]
-            # One query a row leaves a matrix unit nothing to do. Sums of products fuse with the
-            # slice and the cast, so the cache is read once and never copied.
-            keys_BHSK, values_BHSK = (x[:rows].astype(jnp.float32) for x in cache[layer])
-            scores_BHS = jnp.sum(q.swapaxes(1, 2) * keys_BHSK, axis=-1)
-            shares_BHS = jax.nn.softmax(jnp.where(seen_B1S, scores_BHS, -jnp.inf))
-            return jnp.sum(shares_BHS[..., None] * values_BHSK, axis=-2)[:, None]
+            keys_BHSK, values_BHSK = (x[:rows] for x in cache[layer])
+            scores_BH1S = self._product(q.swapaxes(1, 2), keys_BHSK.mT)
+            shares_BH1S = jax.nn.softmax(jnp.where(seen_B11S, scores_BH1S, -jnp.inf))
+            return self._product(shares_BH1S.astype(self._held), values_BHSK).swapaxes(1, 2)
 
         x_B1D = self._trunk(params, tokens_B[:, None], positions_B[:, None], mix)
         return self._choose(params, x_B1D[:, 0]), cache
@@ -120,7 +120,9 @@ class Cached:
             q, k, v = jnp.split(qkv.reshape(*tokens_BT.shape, -1, self._shape.head_size), 3, -2)
             q = attention.rotate_and_normalise(q, cos, sin, params[at + "attn.attn_scale"])
             k = attention.rotate_and_normalise(k, cos, sin, 1.0)
-            mixed_BTHK = mix(layer, *(part.astype(self._dtype) for part in (q, k, v)))
+            mixed_BTHK = mix(
+                layer, *(part.astype(self._dtype).astype(self._held) for part in (q, k, v))
+            )
             x_BTD += self._dense(mixed_BTHK.reshape(x_BTD.shape), params[at + "attn.w_out.weight"])
             normed_BTD = _norm(x_BTD, params[at + "mlp_norm.weight"])
             hidden = nn.glu(self._dense(normed_BTD, params[at + "mlp.fc1.weight"]))
@@ -133,6 +135,11 @@ class Cached:
 
     def _dense(self, x: Array, kernel: Array) -> Array:
         return matmul.dense(x, kernel, self._policy)
+
+    def _product(self, a: Array, b: Array) -> Array:
+        if b.dtype == jnp.bfloat16:
+            return matmul.accumulate_in_fp32(a, b)
+        return jnp.matmul(a, b, precision=matmul.lax_precision(self._policy))
 
 
 def _norm(x: Array, scale_D: Array) -> Any:

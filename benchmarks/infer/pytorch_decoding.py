@@ -34,18 +34,21 @@ class Cached:
         self._device, self._policy = workload.device, workload.precision
         self._vocab_size = shape.vocab_size
         self.attention_kernel = "sdpa"
-        dtype = matmul.operand_dtype(self._policy)
+        dtype = self._dtype = matmul.operand_dtype(self._policy)
+        on_cpu = workload.platform == "cpu"
 
         self._model: Any = workload.place(weights.items()).requires_grad_(False)
         # Cast once. Training casts in each pass, which here would cost more than the matmuls.
         for module in self._model.layers.modules():
             if isinstance(module, nn.Linear):
                 module.to(dtype)
-        padding = 0 if workload.platform == "cpu" else -shape.vocab_size % HEAD_MULTIPLE
+        padding = 0 if on_cpu else -shape.vocab_size % HEAD_MULTIPLE
         self._head_VD = F.pad(self._model.embed_tokens.weight.to(dtype), (0, 0, 0, padding))
 
         size = (shape.layers, slots, shape.heads, shape.context, shape.head_size)
-        self._keys, self._values = torch.zeros((2, *size), dtype=dtype, device=self._device)
+        # A CPU attends twice as fast to bf16 values that are held in fp32.
+        held = torch.float32 if on_cpu else dtype
+        self._keys, self._values = torch.zeros((2, *size), dtype=held, device=self._device)
         self._graphs: dict[int, Callable[[Tensor], Tensor]] = {}
 
     @torch.inference_mode()
@@ -118,7 +121,7 @@ class Cached:
         x_BTD = model.embed_tokens(tokens_BT)
         for layer, block in enumerate(model.layers):
             qkv = block.attn.project(block.attn_norm(x_BTD), cos, sin, policy)
-            mixed_BTHK = mix(layer, *(part.to(self._keys.dtype) for part in qkv))
+            mixed_BTHK = mix(layer, *(part.to(self._dtype).to(self._keys.dtype) for part in qkv))
             x_BTD = x_BTD + block.attn.w_out(mixed_BTHK.flatten(-2), policy)
             x_BTD = x_BTD + block.mlp(block.mlp_norm(x_BTD), policy)
         return x_BTD
