@@ -12,6 +12,8 @@ from trials import FRAMEWORKS
 from timetrial.common.errors import UsageError
 from timetrial.runners import precision_check
 from timetrial.workloads import precision, probe
+from timetrial.workloads.lm.pytorch import cpu
+from timetrial.workloads.lm.pytorch.matmul import round_to_tf32
 from timetrial.workloads.precision import MODES
 
 BANDS = {"fp32": (0, 1.5e-6), "tf32": (1e-4, 1e-3), "bf16": (1e-3, 1e-2)}
@@ -103,10 +105,10 @@ def test_pytorch_runs_each_operator_in_the_tables_dtype(mode):
     assert {tensors[0].dtype for tensors in calls.of("softmax", "sqrt", "norm")} == {torch.float32}
     attention = calls.of("scaled_dot_product")
     assert len(attention) == 4
+    assert {mantissa_bits(tensors[0]) for tensors in attention} == {7 if mode == "bf16" else 23}
     # A CPU with no bf16 instructions multiplies the same operands in its fp32 units.
-    if mode != "bf16" or torch.ops.mkldnn._is_mkldnn_bf16_supported():
-        dtypes = {tensors[0].dtype for tensors in matmuls + attention}
-        assert dtypes == {torch.bfloat16 if mode == "bf16" else torch.float32}
+    dtype = torch.bfloat16 if mode == "bf16" and cpu.has_bf16() else torch.float32
+    assert {tensors[0].dtype for tensors in matmuls} == {dtype}
 
 
 def equations(jaxpr):
@@ -140,8 +142,6 @@ def test_jax_traces_each_operator_in_the_tables_dtype(mode):
 
 
 def test_the_two_tf32_emulations_round_alike():
-    from timetrial.workloads.lm.pytorch.matmul import round_to_tf32
-
     ties = [1 + 2**-11, 1 + 3 * 2**-11, -1 - 2**-11]
     edges = [0.0, np.inf, -np.inf, np.nan, np.finfo(np.float32).max]
     x = np.array([*ties, *edges, *np.random.RandomState(0).standard_normal(1000)], np.float32)
