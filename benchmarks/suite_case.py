@@ -96,7 +96,7 @@ def _check_bench(arguments: list[str]) -> None:
 
 def _check_plan(arguments: list[str]) -> None:
     values = plan_command._parse(arguments)
-    defaults = {"framework": "jax", "submission_path": ""}
+    defaults: dict[str, Any] = {"framework": "jax", "submission_path": ""}
     registry._definition(run_flags.check(Options(**defaults | run_flags.given(values))).workload)
     Topology.parse(values.topology)
 

@@ -17,10 +17,10 @@ from timetrial.common.errors import UsageError, unknown
 
 FORMAT_VERSION = 1
 #: What may name a folder, on a disk or in a bucket.
-NAME = re.compile(r"\w[\w-]{0,59}", re.ASCII)
+NAME = re.compile(r"\w[\w-]{0,59}")
 _LARGEST_FILE = 2**20
 _MOST_CASES = 1000
-_LONGEST_ID = 120
+_LONGEST_ID_BYTES = 120
 _DEFAULT_LIMIT_SEC = 3600
 
 
@@ -51,7 +51,7 @@ def _list_of(is_valid: Callable[[Any], bool]) -> Callable[[Any], bool]:
 _Rule = tuple[str, Callable[[Any], bool]]
 _TEXT: _Rule = ("text in quotes", lambda v: _is_text(v) and v != "")
 _NAME: _Rule = (
-    "up to 60 letters, digits, _ and -, in quotes",
+    "one word of up to 60 letters, digits, _ and -, in quotes",
     lambda v: isinstance(v, str) and bool(NAME.fullmatch(v)),
 )
 _SECONDS: _Rule = ("a number of seconds above 0", lambda v: _is_number(v) and 0 < v < 1e12)
@@ -203,10 +203,11 @@ def _id(name: str, point: dict[str, Any]) -> str:
             parts.append(key if value else f"no{key}")
         else:
             parts.append(_slug(value if isinstance(value, str) else f"{key}-{value}"))
-    whole = "_".join(parts)
-    if len(whole) <= _LONGEST_ID:
-        return whole
-    return f"{whole[: _LONGEST_ID - 9]}-{hashlib.sha256(whole.encode()).hexdigest()[:8]}"
+    whole = "_".join(parts).encode()
+    if len(whole) <= _LONGEST_ID_BYTES:
+        return whole.decode()
+    start = whole[: _LONGEST_ID_BYTES - 9].decode(errors="ignore")  # The cut may split a letter.
+    return f"{start}-{hashlib.sha256(whole).hexdigest()[:8]}"
 
 
 def _slug(text: str) -> str:

@@ -65,7 +65,8 @@ def parse(argv: Sequence[str]) -> tuple[str, dict[str, Any]]:
         define(name, default, help_text, flag_values=values)
     (trial_dir,) = common_flags.parse(values, argv, _USAGE, ["TRIAL_DIR"])
     common_flags.require_flags(values, "scenario", "output_dir")
-    given = {name: values[name].value for name in _FLAGS if values[name].value not in (None, "")}
+    parsed: dict[str, Any] = values.flag_values_dict()
+    given = {name: value for name, value in parsed.items() if value not in (None, "")}
     for name in _CHOICES.keys() & given:
         given[name] = given[name].lower()
         if given[name] not in _CHOICES[name]:

@@ -56,6 +56,11 @@ def test_values_stay_text_on_the_command_line_and_out_of_file_names(read):
     assert case.arguments("out", None)[:2] == ["--precision=bf16,tf32", f"--data_dir={folder}"]
 
 
+def test_a_name_may_be_in_any_script(read):
+    (case,) = read(BENCH.replace('"b"', f'"b{"速" * 59}"')).cases
+    assert case.id.startswith("b速速") and len(case.id.encode()) <= 120
+
+
 def test_torchrun_starts_the_command(read):
     (case,) = read(RUN.replace(', "jax"', "") + "torchrun = 4").cases
     line = " ".join(case.command_line("python", "out", None))
