@@ -114,6 +114,7 @@ class _Attempt:
         self._setup, options = setup, setup.job.options
         self._progress, self._segments = Progress(), dict[str, int]()
         self._closing = threading.Lock()
+        self._result: dict[str, Any] | None = None
         snapshots = None
         if options.save_checkpoints or options.resume_last_run:
             snapshots = Snapshots(setup.algorithm, setup.backend)
@@ -189,6 +190,8 @@ class _Attempt:
 
     def _close(self, status: str, error: str | None = None) -> dict[str, Any]:
         with self._closing:  # Another rank's failure arrives on another thread.
-            result = _result(self._setup, self._progress, self._claim.attempt, status, error)
-            self._recorder.close(result)
-        return result
+            if self._result is None:  # The first cause stands.
+                result = _result(self._setup, self._progress, self._claim.attempt, status, error)
+                self._recorder.close(result)
+                self._result = result
+        return self._result

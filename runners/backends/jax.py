@@ -57,7 +57,7 @@ class Backend(interface.Backend):
         leaves, structure = jax.tree.flatten(optimizer_state)
         placed = [place(leaf) for leaf in leaves]
         unchanged = all(new is old for new, old in zip(placed, leaves, strict=True))
-        return optimizer_state if unchanged else structure.unflatten(placed)
+        return optimizer_state if unchanged else jax.tree.unflatten(structure, placed)
 
     def check_placement(self, params: Any) -> None:
         workload = cast(Workload, self.workload)
@@ -145,12 +145,13 @@ class _Hosts(peers.Cluster):
     def _get(self, key: str) -> Any:
         return pickle.loads(self._store.blocking_key_value_get_bytes(key, 1000 * peers.TIMEOUT_SEC))
 
-    def post_failure(self, message: str) -> None:
+    def post(self, key: str, message: str) -> None:
         with contextlib.suppress(RuntimeError):  # Another rank was first.
-            self._store.key_value_set("timetrial/failure/first", message)
+            self._store.key_value_set(f"timetrial/notes/{key}/first", message)
 
-    def read_failure(self) -> str | None:
-        return next((text for _, text in self._store.key_value_dir_get("timetrial/failure")), None)
+    def read(self, key: str) -> str | None:
+        notes = self._store.key_value_dir_get(f"timetrial/notes/{key}/")
+        return next((text for _, text in notes), None)
 
     def close(self) -> None:
         super().close()

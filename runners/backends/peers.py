@@ -1,5 +1,6 @@
 """The host channel between a trial's processes. It never waits for a device."""
 
+import contextlib
 import os
 import sys
 import threading
@@ -16,6 +17,8 @@ TIMEOUT_SEC = 3600
 #: How long it waits for them to start.
 JOIN_TIMEOUT_SEC = 600
 _POLL_SEC = 0.25
+#: How long a failing trial waits for ranks that may be dead.
+_FAREWELL_SEC = 5
 
 
 class Peers:
@@ -63,24 +66,27 @@ class Cluster(Peers):
     def __init__(self, rank: int, size: int) -> None:
         super().__init__()
         self.rank, self.size = rank, size
-        self._leaving = threading.Event()
+        self._leaving, self._following = threading.Event(), threading.Event()
         self._watcher = threading.Thread(target=self._watch, daemon=True)
         self._watcher.start()
 
-    def post_failure(self, message: str) -> None:
+    def post(self, key: str, message: str) -> None:
+        """Leaves a note for all ranks, unless the key has one already."""
         raise NotImplementedError
 
-    def read_failure(self) -> str | None:
+    def read(self, key: str) -> str | None:
         raise NotImplementedError
 
-    def abort(self, exit_status: int, reason: str) -> NoReturn:
+    def abort(self, error: BaseException, report: Callable[[BaseException], int]) -> NoReturn:
         """Ends every rank. The frameworks' own shutdown would wait for the others."""
         self._leaving.set()
-        try:
-            self.post_failure(f"{exit_status} rank {self.rank} failed: {reason}")
-            time.sleep(6 * _POLL_SEC)  # Rank 0 may host the channel: let the others read it.
-        finally:
-            _exit(exit_status)
+        if self._following.is_set():  # This error only follows from another rank's.
+            self._watcher.join()
+        status = report(error)
+        with contextlib.suppress(RuntimeError):
+            reason = f"rank {self.rank} failed: {type(error).__name__}: {error}"
+            self.post("failure", f"{status} {reason}")
+        self._exit(status)
 
     def close(self) -> None:
         self.gather(None)
@@ -91,20 +97,35 @@ class Cluster(Peers):
     def _watch(self) -> None:
         while not self._leaving.wait(_POLL_SEC):
             try:
-                failure = self.read_failure()
+                failure = self.read("failure")
             except RuntimeError as error:
                 failure = f"1 lost the other ranks: {error}"
             # This rank may be about to fail for the same cause, and then reports it itself.
             if failure and not self._leaving.wait(_POLL_SEC):
+                self._following.set()
                 status, _, reason = failure.partition(" ")
                 try:
                     print(f"error: {reason}", file=sys.stderr)
                     self.on_abort(reason)
                 finally:
-                    _exit(int(status))
+                    self._exit(int(status))
 
+    def _exit(self, status: int) -> NoReturn:
+        """Rank 0 records the cause before the others leave. It leaves last, as their server."""
+        try:
+            sys.stdout.flush()
+            sys.stderr.flush()
+            if self.is_leader:
+                self.post("recorded", "yes")
+                self._wait_for([f"left/{rank}" for rank in range(1, self.size)])
+                time.sleep(2 * _POLL_SEC * (self.size > 1))
+            else:
+                self._wait_for(["recorded"])
+                self.post(f"left/{self.rank}", "yes")
+        finally:
+            os._exit(status)
 
-def _exit(status: int) -> NoReturn:
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(status)
+    def _wait_for(self, keys: list[str]) -> None:
+        deadline = time.monotonic() + _FAREWELL_SEC
+        while not all(map(self.read, keys)) and time.monotonic() < deadline:
+            time.sleep(_POLL_SEC / 5)

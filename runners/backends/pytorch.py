@@ -114,7 +114,7 @@ class _Ranks(peers.Cluster):
             raise CommandError(f"not every rank has started: {error}") from None
         timeout = datetime.timedelta(seconds=peers.TIMEOUT_SEC)
         store.set_timeout(timeout)
-        self._failures = dist.PrefixStore(prefix, store.clone())
+        self._notes = dist.PrefixStore(prefix, store.clone())
         on_gpu = device.type == "cuda"
         dist.init_process_group(
             "nccl" if on_gpu else "gloo",
@@ -132,11 +132,11 @@ class _Ranks(peers.Cluster):
         dist.all_gather_object(values, value, group=self._groups[background])
         return values
 
-    def post_failure(self, message: str) -> None:
-        self._failures.compare_set("failure", "", message)
+    def post(self, key: str, message: str) -> None:
+        self._notes.compare_set(key, "", message)
 
-    def read_failure(self) -> str | None:
-        return self._failures.get("failure").decode() if self._failures.check(["failure"]) else None
+    def read(self, key: str) -> str | None:
+        return self._notes.get(key).decode() if self._notes.check([key]) else None
 
     def close(self) -> None:
         super().close()

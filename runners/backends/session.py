@@ -38,7 +38,7 @@ def open_backend(options: Options) -> Iterator[Backend]:
             yield backend
         except BaseException as error:
             if isinstance(backend.peers, Cluster):
-                backend.peers.abort(report(error), f"{type(error).__name__}: {error}")
+                backend.peers.abort(error, report)
             raise
         backend.peers.close()
 

@@ -19,7 +19,7 @@ from timetrial.runners.checkpoints.codec import Codec
 _HANDLE_MODULES = (
     *("jax.", "jaxlib.", "torch._", "torch.cuda.", "torch.distributed.distributed_c10d."),
     *("torch.distributed.device_mesh.", "absl.", "logging.", "threading.", "_thread."),
-    "concurrent.futures.",
+    *("concurrent.futures.", "builtins.dict_keys", "builtins.dict_values", "builtins.dict_items"),
 )
 _NOT_HANDLES = ("jax.experimental.sparse.", "torch._C.Generator", "jax._src.core.Ref")
 #: The standard library's other classes are left to pickle, as they may be shared constants.
@@ -93,6 +93,8 @@ def has_state_dict(value: Any) -> bool:
 def _is_handle(value: Any) -> bool:
     if inspect.isbuiltin(value) or isinstance(value, type | types.ModuleType):
         return True
+    if inspect.isgenerator(value):  # Until it has started, a fresh one is the same.
+        return inspect.getgeneratorstate(value) == inspect.GEN_CREATED
     if callable(value) and hasattr(value, "__wrapped__"):  # As jax.jit returns.
         return True
     name = f"{type(value).__module__}.{type(value).__name__}"

@@ -7,6 +7,7 @@ tree holds values, and notes the `origin` of each object that a new process will
 import base64
 import collections
 import contextlib
+import inspect
 import math
 import pickle
 import types
@@ -57,7 +58,7 @@ class Encoder:
     def _array(self, value: Any, path: str) -> Node:
         try:
             node = {"array": self._codec.put(value)}
-        except TypeError:
+        except (TypeError, NotImplementedError, pickle.PicklingError):
             raise _unsavable(value, path) from None
         extra = self._codec.attributes(value)
         return node | ({"attributes": self._each(extra, path, lenient=True)} if extra else {})
@@ -75,6 +76,8 @@ class Encoder:
         return {"type": self._class(value, path), "value": self.encode(value.value, path)}
 
     def _pickle(self, value: Any, path: str) -> Node:
+        if inspect.isgenerator(value) and value.gi_frame is None:  # As parameters() is, once read.
+            value = iter(())
         try:
             return {"kind": "pickle", "bytes": self._bytes(pickle.dumps(value, 5))}
         except Exception:  # An object's own __reduce__ may raise anything.

@@ -104,6 +104,7 @@ def _take_apart(array: jax.Array) -> tuple[Node, _Shards]:
 
 
 def _put_together(node: Node, shards: _Shards) -> jax.Array:
+    array: jax.Array
     # Copies: on a CPU, JAX would use the file's read-only bytes as its buffer.
     if "sharding" in node:
         array = jax.make_array_from_callback(
@@ -120,9 +121,8 @@ def _put_together(node: Node, shards: _Shards) -> jax.Array:
     else:
         array = jnp.array(next(iter(shards.values())))
     if node["weak_type"]:
-        array = jax.jit(_weakly_typed, out_shardings=array.sharding if array.committed else None)(
-            array
-        )
+        same_place = array.sharding if array.committed else None
+        array = jax.jit(_weakly_typed, out_shardings=same_place)(array)
     return jax.random.wrap_key_data(array, impl=node["key_kind"]) if "key_kind" in node else array
 
 

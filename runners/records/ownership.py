@@ -69,8 +69,12 @@ def claim(folder: Folder, attempt: int) -> Claim:
             folder.create(
                 _name(attempt), json.dumps({"format_version": 1, "token": token}).encode()
             )
-        except FileExistsError:
-            raise UsageError(f"another run has just started in {folder}.") from None
+        except OSError as error:
+            # s3fs reports a failed condition as a plain OSError.
+            taken = not folder.is_local and folder.has(_name(attempt))
+            if taken or isinstance(error, FileExistsError):
+                raise UsageError(f"another run has just started in {folder}.") from None
+            raise
     return Claim(folder, attempt, token)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import fnmatch
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -46,7 +47,7 @@ class TrialRecorder:
         if not setup.backend.peers.is_leader:
             return
         with self._writing():
-            store.keep_only(self.claim.folder, store.committed(self.claim.folder), self.claim.check)
+            self._remove_leftovers()
             documents.write_start(
                 self.claim, options, setup.workload, setup.provenance, progress.non_standard
             )
@@ -142,6 +143,14 @@ class TrialRecorder:
         except Superseded:
             self._close_logs(still_owner=False)
             raise
+
+    def _remove_leftovers(self) -> None:
+        """Of writes that a kill cut short."""
+        trial = self.claim.folder
+        store.keep_only(trial, store.committed(trial), self.claim.check)
+        for folder in (trial, trial / "log") if trial.is_disk else ():
+            for name in fnmatch.filter(folder.names(), ".*.partial"):
+                folder.remove(name)
 
     def _close_logs(self, still_owner: bool) -> None:
         while self._dashboards:
