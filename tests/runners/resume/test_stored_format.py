@@ -1,0 +1,64 @@
+"""Trials that format version 1 wrote must open in every later release. Never write them again."""
+
+import json
+import shutil
+import sys
+import types
+from pathlib import Path
+
+import pytest
+import resume_kit
+import trials
+
+from timetrial.runners import dispatch
+from timetrial.runners.checkpoints import names
+
+STORED = Path(__file__).parent / "format_version_1"
+
+
+@pytest.mark.parametrize("framework", trials.FRAMEWORKS)
+def test_a_stored_trial_resumes(lab, capsys, framework):
+    shutil.copytree(STORED / "runs", lab.path, dirs_exist_ok=True)
+    # Under another name, so that the checkpoint's classes are not where it says.
+    plugin = shutil.copy(STORED / f"with_{framework}.py", lab.path / "renamed.py")
+    flags = {"workload": STORED / "stored.toml", "submission_path": plugin, "eval_every_steps": 5}
+    assert lab.run(framework, experiment_name="old", resume_last_run=True, **flags) == 0
+    assert "Resuming at step 5," in capsys.readouterr().out
+    unbroken = json.loads((STORED / "unbroken_losses.json").read_text())[framework]
+    # Another processor rounds differently.
+    assert trials.losses(lab.trial(framework, "old", workload="stored")) == pytest.approx(
+        {int(step): loss for step, loss in unbroken.items()}, rel=1e-5
+    )
+
+
+def test_stored_trials_are_scored(tmp_path):
+    targets = tmp_path / "targets.json"
+    easy = {"target_metric_name": "ppl", "validation_target_value": 240}
+    targets.write_text(json.dumps({"workloads": {"stored": easy}}))
+    arguments = [f"--submission_directory={STORED}/runs", f"--workload_targets={targets}"]
+    assert dispatch.main(["score", *arguments, f"--output_dir={tmp_path}"]) == 0
+    table = (tmp_path / "time_to_targets.csv").read_text()
+    for trial in STORED.glob("runs/old/*/trial_1"):
+        assert trials.rows(trial)[-1]["score"][:6] in table
+
+
+@pytest.mark.parametrize("framework", trials.FRAMEWORKS)
+def test_ordinary_state_needs_no_pickle_and_none_of_our_classes(framework):
+    (checkpoint,) = resume_kit.checkpoints(STORED / f"runs/old/stored_{framework}/trial_1")
+    tree = checkpoint.read(0, only="state")["state.json"].decode()
+    assert '"kind":"numpy"' in tree
+    assert '"kind":"pickle"' not in tree and '"timetrial.' not in tree
+
+
+def test_a_class_is_found_after_its_module_has_moved(monkeypatch):
+    home = types.ModuleType("shelf._src.new")
+    home.State = type("State", (), {})
+    monkeypatch.setitem(sys.modules, home.__name__, home)
+    assert names.look_up("shelf._src.old:State") is home.State
+    assert names.look_up("renamed_shelf.new:State") is home.State
+    assert names.look_up("elsewhere.old:State") is None
+
+    rival = types.ModuleType("shelf.other")
+    rival.State = type("State", (), {})
+    monkeypatch.setitem(sys.modules, rival.__name__, rival)
+    assert names.look_up("shelf._src.old:State") is None
