@@ -136,8 +136,8 @@ def test_the_loss_has_second_forward_and_batched_derivatives():
     torch.testing.assert_close(*results)
 
 
-def test_torch_func_gives_per_example_gradients(padded_head):
-    workload, params, batch = set_up(attention="reference")
+def test_torch_func_gives_per_example_gradients_whatever_the_flags(padded_head):
+    workload, params, batch = set_up(attention="reference", torch_compile=True, remat=True)
 
     def loss_of(tensors, inputs, targets):
         logits = torch.func.functional_call(params, tensors, inputs[None])
@@ -147,7 +147,7 @@ def test_torch_func_gives_per_example_gradients(padded_head):
         dict(params.named_parameters()), batch["inputs"], batch["targets"]
     )
     means = {name: models.as_numpy(gradient.mean(0)) for name, gradient in each.items()}
-    assert models.distance(means, gradients(workload, params, batch)) < 1e-2
+    assert models.distance(means, gradients(*set_up())) < 1e-2
 
 
 def test_compiled_blocks_share_one_graph_under_remat_and_in_a_copy(padded_head, monkeypatch):

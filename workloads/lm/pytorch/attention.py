@@ -21,16 +21,17 @@ def rotate_and_normalise(
 ) -> torch.Tensor:
     """RoPE, then the QK-norm, times `scale`, in fp32. The tables broadcast to (B, T, H, K / 2)."""
     x_BTHK = x_BTHK.float()
-    # A rotation keeps a vector's length, so both read the same input and fuse into one kernel.
+    # A rotation keeps a vector's length, so the norm may come first. The backward pass then needs
+    # only the input, and not an fp32 copy of the rotated vectors.
     factor = scale / (torch.linalg.vector_norm(x_BTHK, dim=-1, keepdim=True) + NORM_EPSILON)
-    pairs = x_BTHK.unflatten(-1, (-1, 2))
+    pairs = (x_BTHK * factor).unflatten(-1, (-1, 2))
     if torch.compiler.is_compiling():
         # Inductor generates no code for complex numbers.
         a, b = pairs.unbind(-1)
         rotated = torch.stack((a * cos - b * sin, b * cos + a * sin), dim=-1)
     else:
         rotated = torch.view_as_real(torch.view_as_complex(pairs) * torch.complex(cos, sin))
-    return rotated.flatten(-2) * factor
+    return rotated.flatten(-2)
 
 
 def attend(

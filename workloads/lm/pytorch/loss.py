@@ -137,9 +137,10 @@ def _fused_gradient(
     width: int,
     smoothing: float,
 ) -> torch.Tensor:
-    columns_W = torch.arange(logits_NW.shape[1], device=logits_NW.device)
+    columns_W = torch.arange(logits_NW.shape[1], dtype=torch.int32, device=logits_NW.device)
+    is_target = columns_W == targets_N[:, None].int()
     slopes_NW = (logits_NW.float() - normaliser_N1).exp() - smoothing / width
-    slopes_NW = torch.where(columns_W == targets_N[:, None], slopes_NW - (1 - smoothing), slopes_NW)
+    slopes_NW = torch.where(is_target, slopes_NW - (1 - smoothing), slopes_NW)
     return torch.where(columns_W < width, slopes_NW * weights_N[:, None], 0.0).to(logits_NW.dtype)
 
 

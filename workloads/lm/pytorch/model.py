@@ -136,7 +136,10 @@ class Transformer(nn.Module):
         cos, sin = self.cos[: tokens_BT.shape[-1]], self.sin[: tokens_BT.shape[-1]]
         x_BTD = self.embed_tokens(tokens_BT)
         for block in self.layers:
-            if self.remat and torch.is_grad_enabled():
+            if torch._C._are_functorch_transforms_active():
+                # torch.func can neither enter a compiled graph nor recompute.
+                x_BTD = block._call_impl(x_BTD, cos, sin, policy)
+            elif self.remat and torch.is_grad_enabled():
                 x_BTD = checkpoint(block, x_BTD, cos, sin, policy, use_reentrant=False)
             else:
                 x_BTD = block(x_BTD, cos, sin, policy)
