@@ -3,9 +3,12 @@
 Shapes: B batch, T time, H heads, K head size.
 """
 
+import functools
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh
+from jax.sharding import Mesh, PartitionSpec
 
 from timetrial.workloads.lm.definition import ModelShape
 from timetrial.workloads.lm.jax.matmul import accumulate_in_fp32, lax_precision, operand_dtype
@@ -13,6 +16,8 @@ from timetrial.workloads.lm.weights import NORM_EPSILON
 from timetrial.workloads.precision import Policy
 
 _SPLASH_MULTIPLE = 128
+
+_Kernel = Callable[..., jax.Array]
 
 
 def split_pairs(kernel_DHK: jax.Array) -> jax.Array:
@@ -34,11 +39,14 @@ def rotate_and_normalise(
     """
     x_BTHK = x_BTHK.astype(jnp.float32)
     # A rotation keeps a vector's length, so both read the same input and fuse into one kernel.
-    # The floor keeps the gradient finite at zero.
-    length = jnp.sqrt(jnp.maximum(jnp.sum(x_BTHK * x_BTHK, axis=-1, keepdims=True), 1e-30))
     a, b = jnp.split(x_BTHK, 2, axis=-1)
     rotated = jnp.concatenate((a * cos - b * sin, b * cos + a * sin), axis=-1)
-    return rotated * (scale / (length + NORM_EPSILON))
+    return rotated * (scale / (vector_length(x_BTHK) + NORM_EPSILON))
+
+
+def vector_length(x_BTHK: jax.Array) -> jax.Array:
+    # The floor keeps the gradient finite at zero.
+    return jnp.sqrt(jnp.maximum(jnp.sum(x_BTHK * x_BTHK, axis=-1, keepdims=True), 1e-30))
 
 
 def attend(
@@ -47,13 +55,15 @@ def attend(
     """Causal attention on a query that is already scaled."""
     q, k, v = (x.astype(operand_dtype(policy)) for x in (q_BTHK, k_BTHK, v_BTHK))
     if kernel == "cudnn":
-        return jax.nn.dot_product_attention(
-            q, k, v, scale=1.0, is_causal=True, implementation="cudnn"
+        cudnn = functools.partial(
+            jax.nn.dot_product_attention, scale=1.0, is_causal=True, implementation="cudnn"
         )
+        return _on_each_device(cudnn, len(q), mesh)(q, k, v)
     if kernel == "splash" and q.shape[1] % _SPLASH_MULTIPLE == 0:
         from timetrial.workloads.lm.jax import splash  # Pallas is slow to import.
 
-        return splash.attend(q, k, v, mesh)
+        interpret = mesh.devices.flat[0].platform != "tpu"
+        return _on_each_device(functools.partial(splash.attend, interpret), len(q), mesh)(q, k, v)
     precision = lax_precision(policy)
     if policy.mode == "bf16":
         scores_BHTT = accumulate_in_fp32(q.transpose(0, 2, 1, 3), k.transpose(0, 2, 3, 1))
@@ -62,6 +72,18 @@ def attend(
     visible = jnp.tri(q.shape[1], dtype=bool)
     weights_BHTT = jax.nn.softmax(jnp.where(visible, scores_BHTT, -jnp.inf)).astype(v.dtype)
     return jnp.einsum("bhqs,bshk->bqhk", weights_BHTT, v, precision=precision)
+
+
+def _on_each_device(kernel: _Kernel, batch_size: int, mesh: Mesh) -> _Kernel:
+    """Gives each device its own rows, unless a plug-in's shard_map already has.
+
+    The compiler can't partition splash. It can partition cuDNN's kernel, but doesn't know that the
+    query, key and value must be split alike, and fails if it has chosen otherwise.
+    """
+    if mesh.size == 1 or jax.sharding.get_abstract_mesh().manual_axes:
+        return kernel
+    rows = PartitionSpec() if batch_size % mesh.size else PartitionSpec("batch")
+    return jax.shard_map(kernel, mesh=mesh, in_specs=rows, out_specs=rows, check_vma=False)
 
 
 def kernel_name(shape: ModelShape, policy: Policy, platform: str, has_tf32: bool) -> str:

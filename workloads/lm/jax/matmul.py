@@ -11,6 +11,8 @@ from timetrial.workloads.precision import Policy
 _TF32_MANTISSA_BITS = 10
 _BF16_MANTISSA_BITS = 7
 
+_Pair = tuple[jax.Array, jax.Array]
+
 
 def operand_dtype(policy: Policy) -> jax.typing.DTypeLike:
     return jnp.bfloat16 if policy.mode == "bf16" else jnp.float32
@@ -22,66 +24,73 @@ def lax_precision(policy: Policy) -> lax.Precision:
     return precisions.get(policy.mode, lax.Precision.DEFAULT)
 
 
-def dense(x: jax.Array, kernel: jax.Array, policy: Policy, reference: bool = False) -> jax.Array:
-    """`x @ kernel`, in the operands' dtype. The kernel's gradient is fp32.
+def dense(
+    x: jax.Array, kernel: jax.Array, policy: Policy, reference: bool = False, axes: int = 1
+) -> jax.Array:
+    """`tensordot(x, kernel, axes)`, in the operands' dtype. The kernel's gradient is fp32.
 
     `reference` computes the same values in a way that has forward-mode derivatives too.
     """
     kernel = kernel.astype(jnp.float32)
     if policy.realisation == "emulated_tf32":
-        return _rounded_matmul(x, kernel, _TF32_MANTISSA_BITS)
+        return _rounded_matmul(x, kernel, axes, _TF32_MANTISSA_BITS)
     if policy.mode != "bf16":
-        return jnp.matmul(x, kernel, precision=lax_precision(policy))
+        return jnp.tensordot(x, kernel, axes, precision=lax_precision(policy))
     if reference:
-        product = _rounded_matmul(x.astype(jnp.float32), kernel, _BF16_MANTISSA_BITS)
+        product = _rounded_matmul(x.astype(jnp.float32), kernel, axes, _BF16_MANTISSA_BITS)
         return product.astype(jnp.bfloat16)
-    return _bf16_matmul(x.astype(jnp.bfloat16), kernel)
+    return _bf16_matmul(axes, x.astype(jnp.bfloat16), kernel)
 
 
-def accumulate_in_fp32(a: jax.Array, b: jax.Array) -> jax.Array:
-    """`a @ b` in fp32, of bf16 operands. Every such product must be made here.
+def accumulate_in_fp32(a: jax.Array, b: jax.Array, axes: int | None = None) -> jax.Array:
+    """`a @ b`, or `tensordot(a, b, axes)`, in fp32. Every such product of bf16 must be made here.
 
     XLA:CPU leaves the operands in bf16 if its fast library takes the product as it is written. A
     later pass may fold a neighbouring transpose into it, and then no kernel is left that can run
     it ("Unsupported element type for DotThunk"). The barriers keep the neighbours out.
     """
-    a, b = _barrier_on_cpu(a), _barrier_on_cpu(b)
-    product = jnp.matmul(a, b, precision=lax.Precision.DEFAULT, preferred_element_type=jnp.float32)
-    return _barrier_on_cpu(product)
+    multiply = jnp.matmul if axes is None else functools.partial(jnp.tensordot, axes=axes)
+    a, b = _barrier_on("cpu", a), _barrier_on("cpu", b)
+    product = multiply(a, b, precision=lax.Precision.DEFAULT, preferred_element_type=jnp.float32)
+    return _barrier_on("cpu", product)
 
 
-@jax.jit
-def _barrier_on_cpu(x: jax.Array) -> jax.Array:
-    return lax.platform_dependent(x, cpu=lax.optimization_barrier, default=lambda x: x)
+@functools.partial(jax.jit, static_argnums=0)
+def _barrier_on(platform: str, x: jax.Array) -> jax.Array:
+    return lax.platform_dependent(x, default=lambda x: x, **{platform: lax.optimization_barrier})
 
 
-def _bf16_forward(x: jax.Array, kernel: jax.Array) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
-    kernel = kernel.astype(jnp.bfloat16)
-    return accumulate_in_fp32(x, kernel).astype(jnp.bfloat16), (x, kernel)
+def _bf16_forward(axes: int, x: jax.Array, kernel: jax.Array) -> tuple[jax.Array, _Pair]:
+    # Left to itself, the TPU's compiler reads and casts the fp32 kernel again for every tile.
+    kernel = _barrier_on("tpu", kernel.astype(jnp.bfloat16))
+    return accumulate_in_fp32(x, kernel, axes).astype(jnp.bfloat16), (x, kernel)
 
 
-def _bf16_backward(
-    saved: tuple[jax.Array, jax.Array], gradient: jax.Array
-) -> tuple[jax.Array, jax.Array]:
+def _bf16_backward(axes: int, saved: _Pair, gradient: jax.Array) -> _Pair:
     x, kernel = saved
-    x_gradient = accumulate_in_fp32(gradient, kernel.T).astype(jnp.bfloat16)
-    x, gradient = (rows.reshape(-1, rows.shape[-1]) for rows in (x, gradient))
-    return x_gradient, accumulate_in_fp32(x.T, gradient)
+    row_axes = x.ndim - axes
+    x_gradient = accumulate_in_fp32(gradient, _transpose(kernel, axes), kernel.ndim - axes)
+    kernel_gradient = accumulate_in_fp32(_transpose(x, row_axes), gradient, row_axes)
+    return x_gradient.astype(jnp.bfloat16), kernel_gradient
 
 
-@jax.custom_vjp
-def _bf16_matmul(x: jax.Array, kernel: jax.Array) -> jax.Array:
+def _transpose(x: jax.Array, row_axes: int) -> jax.Array:
+    return x.transpose(*range(row_axes, x.ndim), *range(row_axes))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _bf16_matmul(axes: int, x: jax.Array, kernel: jax.Array) -> jax.Array:
     """With a plain cast, the kernel's gradient would be bf16 when it is summed across devices."""
-    return _bf16_forward(x, kernel)[0]
+    return _bf16_forward(axes, x, kernel)[0]
 
 
 _bf16_matmul.defvjp(_bf16_forward, _bf16_backward)
 
 
-def _rounded_matmul(x: jax.Array, kernel: jax.Array, bits: int) -> jax.Array:
+def _rounded_matmul(x: jax.Array, kernel: jax.Array, axes: int, bits: int) -> jax.Array:
     """An fp32 matmul whose operands keep `bits` mantissa bits, forward and backward."""
     x, kernel = _round_value(x, bits), _round_value(kernel, bits)
-    return _round_gradient(jnp.matmul(x, kernel, precision=lax.Precision.DEFAULT), bits)
+    return _round_gradient(jnp.tensordot(x, kernel, axes, precision=lax.Precision.DEFAULT), bits)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))

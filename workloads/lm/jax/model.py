@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from timetrial.workloads.lm import weights
 from timetrial.workloads.lm.definition import ModelShape
-from timetrial.workloads.lm.jax import attention, matmul
+from timetrial.workloads.lm.jax import attention, matmul, tpu_norms
 from timetrial.workloads.precision import Policy
 
 
@@ -26,8 +26,13 @@ class Config:
     fsdp: bool = False
     head_multiple: int = 1
 
-    def dense(self, x: jax.Array, kernel: jax.Array) -> jax.Array:
-        y = matmul.dense(x, kernel, self.policy, self.attention_kernel == "reference")
+    @property
+    def for_splash(self) -> bool:
+        """Whether this is bf16 on a TPU, which has its own arrangement of the layers."""
+        return self.attention_kernel == "splash"
+
+    def dense(self, x: jax.Array, kernel: jax.Array, axes: int = 1) -> jax.Array:
+        y = matmul.dense(x, kernel, self.policy, self.attention_kernel == "reference", axes)
         return self.keep_batch_split(y)
 
     def keep_batch_split(self, x: jax.Array) -> jax.Array:
@@ -46,6 +51,18 @@ class Weight(nn.Module):
     @nn.compact
     def __call__(self) -> jax.Array:
         return self.param(self.key, nn.initializers.zeros, self.shape)
+
+
+class Norm(nn.Module):
+    config: Config
+
+    @nn.compact
+    def __call__(self, x_BTD: jax.Array) -> jax.Array:
+        scale_D = self.param("scale", nn.initializers.ones, x_BTD.shape[-1:]).astype(jnp.float32)
+        if self.config.for_splash:
+            return tpu_norms.rms_norm(x_BTD, scale_D)
+        mean_square = jnp.mean(jnp.square(x_BTD), axis=-1, keepdims=True)
+        return x_BTD * (jax.lax.rsqrt(mean_square + weights.NORM_EPSILON) * scale_D)
 
 
 class Attention(nn.Module):
@@ -72,12 +89,20 @@ class Attention(nn.Module):
         q = attention.rotate_and_normalise(q, cos, sin, self.attn_scale)
         return q, attention.rotate_and_normalise(k, cos, sin, 1.0), v
 
+    def _project_for_splash(
+        self, x_BTD: jax.Array, cos: jax.Array, sin: jax.Array
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """A matmul each, which the TPU's compiler writes straight in the kernel's layout."""
+        q, k, v = (self.config.dense(x_BTD, part()) for part in (self.query, self.key, self.value))
+        q = tpu_norms.rotate_and_normalise(q, cos, sin, self.attn_scale)
+        return q, tpu_norms.rotate_and_normalise(k, cos, sin, 1.0), v
+
     def __call__(self, x_BTD: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
         config = self.config
-        mixed_BTHK = attention.attend(
-            *self.project(x_BTD, cos, sin), config.policy, config.attention_kernel, config.mesh
-        )
-        return config.dense(mixed_BTHK.reshape(x_BTD.shape), self.attn_out_proj())
+        qkv = (self._project_for_splash if config.for_splash else self.project)(x_BTD, cos, sin)
+        mixed_BTHK = attention.attend(*qkv, config.policy, config.attention_kernel, config.mesh)
+        kernel_HKD = self.attn_out_proj().reshape(*mixed_BTHK.shape[-2:], -1)
+        return config.dense(mixed_BTHK, kernel_HKD, axes=2)
 
 
 class Mlp(nn.Module):
@@ -96,9 +121,9 @@ class Block(nn.Module):
 
     @nn.compact
     def __call__(self, x_BTD: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
-        normed_BTD = nn.RMSNorm(weights.NORM_EPSILON, name="RMSNorm_0")(x_BTD)
+        normed_BTD = Norm(self.config, name="RMSNorm_0")(x_BTD)
         x_BTD += Attention(self.config, name="CausalAttn_0")(normed_BTD, cos, sin)
-        normed_BTD = nn.RMSNorm(weights.NORM_EPSILON, name="RMSNorm_1")(x_BTD)
+        normed_BTD = Norm(self.config, name="RMSNorm_1")(x_BTD)
         return x_BTD + Mlp(self.config, name="Mlp_0")(normed_BTD)
 
 
@@ -108,12 +133,13 @@ class Transformer(nn.Module):
     @nn.compact
     def __call__(self, tokens_BT: jax.Array) -> jax.Array:
         config, shape = self.config, self.config.shape
-        cos, sin = (table[: tokens_BT.shape[-1], None] for table in weights.rope_tables(shape))
+        length = tokens_BT.shape[-1]
+        cos, sin = (jnp.asarray(table[:length, None]) for table in weights.rope_tables(shape))
         table_VD = Weight("embedding", (shape.vocab_size, shape.width), name="embed")()
         x_BTD = config.keep_batch_split(jnp.take(table_VD, tokens_BT, axis=0).astype(jnp.float32))
         block = nn.remat(Block) if config.remat else Block
         for layer in range(shape.layers):
             x_BTD = block(config, name=f"blocks_{layer}")(x_BTD, cos, sin)
-        x_BTD = nn.RMSNorm(weights.NORM_EPSILON, name="out_ln")(x_BTD)
+        x_BTD = Norm(config, name="out_ln")(x_BTD)
         padded_VD = jnp.pad(table_VD, ((0, -shape.vocab_size % config.head_multiple), (0, 0)))
         return config.dense(x_BTD, padded_VD.T)[..., : shape.vocab_size]

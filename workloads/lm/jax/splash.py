@@ -7,21 +7,13 @@ from typing import Any
 
 import jax
 from jax.experimental.pallas.ops.tpu import splash_attention
-from jax.sharding import Mesh, PartitionSpec
 
 _LARGEST_BLOCK = 512
 
 
-def attend(q_BTHK: jax.Array, k_BTHK: jax.Array, v_BTHK: jax.Array, mesh: Mesh) -> jax.Array:
-    """Off a TPU the kernel is interpreted, which serves only for tests."""
-    on_device = functools.partial(_attend_on_device, mesh.devices.flat[0].platform != "tpu")
-    # The compiler can't partition a custom kernel, unless a plug-in's shard_map already has.
-    if not jax.sharding.get_abstract_mesh().manual_axes:
-        rows = PartitionSpec() if q_BTHK.shape[0] % mesh.size else PartitionSpec("batch")
-        on_device = jax.shard_map(
-            on_device, mesh=mesh, in_specs=rows, out_specs=rows, check_vma=False
-        )
-    return on_device(*(x.swapaxes(1, 2) for x in (q_BTHK, k_BTHK, v_BTHK))).swapaxes(1, 2)
+def attend(interpret: bool, *qkv_BTHK: jax.Array) -> jax.Array:
+    """On one device's rows. Interpreting the kernel serves only for tests."""
+    return _attend_on_device(interpret, *(x.swapaxes(1, 2) for x in qkv_BTHK)).swapaxes(1, 2)
 
 
 def _kernel(heads: int, length: int, interpret: bool) -> Callable[..., jax.Array]:
@@ -30,7 +22,8 @@ def _kernel(heads: int, length: int, interpret: bool) -> Callable[..., jax.Array
         block_q=block,
         block_kv=block,
         block_q_dkv=block,
-        block_kv_dkv=block,
+        block_kv_dkv=math.gcd(length, 2 * _LARGEST_BLOCK),
+        block_kv_dkv_compute=block,
         use_fused_bwd_kernel=True,
     )
     mask = splash_attention.MultiHeadMask([splash_attention.CausalMask((length, length))] * heads)

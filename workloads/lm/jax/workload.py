@@ -53,7 +53,7 @@ class Workload(LmWorkload):
         shape, kernel = self.definition.model, "reference"
         if self.execution.attention == "fused":
             kernel = attention.kernel_name(shape, policy, self.platform, self._has_tf32)
-        multiple = 1 if self.platform == "cpu" else HEAD_MULTIPLE
+        multiple = HEAD_MULTIPLE if self.platform == "gpu" else 1
         remat = self.execution.remat
         return Transformer(Config(shape, policy, self.mesh, kernel, remat, self.fsdp, multiple))
 
