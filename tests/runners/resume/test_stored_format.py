@@ -33,7 +33,7 @@ def test_a_stored_trial_resumes(lab, capsys, framework):
 
 def test_stored_trials_are_scored(tmp_path):
     targets = tmp_path / "targets.json"
-    easy = {"target_metric_name": "ppl", "validation_target_value": 240}
+    easy = {"target_metric_name": "ppl", "validation_target_value": 200}
     targets.write_text(json.dumps({"workloads": {"stored": easy}}))
     arguments = [f"--submission_directory={STORED}/runs", f"--workload_targets={targets}"]
     assert dispatch.main(["score", *arguments, f"--output_dir={tmp_path}"]) == 0
