@@ -104,9 +104,12 @@ def main(argv: list[str]) -> int:
     console.say(report.heading(trial, settings, len(pool)))
     measured = _supervised(trial, settings, pool, output / name, given["stall_limit_sec"])
     record = report.record(trial, settings, len(pool), measured, logs_name=name)
-    console.say(report.summary(record))
-    with storage_errors(f"can't write to {output}"):
-        console.say(f"Record: {records.write(output, name, record)}\nLogs: {output / name}")
+    try:  # A closed terminal must not cost the record, nor a full disk the summary.
+        with storage_errors(f"can't write to {output}"):
+            path = records.write(output, name, record)
+    finally:
+        console.say(report.summary(record))
+    console.say(f"Record: {path}\nLogs: {output / name}")
     if record["failures"]:
         first, *others = record["failures"]
         raise CommandError(" ".join([first, *(f"Also, {other}" for other in others)]))
