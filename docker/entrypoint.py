@@ -1,4 +1,4 @@
-"""The image's entry point: `timetrial run` by default, under torchrun if there are several GPUs."""
+"""The image's entry point: `timetrial run` by default, under torchrun on several GPUs."""
 
 import importlib.util
 import os
