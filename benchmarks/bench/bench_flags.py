@@ -87,7 +87,9 @@ def parse(argv: Sequence[str]) -> Request:
     run_flags.define(shared, OURS_ONLY)
     values.append_flag_values(shared)
     common_flags.parse(values, argv, _USAGE)
-    given = {name: None if values[name].value == "" else values[name].value for name in _FLAGS}
+    given: dict[str, Any] = {
+        name: None if values[name].value == "" else values[name].value for name in _FLAGS
+    }
     for name, known in _LISTS.items():
         given[name] = _choices(name, given[name] or [], known)
     if given["eval_precision"]:

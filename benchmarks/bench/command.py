@@ -51,8 +51,8 @@ def main(argv: Sequence[str]) -> int:
         return 1
     if request.other_python:
         print()
-        sides = ([row.record() for row in plan.rows if row.folder == f] for f in plan.folders)
-        return max(compare_command.report(*sides), own_failed)
+        a, b = ([row.record() for row in plan.rows if row.folder == f] for f in plan.folders)
+        return max(compare_command.report(a, b), own_failed)
     return int(own_failed)
 
 

@@ -24,7 +24,7 @@ class Task:
     traces: bool = False
 
     def options(self, experiment_dir: str) -> Options:
-        flags = self.flags | {"save_checkpoints": False, "tuning_ruleset": "self"}
+        flags: dict[str, Any] = self.flags | {"save_checkpoints": False, "tuning_ruleset": "self"}
         return Options(self.contender, self.definition.name, experiment_dir=experiment_dir, **flags)
 
     def dumps(self) -> str:

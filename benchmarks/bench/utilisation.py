@@ -13,7 +13,7 @@ def _tpu(bf16: float) -> dict[str, float]:
 
 # The makers' dense TFLOP/s by realisation. A name must match whole, since a MIG slice and the
 # PCIe and NVL cards have lower peaks than the cards that they are named after.
-_PEAK_TFLOPS = {
+_PEAK_TFLOPS: dict[str, dict[str, float]] = {
     r"(NVIDIA )?A100[- ](SXM4-\d+GB|PCIE-\d+GB|\d+GB PCIe)": {
         "bf16": 312,
         "tf32": 156,

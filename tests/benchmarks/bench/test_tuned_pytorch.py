@@ -147,7 +147,7 @@ def test_torch_func_gives_per_example_gradients_whatever_the_flags(padded_head):
         dict(params.named_parameters()), batch["inputs"], batch["targets"]
     )
     means = {name: models.as_numpy(gradient.mean(0)) for name, gradient in each.items()}
-    assert models.distance(means, gradients(*set_up())) < 1e-2
+    assert models.distance(means, gradients(*set_up(attention="reference"))) < 1e-2
 
 
 def test_compiled_blocks_share_one_graph_under_remat_and_in_a_copy(padded_head, monkeypatch):

@@ -15,13 +15,13 @@ _KEPT_FREE_BYTES = 2**30
 @torch.compiler.assume_constant_result
 def has_bf16() -> bool:
     """Whether bf16 matmuls run on bf16 instructions. Otherwise they are far slower than fp32."""
-    return torch.backends.mkldnn.enabled and _has_bf16_instructions()
+    return bool(torch.backends.mkldnn.enabled) and _has_bf16_instructions()
 
 
 @torch.compiler.assume_constant_result
 def prefers_onednn() -> bool:
     """Whether oneDNN beats PyTorch's fp32 matmul, which is MKL's and leaves AMD's AVX-512 idle."""
-    return torch.backends.mkldnn.enabled and _is_amd_with_avx512()
+    return bool(torch.backends.mkldnn.enabled) and _is_amd_with_avx512()
 
 
 def keep_freed_memory() -> None:

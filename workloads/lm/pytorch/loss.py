@@ -56,7 +56,7 @@ class _CrossEntropy(torch.autograd.Function):
         logits_NV = logits_NV.detach()
         if not compiled:
             chunks = _chunks(logits_NV, targets_N)
-            return torch.cat([stock_token_losses(*chunk, smoothing) for chunk in chunks])
+            return torch.cat([stock_token_losses(x, targets, smoothing) for x, targets in chunks])
         losses_N, ctx.normaliser_N1 = _compiled(_fused_losses)(
             padding.whole_rows(logits_NV), targets_N, logits_NV.shape[1], smoothing
         )
@@ -64,7 +64,8 @@ class _CrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> torch.Tensor:
-        return (_slopes(*ctx.saved_tensors, ctx.smoothing) * tangents[0]).sum(-1)
+        logits_NV, targets_N = ctx.saved_tensors
+        return (_slopes(logits_NV, targets_N, ctx.smoothing) * tangents[0]).sum(-1)
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
