@@ -16,6 +16,7 @@ from timetrial.runners.checkpoints import jax_files
 WATCHED = """
 from timetrial.datasets.loader import TrainBatches
 from timetrial.runners import plugin_source
+from timetrial.submissions import jax_gradients  # The runner looks for this line.
 
 exec(plugin_source.locate("adamw", "jax").read_text())
 adamw_update, plain_batch, rows_read = update_params, TrainBatches.batch, set()
