@@ -37,7 +37,7 @@ _OUTPUT_DIR = "experiments/plan"
 
 def main(argv: Sequence[str]) -> int:
     values = _parse(argv)
-    defaults = {"framework": "jax", "submission_path": "adamw"}
+    defaults: dict[str, Any] = {"framework": "jax", "submission_path": "adamw"}
     options = run_flags.check(Options(**defaults | run_flags.given(values)))
     topology = Topology.parse(values.topology)
     definition = registry._definition(options.workload)

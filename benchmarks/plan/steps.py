@@ -3,10 +3,13 @@
 import dataclasses
 import itertools
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import get_opaque_trace_state
 from jax.sharding import NamedSharding, PartitionSpec
 
 from timetrial.common.errors import UsageError
@@ -85,7 +88,8 @@ class Training:
         leaves, structure = jax.tree.flatten(inputs)
 
         def train_step(*leaves: jax.Array) -> list[jax.Array]:
-            return self._update(logs, *structure.unflatten(leaves))
+            with _keeping_placements():
+                return self._update(logs, *jax.tree.unflatten(structure, leaves))
 
         # An inner jit's donations are ignored, so the outer one repeats them, and no others.
         jaxpr = jax.jit(train_step).trace(*leaves).jaxpr.jaxpr
@@ -147,6 +151,20 @@ class _Logger:
 
     def append_scalar_metrics(self, metrics: Mapping[str, Any], global_step: int) -> None:
         self.values += metrics.values()
+
+
+def _keeping_placements() -> AbstractContextManager[Any]:
+    """`jit` ignores `device_put`, which must still count where the plug-in calls it outside one."""
+    device_put, outside = jax.device_put, get_opaque_trace_state()
+
+    def place(tree: Any, device: Any = None, **options: Any) -> Any:
+        targets = jax.tree.leaves(device)
+        on_mesh = targets and all(isinstance(target, NamedSharding) for target in targets)
+        if on_mesh and get_opaque_trace_state() == outside:
+            return jax.lax.with_sharding_constraint(tree, device)
+        return device_put(tree, device, **options)
+
+    return mock.patch.object(jax, "device_put", place)
 
 
 def _batch(workload: Workload, rows: int) -> dict[str, jax.ShapeDtypeStruct | None]:
