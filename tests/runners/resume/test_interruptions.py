@@ -33,8 +33,9 @@ def assert_logged_once(trial):
     assert [int(row["global_step"]) for row in rows if row["score"]] == [1, 5, 10]
 
 
-@pytest.mark.parametrize("framework", trials.FRAMEWORKS)
-def test_a_kill_in_the_middle_of_a_save_changes_nothing(lab, framework):
+def test_a_kill_in_the_middle_of_a_save_changes_nothing(lab):
+    """JAX's turn is in the test of two hosts."""
+    framework = "pytorch"
     unbroken, flags = unbroken_and_flags(lab, framework)
     trial = lab.trial(framework)
     fault = {"FAULT": "SIGKILL checkpoint_10/.*arrays 0"}
