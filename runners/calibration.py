@@ -16,7 +16,8 @@ QUARTERS = 4
 _TARGET_QUARTER = 3
 _UNLIMITED_SEC = 10**8
 _MOST_EVALS = 25
-_TRAINING_SEC_PER_EVAL_SEC = 8
+# Evals then stay under a fifth of a run, even in a framework that takes twice as long for them.
+_TRAINING_SEC_PER_EVAL_SEC = 12
 
 
 @dataclasses.dataclass(frozen=True)

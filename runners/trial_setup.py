@@ -25,6 +25,7 @@ from timetrial.runners.clock import Clock
 from timetrial.runners.evaluation import Evaluator
 from timetrial.runners.input_queue import InputQueue
 from timetrial.runners.job import Job
+from timetrial.runners.options import Options
 from timetrial.runners.records.plugin_metrics import PluginMetrics
 from timetrial.workloads import registry
 from timetrial.workloads.execution import Execution
@@ -59,7 +60,7 @@ class Setup:
         backend.seed(job.trial_seed)
         with explaining_pmap([job.plugin_path]):
             self.plugin = plugins.load(job.plugin_path)
-        self._check_helper_flags()
+        check_helper_flags(options, self.plugin)
         self.batch_size = self._choose_batch_size()
         self.tokens_per_batch = self.batch_size * definition.model.context
         eval_size = self.plugin.size_for("get_eval_batch_size", definition.name)
@@ -98,19 +99,6 @@ class Setup:
         if definition.step_hint < _SHORTEST_SAFE_STEP_HINT:
             self._warn(f"below a step hint of {_SHORTEST_SAFE_STEP_HINT}, warm-ups may round to 0.")
         return workload
-
-    def _check_helper_flags(self) -> None:
-        options = self.job.options
-        flags = {
-            "--micro_batch_size": options.micro_batch_size,
-            "--sharding=fsdp": options.sharding == "fsdp",
-        }
-        for flag in (flag for flag, is_given in flags.items() if is_given):
-            if not plugin_source.uses_gradient_helper(self.plugin.files):
-                raise UsageError(
-                    f"{self.job.plugin_path} doesn't use {flag}. Drop the flag, or compute "
-                    f"gradients with timetrial.submissions.{options.framework}_gradients."
-                )
 
     def _choose_batch_size(self) -> int:
         definition, devices = self.job.definition, self.workload.device_count
@@ -161,6 +149,20 @@ class Setup:
     def _warn(self, message: str) -> None:
         if self.backend.peers.is_leader:
             console.warn(message)
+
+
+def check_helper_flags(options: Options, plugin: plugins.Plugin) -> None:
+    """Refuses a flag that only the gradient helpers act on, if the plug-in imports none."""
+    flags = {
+        "--micro_batch_size": options.micro_batch_size,
+        "--sharding=fsdp": options.sharding == "fsdp",
+    }
+    for flag in (flag for flag, is_given in flags.items() if is_given):
+        if not plugin_source.uses_gradient_helper(plugin.files):
+            raise UsageError(
+                f"{plugin.files[0]} doesn't use {flag}. Drop the flag, or compute "
+                f"gradients with timetrial.submissions.{options.framework}_gradients."
+            )
 
 
 @contextlib.contextmanager

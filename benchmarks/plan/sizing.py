@@ -11,7 +11,7 @@ from timetrial.benchmarks.plan.topology import Topology
 from timetrial.common.errors import UsageError
 from timetrial.runners import console, plugin_source, plugins, precision_check, provenance
 from timetrial.runners.options import Options
-from timetrial.runners.trial_setup import explaining_pmap
+from timetrial.runners.trial_setup import check_helper_flags, explaining_pmap
 from timetrial.workloads import registry
 from timetrial.workloads.lm.definition import Definition
 from timetrial.workloads.lm.jax.workload import Workload
@@ -27,7 +27,7 @@ def size(
         plugin = plugins.load(path)
     if precision_check.undo_change(workload):
         console.warn("the plug-in changed the matmul precision. As in a run, it is set back.")
-    _check_helper_flags(options, plugin)
+    check_helper_flags(options, plugin)
     batch_size = _batch_size(options, workload, plugin)
     eval_size = plugin.size_for("get_eval_batch_size", definition.name)
     windows = workload.eval_windows_per_pass(eval_size or definition.eval_batch_size)
@@ -58,15 +58,6 @@ def size(
         eval={"batch_size": windows, **evaluation},
         provenance=_provenance(workload, plugin, batch_size) | {"hyperparameters": point},
     )
-
-
-def _check_helper_flags(options: Options, plugin: plugins.Plugin) -> None:
-    needs_helper = options.micro_batch_size or options.sharding == "fsdp"
-    if needs_helper and not plugin_source.uses_gradient_helper(plugin.files):
-        raise UsageError(
-            f"{plugin.files[0]} doesn't use --micro_batch_size or --sharding=fsdp. Drop the flag, "
-            "or compute gradients with timetrial.submissions.jax_gradients."
-        )
 
 
 def _batch_size(options: Options, workload: Workload, plugin: plugins.Plugin) -> int:

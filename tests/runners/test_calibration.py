@@ -26,7 +26,7 @@ def test_the_worst_seed_sets_the_target_and_the_slowest_the_budget():
     assert (note["target_step"], note["ppl_at_target_step"]) == (75, [7.0, 7.1201, 6.5])
 
 
-@pytest.mark.parametrize(("eval_sec", "period_sec", "warns"), [(1, 8, False), (10, 25, True)])
+@pytest.mark.parametrize(("eval_sec", "period_sec", "warns"), [(1, 12, False), (10, 25, True)])
 def test_slow_evals_lengthen_the_period_up_to_a_quarter(eval_sec, period_sec, warns, capsys):
     calibrated, _ = calibration.derive(WORKLOAD, [run(eval_sec=eval_sec)], 1.5)
     assert calibrated.eval_period_sec == period_sec

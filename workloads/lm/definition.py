@@ -82,10 +82,10 @@ SOTU_LM = Definition(
     eval_period_sec=2.9,
     step_hint=400,
     batch_size=16,
-    eval_batch_size=32,
+    eval_batch_size=16,
     num_train_examples=85_642,
-    num_validation_examples=256,
-    num_eval_train_examples=32,
+    num_validation_examples=128,
+    num_eval_train_examples=16,
     reference_precision="fp32",
 )
 
