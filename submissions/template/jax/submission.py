@@ -1,4 +1,4 @@
-"""A plug-in to copy: SGD with momentum. It runs, and is too weak to reach a target."""
+"""A plug-in to copy: SGD with momentum, at a constant learning rate."""
 
 import functools
 from collections.abc import Iterator
