@@ -15,6 +15,7 @@ _KINDS = "all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute|col
 # Of an asynchronous pair only the second half counts: the first one's type lists its inputs too.
 _COLLECTIVE = re.compile(rf" = (?P<result>.+?) (?P<kind>{_KINDS})(?:-done)?\(")
 _ARRAY = re.compile(r"\b(?P<dtype>pred|[a-z]+(?P<bits>\d+)\w*)\[(?P<shape>[\d,]*)\]")
+_IDS = re.compile(r'\b(?:channel|chain)_id="?\d+')
 
 
 def of_compiled(compiled: "jax.stages.Compiled") -> dict[str, Any]:
@@ -34,10 +35,17 @@ def collectives(program: str) -> list[dict[str, Any]]:
     """For each `kind` and `dtype`, the `count` of instructions and their results' `bytes`."""
     counts: collections.Counter[tuple[str, str]] = collections.Counter()
     sizes: collections.Counter[tuple[str, str]] = collections.Counter()
+    chained = set()
     for line in program.splitlines():
         if not (instruction := _COLLECTIVE.search(line.partition(", metadata=")[0])):
             continue
         arrays = list(_ARRAY.finditer(instruction["result"]))
+        # A v5e overlaps a collective with a chain of fusions, each of which repeats it.
+        if "chain_id=" in line:
+            identity = (instruction["kind"], *_IDS.findall(line), *(array[0] for array in arrays))
+            if identity in chained:
+                continue
+            chained.add(identity)
         counts.update({(instruction["kind"], array["dtype"]) for array in arrays})
         for array in arrays:
             elements = math.prod(int(size) for size in array["shape"].split(",") if size)

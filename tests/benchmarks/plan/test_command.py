@@ -118,3 +118,17 @@ def test_an_asynchronous_collective_counts_once_and_a_combined_one_by_dtype():
         {"kind": "all-reduce", "dtype": "f32", "count": 1, "bytes": 20},
         {"kind": "all-reduce", "dtype": "s32", "count": 1, "bytes": 12},
     ]
+
+
+def test_a_collective_that_a_chain_of_fusions_repeats_counts_once():
+    text = """
+      %a = bf16[8,8]{1,0} all-gather(%x), channel_id=1, frontend_attributes={chain_id="0"}
+      %b = bf16[8,8]{1,0:S(1)} all-gather(%y), channel_id=1, frontend_attributes={chain_id="0"}
+      %c = bf16[8,8]{1,0} all-gather(%z), channel_id=1, frontend_attributes={chain_id="1"}
+      %d = f32[4]{0} all-reduce(%p), channel_id=1
+      %e = f32[4]{0} all-reduce(%q), channel_id=1
+    """
+    assert fingerprint.collectives(text) == [
+        {"kind": "all-gather", "dtype": "bf16", "count": 2, "bytes": 256},
+        {"kind": "all-reduce", "dtype": "f32", "count": 2, "bytes": 32},
+    ]
