@@ -8,10 +8,12 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-import pytest
+from optional_tools import lacking
 from trials import ROOT
 
 PYTHON = ROOT / ".venv-tpu" / "bin" / "python"
+# An install that failed leaves the interpreter, but not this.
+INSTALLED = ROOT / ".venv-tpu" / ".has-tpu"
 # The smallest shape that the splash kernel takes, with a vocabulary as odd as GPT-2's.
 SMALL = """
 base = "sotu_lm"
@@ -37,9 +39,8 @@ def _without_network():
 
 def run(folder, *flags, workload=SMALL, plugin=None):
     """`workload` and `plugin` are the files' contents."""
-    if not (PYTHON.exists() and _without_network()):
-        give_up = pytest.fail if os.environ.get("TIMETRIAL_REQUIRE_ALL") == "1" else pytest.skip
-        give_up("needs `make tpu-env`, and the right to run `unshare -n`")
+    if not (INSTALLED.exists() and _without_network()):
+        lacking("tpu_compiler", "needs `make tpu-env`, and the right to run `unshare -n`")
     (folder / "small.toml").write_text(workload)
     if plugin:
         (folder / "plugin.py").write_text(plugin)

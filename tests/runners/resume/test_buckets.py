@@ -12,6 +12,7 @@ import pytest
 import resume_kit
 import trials
 from fsspec.implementations.memory import MemoryFileSystem
+from optional_tools import lacking
 
 from timetrial.common import storage
 from timetrial.common.errors import UsageError
@@ -27,8 +28,7 @@ def bucket(tmp_path, monkeypatch):
     """The URL of a new bucket on the server that `.ci/s3-server` starts."""
     endpoint = os.environ.get("TIMETRIAL_TEST_S3_ENDPOINT")
     if not endpoint:
-        give_up = pytest.fail if os.environ.get("TIMETRIAL_REQUIRE_ALL") == "1" else pytest.skip
-        give_up("needs an S3 server: run the tests through .ci/s3-server")
+        lacking("s3", "needs an S3 server: run the tests through .ci/s3-server")
     assert endpoint.startswith("http://127.0.0.1:") and endpoint == os.environ["AWS_ENDPOINT_URL"]
     monkeypatch.setenv("TIMETRIAL_CACHE_DIR", str(tmp_path / "cache"))
     name = f"test-{uuid.uuid4().hex}"
