@@ -1,12 +1,14 @@
 """Starts a framework for one trial: its environment, its compile caches and its peers."""
 
 import contextlib
+import gc
 import importlib
 import os
 import sys
 import tempfile
 import traceback
 from collections.abc import Iterator
+from types import ModuleType
 from unittest import mock
 
 from timetrial.common.errors import CommandError, UsageError
@@ -32,8 +34,7 @@ def open_backend(options: Options) -> Iterator[Backend]:
         tempfile.TemporaryDirectory(prefix="timetrial-", ignore_cleanup_errors=True) as scratch,
         mock.patch.dict(os.environ, _environment(options, scratch)),
     ):
-        module = importlib.import_module(f"timetrial.runners.backends.{options.framework}")
-        backend = module.Backend(options)
+        backend = _import_backend(options.framework).Backend(options)
         try:
             yield backend
         except BaseException as error:
@@ -52,6 +53,23 @@ def report(error: BaseException) -> int:
         return 130
     traceback.print_exception(error)
     return 1
+
+
+def _import_backend(framework: str) -> ModuleType:
+    """A framework's objects live as long as the process, so the collector is kept off them.
+
+    Walking them again and again takes about half the time of importing PyTorch and exiting.
+    """
+    name = f"timetrial.runners.backends.{framework}"
+    if name in sys.modules or not gc.isenabled():
+        return importlib.import_module(name)
+    gc.collect()  # Or the caller's garbage would be frozen too.
+    gc.disable()
+    try:
+        return importlib.import_module(name)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _environment(options: Options, scratch: str) -> dict[str, str]:
