@@ -54,7 +54,21 @@ def sotu_data(tmp_path_factory):
 
 
 @pytest.fixture
-def lab(tmp_path, sotu_data):
+def quick_compiles(request, monkeypatch):
+    """Turns LLVM's optimizer off, in child processes too. It takes half of a tiny JAX trial."""
+    if request.config.getoption("gpu") or request.node.get_closest_marker("fully_optimized"):
+        yield
+        return
+    import jax  # Before the variable is set, or it would become this process's default.
+
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
+@pytest.fixture
+def lab(tmp_path, sotu_data, quick_compiles):
     from trials import Lab
 
     return Lab(tmp_path, sotu_data)

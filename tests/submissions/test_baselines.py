@@ -34,11 +34,13 @@ def assert_twins(lab, name, **flags):
     assert losses[0][20] < losses[0][1] - 0.3
 
 
+@pytest.mark.fully_optimized
 def test_adamws_twins_stay_together_for_20_steps_of_sotu_lm(lab):
     assert_twins(lab, "adamw", workload="sotu_lm")
 
 
 @pytest.mark.parametrize("name", BASELINES)
+@pytest.mark.fully_optimized
 def test_twins_stay_together_over_a_whole_schedule_of_20_steps(lab, name):
     rate = 0.01 if name == "template" else 0.003
     point = {"learning_rate": rate, "warmup_factor": 0.2, "weight_decay": 1, "label_smoothing": 0.1}

@@ -84,7 +84,15 @@ def test_an_optimizer_made_on_the_way_resumes_with_its_own_settings(lab):
     resume_kit.assert_resumes_exactly(lab, "jax", from_steps=[5], submission_path=plugin)
 
 
-@pytest.mark.parametrize("baseline", ["adamw", "nadamw", "muon", "schedule_free_adamw"])
+@pytest.mark.parametrize(
+    "baseline",
+    [
+        pytest.param("adamw", marks=pytest.mark.fully_optimized),
+        "nadamw",
+        "muon",
+        "schedule_free_adamw",
+    ],
+)
 def test_each_baseline_resumes_bit_for_bit(lab, baseline):
     resume_kit.assert_resumes_exactly(lab, "jax", from_steps=[5], submission_path=baseline)
 
