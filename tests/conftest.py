@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import sys
@@ -19,6 +20,10 @@ os.environ.update(
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # JAX would take most of a GPU for itself, and leave none for PyTorch or a child process.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# Each of the many child processes would compile the package again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# With both frameworks loaded, a full collection walks a great many objects.
+gc.set_threshold(50_000)
 sys.path.append(str(Path(__file__).parent / "support"))
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)

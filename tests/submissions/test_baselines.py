@@ -40,7 +40,6 @@ def test_adamws_twins_stay_together_for_20_steps_of_sotu_lm(lab):
 
 
 @pytest.mark.parametrize("name", BASELINES)
-@pytest.mark.fully_optimized
 def test_twins_stay_together_over_a_whole_schedule_of_20_steps(lab, name):
     rate = 0.01 if name == "template" else 0.003
     point = {"learning_rate": rate, "warmup_factor": 0.2, "weight_decay": 1, "label_smoothing": 0.1}
@@ -113,6 +112,7 @@ def helper_gradients(framework, mask, **execution):
 
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize("framework", FRAMEWORKS)
+@pytest.mark.usefixtures("quick_compiles")
 def test_micro_batches_give_the_gradient_of_one_large_batch(framework, masked):
     mask = np.tri(7, models.SMALL.context, dtype=np.float32) if masked else None
     whole_loss, whole = helper_gradients("pytorch", mask)

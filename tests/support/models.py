@@ -22,8 +22,11 @@ def reference_weights(shape, seed):
     """Unlike the initial weights, these give every tensor a say in the result."""
     for index, tensor in enumerate(tensor_specs(shape)):
         z = np.random.RandomState(seed + index).standard_normal(tensor.shape)
-        values = (10 + z, 1 + 0.1 * z, z / np.sqrt(shape.width))[len(tensor.shape)]
-        yield tensor.name, np.asarray(values, np.float32)
+        if len(tensor.shape) == 2:
+            z /= np.sqrt(shape.width)
+        else:
+            z = 1 + 0.1 * z if tensor.shape else 10 + z
+        yield tensor.name, np.asarray(z, np.float32)
 
 
 def tokens(shape, batch, seed):

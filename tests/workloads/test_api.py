@@ -144,6 +144,7 @@ def hessian_times_ones(framework, mode):
 
 
 @pytest.mark.parametrize(("mode", "tolerance"), [("fp32", 1e-4), ("tf32", 2e-2), ("bf16", 0.15)])
+@pytest.mark.usefixtures("quick_compiles")
 def test_reference_attention_has_second_derivatives(mode, tolerance):
     exact = hessian_times_ones("pytorch", "fp32")
     for framework in FRAMEWORKS:
@@ -152,6 +153,7 @@ def test_reference_attention_has_second_derivatives(mode, tolerance):
 
 @pytest.mark.parametrize("execution", [{"attention": "reference"}, {"remat": True}])
 @pytest.mark.parametrize("framework", FRAMEWORKS)
+@pytest.mark.usefixtures("quick_compiles")
 def test_other_ways_to_compute_give_the_same_gradients(framework, execution):
     def gradients(workload):
         params = workload.place(models.reference_weights(models.SMALL, 7))

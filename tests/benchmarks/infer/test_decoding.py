@@ -88,6 +88,7 @@ def check_cached_equals_uncached(framework):
 
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)
+@pytest.mark.usefixtures("quick_compiles")
 def test_cached_decoding_equals_uncached_with_unequal_prompts_in_one_batch(framework):
     check_cached_equals_uncached(framework)
 
