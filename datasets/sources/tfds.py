@@ -1,5 +1,6 @@
 """TensorFlow Datasets, read without TensorFlow: ArrayRecord, Parquet or TFRecord files."""
 
+import importlib.util
 import struct
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Any
 
 from timetrial.common.errors import UsageError, require
 from timetrial.datasets import host
-from timetrial.datasets.sources import parquet
+from timetrial.datasets.sources import parquet, tfds_guard
 from timetrial.datasets.sources.source import (
     Part,
     Source,
@@ -52,12 +53,24 @@ def _named(tfds: Any, name: str, field: str) -> Any:
     builder = tfds.builder(name)
     if not builder.is_prepared():
         find_field(builder.info.features.keys(), field)
+        _build(tfds, builder)
+    return builder
+
+
+def _build(tfds: Any, builder: Any) -> None:
+    lacks_tensorflow = importlib.util.find_spec("tensorflow") is None
+    if lacks_tensorflow:
+        tfds_guard.install(builder)
+    try:
         # The ready-made copies in TFDS's bucket would need Google credentials or TensorFlow.
         builder.download_and_prepare(
             file_format="array_record",
             download_config=tfds.download.DownloadConfig(try_download_gcs=False),
         )
-    return builder
+    except Exception as error:
+        if lacks_tensorflow and "No module named 'tensorflow'" in str(error):
+            raise tfds_guard.needs_tensorflow(builder, "be built") from None
+        raise
 
 
 def _split(names: list[str]) -> str:

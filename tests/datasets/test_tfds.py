@@ -1,5 +1,10 @@
+import functools
+import http.server
 import importlib.util
 import json
+import threading
+import types
+import zipfile
 from pathlib import Path
 
 import data_samples as samples
@@ -95,3 +100,89 @@ def test_mistakes_are_short_messages(tmp_path):
             samples.run_prepare(source, tmp_path / "data", f"--text_field={field}")
         assert len(str(raised.value).splitlines()) == 1
     assert not (tmp_path / "tfds/timetrial_notes").exists()
+
+
+without_tensorflow = pytest.mark.skipif(
+    importlib.util.find_spec("tensorflow") is not None, reason="needs TensorFlow to be absent"
+)
+
+
+class TimetrialFetched(TimetrialNotes):
+    url = ""
+
+    def _split_generators(self, dl_manager):
+        with zipfile.ZipFile(dl_manager.download(self.url)) as archive:
+            return {"train": self._generate_examples(json.loads(archive.read("notes.json")))}
+
+
+class TimetrialUnpacked(TimetrialFetched):
+    def _split_generators(self, dl_manager):
+        return dl_manager.download_and_extract({"all": [self.url]})
+
+
+class TimetrialStreamed(TimetrialFetched):
+    def _split_generators(self, dl_manager):
+        return dict(dl_manager.iter_archive(dl_manager.download(self.url)))
+
+
+class TimetrialImporting(TimetrialFetched):
+    def _split_generators(self, dl_manager):
+        return tfds.core.utils.lazy_imports_utils.tensorflow.io
+
+
+@pytest.fixture
+def site(tmp_path, monkeypatch):
+    with zipfile.ZipFile(tmp_path / "notes.zip", "w") as archive:
+        archive.writestr("notes.json", json.dumps(TEXTS))
+    requests = []
+
+    class Handler(http.server.SimpleHTTPRequestHandler):
+        def log_request(self, *arguments):
+            requests.append(self.path)
+
+    handler = functools.partial(Handler, directory=tmp_path)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        url = f"http://127.0.0.1:{server.server_port}/notes.zip"
+        monkeypatch.setattr(TimetrialFetched, "url", url)
+        yield types.SimpleNamespace(url=url, requests=requests)
+        server.shutdown()
+
+
+@without_tensorflow
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("unpacked", "open the archive notes.zip"),
+        ("streamed", "open the archive notes.zip"),
+        ("importing", "be built"),
+    ],
+)
+def test_the_need_for_tensorflow_is_told_before_the_download(site, tmp_path, name, reason):
+    with pytest.raises(UsageError, match=f"needs TensorFlow to {reason}: pip install"):
+        samples.run_prepare(f"tfds:timetrial_{name}", tmp_path / "data", "--text_field=body")
+    assert site.requests == []
+
+
+@without_tensorflow
+@pytest.mark.parametrize("known", ["split", "download"])
+def test_so_is_a_size_over_what_tfds_sorts_in_memory(site, tmp_path, monkeypatch, known):
+    size = tfds.core.shuffle.MAX_MEM_BUFFER_SIZE + 1
+    if known == "split":
+        splits = tfds.core.SplitDict([tfds.core.SplitInfo("train", [1], size)])
+        monkeypatch.setattr(
+            tfds.core.DatasetInfo, "initialize_from_bucket", lambda info: info.set_splits(splits)
+        )
+    else:
+        listed = tfds.download.checksums.UrlInfo(tfds.core.utils.Size(size), "0" * 64, "notes.zip")
+        monkeypatch.setattr(TimetrialFetched, "url_infos", {site.url: listed})
+    with pytest.raises(UsageError, match=r"needs TensorFlow to build .* over 1,000 MiB"):
+        samples.run_prepare("tfds:timetrial_fetched", tmp_path / "data", "--text_field=body")
+    assert site.requests == []
+
+
+@without_tensorflow
+def test_a_builder_that_opens_its_own_archive_needs_no_tensorflow(site, tmp_path, capsys):
+    data = samples.run_prepare("tfds:timetrial_fetched", tmp_path / "data", "--text_field=body")
+    assert samples.stored_split(data) == samples.expected_split(TEXTS)
+    assert "TensorFlow is not installed" in capsys.readouterr().err
