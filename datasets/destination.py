@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -13,12 +14,14 @@ from timetrial.datasets import host, staging
 from timetrial.datasets.manifest import (
     LOCK,
     MANIFEST,
+    REVISION,
     SHARD_NAME,
     UNFINISHED,
     Manifest,
     digest,
     is_own_file,
 )
+from timetrial.datasets.sources.source import KEPT_SPLITS
 
 
 class Destination:
@@ -53,12 +56,33 @@ class Destination:
     def is_tidy(self) -> bool:
         return not {UNFINISHED, LOCK} & set(self.folder.names())
 
-    def claim(self, request: str, names: list[str]) -> None:
+    def revision(self) -> str | None:
+        """The revision on the hub that the work in the folder, finished or not, was begun with."""
+        with host.storage_errors(self.folder, "can't prepare data in"):
+            names = self.folder.names()
+            if manifest := self.finished(names):
+                return manifest.origin.get("revision")
+            if {UNFINISHED, REVISION} <= set(names):
+                saved = self.folder.read_bytes(REVISION)
+                return saved.decode() if re.fullmatch(rb"[0-9a-f]{40}", saved) else None
+        return None
+
+    def refuse_if_pooled(self, earlier: str, request: str) -> None:
+        """The same command once pooled a source's splits, so its work needs explaining."""
+        if earlier != request and earlier == request.replace(KEPT_SPLITS, ""):
+            raise UsageError(
+                f"{self.folder} holds these files with their splits pooled, so it trains on their "
+                "validation and test text.\nAdd --splits=pool to go on with it. To keep the "
+                "splits, delete it or choose another --data_dir."
+            )
+
+    def claim(self, request: str, names: list[str], revision: str | None = None) -> None:
         """Marks the folder as being filled by `request`, unless that would destroy something."""
         marker = os.fsencode(f"{request}\n")
         if UNFINISHED in names:
             earlier = self.folder.read_bytes(UNFINISHED)
             if not marker.startswith(earlier):
+                self.refuse_if_pooled(os.fsdecode(earlier).removesuffix("\n"), request)
                 raise UsageError(
                     f"{self.folder} holds the unfinished work of `timetrial prepare "
                     f"{os.fsdecode(earlier).strip()}`.\nRun that again to finish it, delete it, "
@@ -71,6 +95,8 @@ class Destination:
             )
         self.work.mkdir(exist_ok=True)
         self.folder.write_bytes(UNFINISHED, marker)
+        if revision:
+            self.folder.write_bytes(REVISION, revision.encode())
 
     def publish(self, manifest: Manifest) -> None:
         if not self.folder.is_disk:

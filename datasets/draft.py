@@ -33,6 +33,7 @@ class Progress:
     train_crc: int = 0
     validation_documents: int = 0
     validation_bytes: int = 0
+    is_cut: bool = False  # A limit on the tokens has left documents out.
 
 
 class Draft:

@@ -4,11 +4,11 @@ import collections
 import dataclasses
 import hashlib
 import itertools
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
-from timetrial.datasets.sources.source import Document, Source
+from timetrial.datasets.sources.source import Document, Part
 from timetrial.datasets.tokenization import Tokenizer
 
 _VALIDATION_BELOW = (2**64 // 10).to_bytes(8, "big")  # A tenth of all hashes.
@@ -33,13 +33,14 @@ class Batch:
     end: Position = dataclasses.field(default_factory=Position)
 
 
-def encoded_batches(
-    source: Source, tokenizer: Tokenizer, start: Position
-) -> Generator[tuple[Batch, list[bytes]], None, None]:
+Batches = Generator[tuple[Batch, list[bytes]], None, None]
+
+
+def encoded_batches(parts: Sequence[Part], tokenizer: Tokenizer, start: Position) -> Batches:
     """Batches from `start` on, in order, each with its documents' stored tokens."""
     pending: collections.deque[tuple[Batch, Future[list[bytes]]]] = collections.deque()
     with ThreadPoolExecutor(_BATCHES_IN_FLIGHT) as pool:
-        for batch in _batches(source, start):
+        for batch in _batches(parts, start):
             pending.append((batch, pool.submit(tokenizer.encode, batch.documents)))
             if len(pending) > _BATCHES_IN_FLIGHT:
                 oldest, tokens = pending.popleft()
@@ -48,9 +49,9 @@ def encoded_batches(
             yield batch, tokens.result()
 
 
-def _batches(source: Source, start: Position) -> Iterator[Batch]:
+def _batches(parts: Sequence[Part], start: Position) -> Iterator[Batch]:
     batch = Batch()
-    for index, part in enumerate(source.parts[start.part :], start.part):
+    for index, part in enumerate(parts[start.part :], start.part):
         skipped = start.documents if index == start.part else 0
         for count, document in itertools.islice(enumerate(part.read(), 1), skipped, None):
             if len(document) == 0:
@@ -67,7 +68,7 @@ def _batches(source: Source, start: Position) -> Iterator[Batch]:
 
 
 def _validation_key(document: Document, split: str | None) -> bytes | None:
-    if not isinstance(document, str):
+    if split or not isinstance(document, str):
         return b"" if split == "validation" else None  # Equal keys keep their order.
     key = hashlib.sha256(document.encode()).digest()
     return key if key < _VALIDATION_BELOW else None

@@ -16,6 +16,7 @@ MANIFEST = "token_manifest.json"
 UNFINISHED = "token_manifest.unfinished"  # Marks the shards beside it as a preparation's own.
 LOCK = "token_manifest.lock"
 PROGRESS = "token_manifest.progress"
+REVISION = "token_manifest.revision"  # The one on the hub that unfinished work began with.
 SHARD_TOKENS = 2**27  # Part of the format: the fingerprint is made of the shards' checksums.
 SHARD_NAME = re.compile(r"(train|validation)-\d{5,}\.tokens")
 
@@ -26,8 +27,9 @@ def shard_name(split: str, index: int) -> str:
 
 def is_own_file(name: str) -> bool:
     """Whether a data set, finished or not, may have a file of this name."""
-    scratch = name.startswith((f".{MANIFEST}.", f".{UNFINISHED}.")) and name.endswith(".partial")
-    fixed = name in (MANIFEST, UNFINISHED, LOCK, PROGRESS, f"{PROGRESS}-journal")
+    written = (MANIFEST, UNFINISHED, REVISION)
+    scratch = name.endswith(".partial") and any(name.startswith(f".{own}.") for own in written)
+    fixed = name in (*written, LOCK, PROGRESS, f"{PROGRESS}-journal")
     return fixed or scratch or bool(SHARD_NAME.fullmatch(name))
 
 

@@ -37,7 +37,7 @@ def prepare(recipe: Recipe, location: str, show_progress: bool = True) -> Manife
             manifest = _finished(recipe, destination, names)
             if manifest is None:
                 _check_free_space(recipe, destination)
-                destination.claim(recipe.flags, names)
+                destination.claim(recipe.flags, names, recipe.source.origin.get("revision"))
                 manifest = _build(recipe, destination, show_progress)
             destination.tidy(manifest)
             return manifest
@@ -48,6 +48,7 @@ def _finished(recipe: Recipe, destination: Destination, names: list[str]) -> Man
     if manifest is None:
         return None
     if manifest.recipe != recipe.inputs[-1] and not _is_same_corpus(manifest, recipe):
+        destination.refuse_if_pooled(manifest.origin.get("flags", ""), recipe.flags)
         raise UsageError(
             f"{destination.folder} already holds a data set ({manifest.source}, "
             f"{manifest.tokenizer} tokens) made from other inputs or options. Delete it, or "
@@ -80,19 +81,19 @@ def _build(recipe: Recipe, destination: Destination, show_progress: bool) -> Man
     try:
         with contextlib.closing(Draft(destination.work, recipe.itemsize, recipe.inputs)) as draft:
             try:
-                uncut = _fill(draft, recipe, show_progress)
+                _fill(draft, recipe, show_progress)
             except UsageError:
                 if draft.position == encoding.Position():  # No work to keep, so free the folder.
                     draft.close()
                     destination.tidy(None)
                 raise
             train, validation = draft.finish()
+        uncut = not draft.progress.is_cut
         if not train.num_tokens or not validation.num_tokens:
             destination.tidy(None)
             raise UsageError(
                 f"too little text: {train.num_documents:,} training and "
-                f"{validation.num_documents:,} validation documents. About one document in ten "
-                f"goes to validation, so {'add text' if uncut else 'raise --max_tokens'}."
+                f"{validation.num_documents:,} validation documents. {_remedy(recipe, uncut)}"
             )
         manifest = _manifest(recipe, train, validation, uncut)
         destination.publish(manifest)
@@ -103,28 +104,49 @@ def _build(recipe: Recipe, destination: Destination, show_progress: bool) -> Man
     return manifest
 
 
-def _fill(draft: Draft, recipe: Recipe, show_progress: bool) -> bool:
-    """Adds the remaining documents. False if `max_tokens` left some out."""
+def _remedy(recipe: Recipe, uncut: bool) -> str:
+    if any(part.split for part in recipe.source.parts):
+        return "Add text." if recipe.max_tokens is None else "Raise --max_tokens."
+    remedy = "add text" if uncut else "raise --max_tokens"
+    return f"About one document in ten goes to validation, so {remedy}."
+
+
+def _fill(draft: Draft, recipe: Recipe, show_progress: bool) -> None:
+    """Adds the remaining documents."""
     if draft.num_tokens and show_progress:
         host.notify(f"Continuing after {draft.num_tokens:,} tokens.")
-    batches = encoding.encoded_batches(recipe.source, recipe.tokenizer, draft.position)
+    source, start = recipe.source, draft.position
+    with _progress_bar(draft, recipe, show_progress) as bar:
+        if source.max_validation_tokens is not None:
+            held_out = [part for part in source.parts if part.split == "validation"]
+            batches = encoding.encoded_batches(held_out, recipe.tokenizer, start)
+            _add(draft, batches, source.max_validation_tokens, recipe.itemsize, bar)
+            start = max(start, encoding.Position(len(held_out)))
+        batches = encoding.encoded_batches(source.parts, recipe.tokenizer, start)
+        _add(draft, batches, recipe.max_tokens, recipe.itemsize, bar)
+        bar.total = draft.num_tokens
+
+
+def _add(
+    draft: Draft, batches: encoding.Batches, max_tokens: int | None, itemsize: int, bar: tqdm
+) -> None:
+    """Stops before the first document that would take the draft over `max_tokens`."""
     saved_at = time.monotonic()
-    with contextlib.closing(batches), _progress_bar(draft, recipe, show_progress) as bar:
+    with contextlib.closing(batches):
         for batch, documents in batches:
             fitting = len(documents)
-            if recipe.max_tokens is not None:
-                room = (recipe.max_tokens - draft.num_tokens) * recipe.itemsize
+            if max_tokens is not None:
+                room = (max_tokens - draft.num_tokens) * itemsize
                 fitting = bisect.bisect(list(itertools.accumulate(map(len, documents))), room)
             draft.add(documents[:fitting], batch.keys[:fitting])
             bar.total = max(bar.total, draft.num_tokens)
             bar.update(draft.num_tokens - bar.n)
             if fitting < len(documents):
-                return False
+                draft.progress.is_cut = True
+                return
             if time.monotonic() - saved_at >= _CHECKPOINT_PERIOD_SEC:
                 draft.checkpoint(batch.end)
                 saved_at = time.monotonic()
-        bar.total = draft.num_tokens
-    return True
 
 
 def _progress_bar(draft: Draft, recipe: Recipe, visible: bool) -> tqdm:

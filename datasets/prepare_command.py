@@ -1,6 +1,8 @@
 """`timetrial prepare`: text to token shards."""
 
 import decimal
+import signal
+from types import FrameType
 
 from absl import flags
 
@@ -8,10 +10,12 @@ from timetrial.common.errors import UsageError
 from timetrial.common.flags import parse, require_flags
 from timetrial.common.storage import Folder
 from timetrial.datasets import tokenization
+from timetrial.datasets.destination import Destination
 from timetrial.datasets.manifest import Manifest
 from timetrial.datasets.prepare import prepare
 from timetrial.datasets.recipe import Recipe
-from timetrial.datasets.sources import selection
+from timetrial.datasets.sources import files, formats, selection
+from timetrial.runners import interrupts
 
 _USAGE = """
 Usage: timetrial prepare --source=SOURCE --data_dir=FOLDER [flags]
@@ -27,33 +31,70 @@ def _define_flags() -> flags.FlagValues:
         "source",
         None,
         "sotu, finewebedu, finewebedu:FOLDER (a local copy), tfds:NAME, tfds:FOLDER, "
-        "algoperf:FOLDER (its train/ and val/), or your .txt, .jsonl and .parquet files as a "
-        "file, a folder or a quoted glob pattern",
+        "algoperf:FOLDER (its train/ and val/), or your own text or token files as a file, a "
+        "folder or a quoted glob pattern",
         flag_values=values,
     )
     for name, text in {
         "data_dir": "The folder or URL that will hold the data set.",
         "tokenizer": "gpt2, bytes, a hub name or a tokenizer.json. The default is bytes for "
-        "sotu, and gpt2 for all else.",
-        "text_field": "The field with the text in JSON Lines, Parquet and TFDS records. The "
-        "default is text.",
+        "sotu, and gpt2 for all else. For token files, the one that made them.",
+        "format": f"One of {formats.NAMES}. Reads a file as this format whatever its name, and "
+        "chooses among the files in a folder. The default goes by their endings.",
+        "encoding": "The encoding of text, JSON and CSV files, such as cp1252 or utf-16. The "
+        "default is UTF-8.",
+        "text_field": "The field with the text in JSON, CSV, Parquet, Arrow and TFDS records. "
+        "The default is text.",
         "max_tokens": "Make a subset of at most this many tokens in both splits together, such "
         "as 500_000_000 or 5e8.",
     }.items():
         flags.DEFINE_string(name, None, text, flag_values=values)
+    flags.DEFINE_enum(
+        "splits",
+        None,
+        ["keep", "pool"],
+        "For files named train, valid, validation, val or test. keep, the default, keeps those "
+        "splits and leaves test out. pool reads all files as one corpus, and splits that.",
+        flag_values=values,
+    )
     return values
+
+
+class _Terminated(KeyboardInterrupt):
+    """SIGTERM, in the form for which the hub's client stops a download and removes its file."""
+
+
+def _unwind(number: int, frame: FrameType | None) -> None:
+    if number == signal.SIGINT:
+        raise KeyboardInterrupt
+    signal.signal(number, signal.SIG_IGN)  # Launchers repeat it, which would cut the tidying short.
+    raise _Terminated
 
 
 def main(argv: list[str]) -> int:
     values = _define_flags()
     parse(values, argv, _USAGE)
     require_flags(values, "source", "data_dir")
-    max_tokens = None if values.max_tokens is None else _count(values.max_tokens)
-    folder = Folder.at(values.data_dir)
-    tokenizer = _tokenizer(values.tokenizer, selection.kind_of(values.source))
-    source = selection.select(values.source, values.text_field, max_tokens)
-    print(_summary(prepare(Recipe(source, tokenizer, max_tokens), values.data_dir), folder))
+    try:
+        with interrupts.handled_by(_unwind):
+            print(_summary(_prepare(values), Folder.at(values.data_dir)))
+    except _Terminated:
+        signal.raise_signal(signal.SIGTERM)  # An ordinary exit would wait for TFDS's threads.
+        return 128 + signal.SIGTERM
     return 0
+
+
+def _prepare(values: flags.FlagValues) -> Manifest:
+    max_tokens = None if values.max_tokens is None else _count(values.max_tokens)
+    destination = Destination(values.data_dir)
+    kind = selection.kind_of(values.source)
+    # Other sources may take hours to open. Files are quick, and may turn out to need no tokenizer.
+    tokenizer = None if kind == "files" else _tokenizer(values.tokenizer, kind)
+    options = files.Options(values.format, values.encoding, values.splits, values.tokenizer)
+    revision = destination.revision() if kind == "finewebedu" else None
+    source = selection.select(values.source, values.text_field, max_tokens, options, revision)
+    tokenizer = tokenizer or source.tokenizer or _tokenizer(values.tokenizer, kind)
+    return prepare(Recipe(source, tokenizer, max_tokens), values.data_dir)
 
 
 def _count(text: str) -> int:
@@ -79,11 +120,12 @@ def _summary(manifest: Manifest, folder: Folder) -> str:
         f"{split.num_tokens:,} tokens in {split.num_documents:,} documents"
         for split in (manifest.train, manifest.validation)
     )
+    separator = "none" if manifest.separator == tokenization.NO_SEPARATOR else manifest.separator
     return (
         f"{folder} is ready{'' if manifest.complete else ' (a subset of the corpus)'}.\n"
         f"  train        {train}\n"
         f"  validation   {validation}\n"
         f"  tokenizer    {manifest.tokenizer}, vocabulary {manifest.vocab_size:,}, "
-        f"separator {manifest.separator}\n"
+        f"separator {separator}\n"
         f"  fingerprint  {manifest.fingerprint}"
     )

@@ -30,6 +30,8 @@ class Recipe:
     def inputs(self) -> list[str]:
         """For each part, a digest of the options and of the parts up to it."""
         chain = [digest([self.flags, self.tokenizer.identity])]
+        if self.source.max_validation_tokens is not None:
+            chain = [digest([chain[0], self.source.max_validation_tokens])]
         for part in self.source.parts:
             chain.append(digest([chain[-1], part.name, part.version]))
         return chain[1:]

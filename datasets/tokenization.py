@@ -21,6 +21,7 @@ _PROBE = (
 )
 _END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "<eos>", "</s>", "[SEP]")
 _SUBWORD_BYTES = 4.5
+NO_SEPARATOR = -1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,12 +39,18 @@ def _encode_bytes(texts: Sequence[str]) -> list[bytes]:
     return [text.encode() + b"\xff" for text in texts]  # UTF-8 never uses this byte.
 
 
-def _store_gpt2_ids(documents: Sequence[np.ndarray]) -> list[bytes]:
-    return [ids.astype("<u2").tobytes() for ids in documents]
+def for_ids(name: str, identity: str, vocab_size: int, separator: int) -> Tokenizer:
+    """Stores the ids that a tokenizer has made already. It takes no text."""
+    dtype = token_dtype(vocab_size)
+
+    def store(documents: Sequence[np.ndarray]) -> list[bytes]:
+        return [ids.astype(dtype).tobytes() for ids in documents]
+
+    return Tokenizer(name, identity, vocab_size, separator, _SUBWORD_BYTES, store)
 
 
 BYTES = Tokenizer("bytes", "bytes", 256, 255, 1.0, _encode_bytes)
-GPT2_IDS = Tokenizer("gpt2", "gpt2", 50257, 50256, _SUBWORD_BYTES, _store_gpt2_ids)  # Not for text.
+GPT2_IDS = for_ids("gpt2", "gpt2", 50257, 50256)
 
 
 def load(name: str) -> Tokenizer:

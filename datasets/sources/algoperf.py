@@ -9,7 +9,7 @@ import numpy as np
 
 from timetrial.common.errors import UsageError
 from timetrial.datasets.manifest import digest
-from timetrial.datasets.sources import files
+from timetrial.datasets.sources import listing
 from timetrial.datasets.sources.source import Part, Source, bad_input, file_version
 from timetrial.datasets.tokenization import GPT2_IDS
 
@@ -53,7 +53,7 @@ def _part(folder: Path, split: str, max_tokens: float) -> Part:
             yield ids
 
     next(_documents(folder), None)
-    paths = sorted(files.walk(folder))
+    paths = sorted(listing.walk(folder))
     tokens = sum(path.stat().st_size for path in paths) / _STORED_BYTES_PER_TOKEN
     version = digest([file_version(path) for path in paths])
     return Part(str(folder), version, int(tokens * GPT2_IDS.bytes_per_token), read, split)

@@ -1,97 +1,119 @@
 """The user's own files, named one by one, by folder or by glob pattern."""
 
 import collections
-import functools
-import glob
-import os
-from collections.abc import Iterator, Sequence
+import dataclasses
+import io
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from timetrial.common.errors import UsageError
 from timetrial.datasets import host
-from timetrial.datasets.manifest import is_own_file
-from timetrial.datasets.sources import parquet, text
-from timetrial.datasets.sources.source import Part, Source, file_version
-
-_FORMATS = {".txt": "text", ".jsonl": "JSON Lines", ".ndjson": "JSON Lines", ".json": "JSON Lines"}
-_KNOWN = ".txt, .jsonl and .parquet; the first two also as .gz, .bz2, .xz or .zst"
-_COMPRESSION_RATIO = 3  # Typical of prose.
+from timetrial.datasets.sources import formats, listing, splits, token_files
+from timetrial.datasets.sources.formats import Format
+from timetrial.datasets.sources.source import KEPT_SPLITS, Part, Source
 
 
-def open_source(patterns: Sequence[str], field: str) -> Source:
-    found = [path for pattern in patterns for path in _find(pattern)]
-    unique: dict[Path, Path] = {}
-    for path in found:
-        unique.setdefault(path.resolve(), path)
-    paths = list(unique.values())
-    counts = collections.Counter(map(_format, paths))
-    host.notify(f"Files to read: {', '.join(f'{n:,} {name}' for name, n in counts.items())}.")
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The flags of these names. None stands for one that was left out."""
+
+    format: str | None = None
+    encoding: str | None = None
+    splits: str | None = None
+    tokenizer: str | None = None
+
+
+def open_source(
+    patterns: Sequence[str],
+    field: str,
+    max_tokens: int | None = None,
+    options: Options | None = None,
+) -> Source:
+    options = options or Options()
+    format = None if options.format is None else formats.named(options.format)
+    kinds, bases = _find(patterns, format)
+    _check(options, field, set(kinds.values()))
     flags = " ".join(f"--source={host.absolute(pattern)}" for pattern in patterns)
-    if field != "text":
-        flags += f" --text_field={field}"
-    parts = [_part(path, field) for path in paths]
+    flags += "" if field == "text" else f" --text_field={field}"
+    flags += "" if format is None else f" --format={format.names[0]}"
+    flags += "" if options.encoding is None else f" --encoding={options.encoding}"
+    holds_ids = formats.TOKENS in kinds.values()
+    own = None if options.splits == "pool" else _own_splits(patterns, bases, holds_ids)
+    flags += KEPT_SPLITS if own else ""
+    used = {path: own[path] if own else "train" for path in kinds if not own or own[path] != "test"}
+    counts = collections.Counter(kinds[path].title for path in used)
+    host.notify(f"Files to read: {', '.join(f'{n:,} {name}' for name, n in counts.items())}.")
+    if holds_ids:
+        return token_files.open_source(used, flags, options.tokenizer, max_tokens, bool(format))
+
+    parts = [formats.part(path, kinds[path], field, options.encoding) for path in used]
     # Reading each file's start shows a wrong field or encoding now, and not in an hour.
     if empty := [part.name for part in parts if not any(map(len, part.read()))]:
         host.notify(f"Files with no text: {len(empty):,}, such as {empty[0]}.")
-    return Source("files", flags, parts, {"files": len(paths)})
+    source = Source("files", flags, parts, {"files": len(parts)})
+    if "validation" not in used.values():
+        return source
+    parts = [
+        dataclasses.replace(part, split=split, version=f"{part.version} {split}")
+        for part, split in zip(parts, used.values(), strict=True)
+    ]
+    return _with_own_validation(source, parts, set(empty), max_tokens)
 
 
-def walk(folder: Path) -> Iterator[Path]:
-    """The files at any depth, through links, without hidden ones and a data set's own."""
-    seen = set()
-    for parent, folders, names in os.walk(folder, onerror=_raise, followlinks=True):
-        real = os.path.realpath(parent)
-        if real in seen:
-            folders.clear()
-            continue
-        seen.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        for name in names:
-            if not name.startswith(".") and not is_own_file(name):
-                yield Path(parent, name)
+def _find(
+    patterns: Sequence[str], format: Format | None
+) -> tuple[dict[Path, Format], dict[Path, Path]]:
+    """Each file once, with its format and with the folder that it was found under."""
+    kinds, bases, seen = {}, {}, set()
+    for pattern in patterns:
+        base = listing.base(pattern)
+        for path, kind in listing.find(pattern, format).items():
+            if (real := path.resolve()) not in seen:
+                seen.add(real)
+                kinds[path], bases[path] = kind, base
+    if not kinds:
+        raise UsageError(f"{patterns[0]} holds only caches of Arrow data, and no saved data set.")
+    return kinds, bases
 
 
-def _raise(error: OSError) -> None:
-    raise error
+def _check(options: Options, field: str, kinds: set[Format]) -> None:
+    if formats.TOKENS in kinds and len(kinds) > 1:
+        raise UsageError("token files and text can't go into one data set.")
+    if formats.TOKENS in kinds and field != "text":
+        raise UsageError("--text_field doesn't apply to token files.")
+    if options.encoding is None:
+        return
+    if not any(kind.decode for kind in kinds):
+        raise UsageError(f"--encoding doesn't apply to {kinds.pop().title} files.")
+    try:
+        io.TextIOWrapper(io.BytesIO(), options.encoding)
+    except LookupError:
+        raise UsageError(
+            f"--encoding={options.encoding} is not a text encoding that Python knows, such as "
+            "utf-8, utf-16 or cp1252."
+        ) from None
 
 
-def _find(pattern: str) -> list[Path]:
-    named = host.absolute(pattern)
-    if named.is_file():
-        if _format(named) is None:
-            raise UsageError(f"can't tell the format of {named}. The known endings are {_KNOWN}.")
-        return [named]
-    # The pattern is not made absolute first: the working folder's name may hold brackets.
-    matches = glob.glob(os.path.expanduser(pattern), recursive=True)
-    wanted: set[Path] = set()
-    skipped: set[Path] = set()
-    for match in [named] if named.is_dir() else map(host.absolute, matches):
-        if not match.is_dir():
-            if not is_own_file(match.name):
-                (wanted if _format(match) else skipped).add(match)
-            continue
-        for path in walk(match):
-            # In a folder, a plain .json file is far more often metadata than documents.
-            (wanted if _format(path) and path.suffix.lower() != ".json" else skipped).add(path)
-    if not wanted:
-        raise UsageError(f"no files to read in {named}. The known endings are {_KNOWN}.")
-    if skipped := skipped - wanted:
-        host.notify(f"Files skipped for their ending: {len(skipped):,}, such as {min(skipped)}.")
-    return sorted(wanted)
+def _own_splits(
+    patterns: Sequence[str], bases: Mapping[Path, Path], holds_ids: bool
+) -> dict[Path, str] | None:
+    if len(patterns) == 1:
+        named = host.absolute(patterns[0])
+        own = None if named.is_file() else splits.assign(bases, holds_ids)
+        if not own and splits.is_plain(named.name) and splits.word_in(named.name) != "train":
+            host.notify(f"Training on {named}, whatever its name says: it is the only --source.")
+        return own
+    return splits.assign(bases, holds_ids)
 
 
-def _format(path: Path) -> str | None:
-    suffix = path.suffix.lower()
-    if suffix == ".parquet":
-        return "Parquet"
-    return _FORMATS.get(Path(path.stem).suffix.lower() if suffix in text.DECOMPRESSORS else suffix)
-
-
-def _part(path: Path, field: str) -> Part:
-    if _format(path) == "Parquet":
-        return parquet.part(path, field)
-    read = functools.partial(text.read_text, path)
-    if _format(path) == "JSON Lines":
-        read = functools.partial(text.read_json_lines, path, field)
-    ratio = _COMPRESSION_RATIO if path.suffix.lower() in text.DECOMPRESSORS else 1
-    return Part(str(path), file_version(path), path.stat().st_size * ratio, read)
+def _with_own_validation(
+    source: Source, parts: Sequence[Part], empty: set[str], max_tokens: int | None
+) -> Source:
+    validation = [part for part in parts if part.split == "validation"]
+    train = [part for part in parts if part.split == "train"]
+    for group in (train, validation):
+        if all(part.name in empty for part in group):
+            raise UsageError(f"the {group[0].split} split has no text: {group[0].name} is empty.")
+    sizes = (sum(part.text_bytes for part in group) for group in (validation, parts))
+    limit = None if max_tokens is None else splits.validation_share(max_tokens, *sizes)
+    return dataclasses.replace(source, parts=validation + train, max_validation_tokens=limit)

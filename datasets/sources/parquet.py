@@ -9,7 +9,7 @@ from timetrial.common.errors import require
 from timetrial.datasets.sources.source import (
     Part,
     bad_input,
-    checked_text,
+    checked_rows,
     file_version,
     find_field,
 )
@@ -50,8 +50,4 @@ def read(path: Path, field: str) -> Iterator[str]:
         name = find_field(file.schema_arrow.names, field)
         batches = file.iter_batches(_BATCH_ROWS, columns=[name], use_threads=False)
         values = (value for batch in batches for value in batch.column(name).to_pylist())
-        for row, value in enumerate(values, 1):
-            try:
-                yield checked_text(value)
-            except ValueError as error:
-                raise bad_input(f"{path}, row {row}", error) from None
+        yield from checked_rows(path, values)

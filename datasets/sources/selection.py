@@ -20,22 +20,32 @@ def kind_of(names: Sequence[str]) -> str:
     return kinds[0]
 
 
-def select(names: Sequence[str], text_field: str | None, max_tokens: int | None) -> Source:
+def select(
+    names: Sequence[str],
+    text_field: str | None,
+    max_tokens: int | None,
+    options: files.Options | None = None,
+    revision: str | None = None,
+) -> Source:
+    """`revision` is the one on the hub that an earlier run began with."""
     kind, argument = kind_of(names), _parse(names[0])[1]
     if text_field is not None and kind not in ("files", "tfds"):
         raise UsageError(f"--text_field doesn't apply to the source {kind}.")
+    for flag in ("format", "encoding", "splits"):
+        if options and getattr(options, flag) is not None and kind != "files":
+            raise UsageError(f"--{flag} doesn't apply to the source {kind}.")
     try:
         if kind == "sotu":
             return sotu.open_source()
+        if kind == "finewebedu" and argument:
+            return finewebedu.open_copy(host.absolute(argument))
         if kind == "finewebedu":
-            return (
-                finewebedu.open_copy(host.absolute(argument)) if argument else finewebedu.open_hub()
-            )
+            return finewebedu.open_hub(revision)
         if kind == "algoperf":
             return algoperf.open_source(host.absolute(argument), max_tokens)
         if kind == "tfds":
             return tfds.open_source(argument, text_field or "text")
-        return files.open_source(names, text_field or "text")
+        return files.open_source(names, text_field or "text", max_tokens, options)
     except OSError as error:
         raise bad_input("can't read the source", error) from None
 

@@ -3,15 +3,19 @@
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from timetrial.common.errors import UsageError
 
-MAX_DOCUMENT_CHARS = 2**24
+if TYPE_CHECKING:
+    from timetrial.datasets.tokenization import Tokenizer
 
-Document = str | np.ndarray  # Text, or GPT-2 token ids that already end with the separator.
+MAX_DOCUMENT_CHARS = 2**24
+KEPT_SPLITS = " --splits=keep"  # In the flags of files that pooling would give other tokens.
+
+Document = str | np.ndarray  # Text, or token ids that are stored as they are.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,7 +26,7 @@ class Part:
     version: str  # Changes when the content does.
     text_bytes: int  # An estimate, for the progress bar and the check of free space.
     read: Callable[[], Iterator[Document]]
-    split: str | None = None  # Given for token ids, which keep their split and their order.
+    split: str | None = None  # "train" or "validation", where the source has its own splits.
     download_bytes: int = 0
 
 
@@ -35,6 +39,9 @@ class Source:
     # Whether this is the whole corpus, given the numbers of training and validation tokens.
     is_whole: Callable[[int, int], bool] = lambda train, validation: True
     download_dir: Path | None = None
+    tokenizer: "Tokenizer | None" = None  # The one that made its ids, if it holds no text.
+    # The most tokens that a subset takes from the validation parts, which then come first.
+    max_validation_tokens: int | None = None
 
 
 def file_version(path: Path) -> str:
@@ -69,6 +76,19 @@ def checked_text(value: object) -> str:
     if len(text) > MAX_DOCUMENT_CHARS:
         raise ValueError(f"the document has over {MAX_DOCUMENT_CHARS:,} characters. Split it")
     return text
+
+
+def record_text(record: dict[str, Any], field: str) -> str:
+    return checked_text(record[field if field in record else find_field(record, field)])
+
+
+def checked_rows(path: Path, values: Iterable[object]) -> Iterator[str]:
+    """The texts of a table's column."""
+    for row, value in enumerate(values, 1):
+        try:
+            yield checked_text(value)
+        except ValueError as error:
+            raise bad_input(f"{path}, row {row}", error) from None
 
 
 def bad_input(place: object, cause: object) -> UsageError:

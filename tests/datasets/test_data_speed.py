@@ -1,6 +1,7 @@
 import math
 
 import data_samples as samples
+import pytest
 
 from timetrial.benchmarks import data_speed
 from timetrial.datasets import manifest, verification
@@ -21,6 +22,7 @@ def test_the_loader_benchmark_runs_on_a_real_data_set(tmp_path, monkeypatch):
     assert open_dataset(str(tmp_path / "sparse")).train.num_tokens == 1_000_000
 
 
+@pytest.mark.slow
 def test_the_prepare_benchmark_runs_the_real_command(tmp_path):
     samples.gpt2_file()
     figures = list(data_speed.measure_prepare(tmp_path, megabytes=0.2, ending="parquet"))

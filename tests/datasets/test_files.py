@@ -6,11 +6,12 @@ import re
 
 import data_samples as samples
 import pytest
+from data_samples import read, write
 from hypothesis import given
 from hypothesis import strategies as st
 
 from timetrial.common.errors import UsageError
-from timetrial.datasets.sources import selection, source, text
+from timetrial.datasets.sources import source, text
 
 pyarrow = pytest.importorskip("pyarrow")
 parquet = pytest.importorskip("pyarrow.parquet")
@@ -32,17 +33,6 @@ SAVED_FORMS = {
     "no last newline": lambda content: content.rstrip("\n"),
     "blank lines around": lambda content: f"\n \n{content}\n\t\n",
 }
-
-
-def read(*patterns, field=None):
-    parts = selection.select([str(pattern) for pattern in patterns], field, None).parts
-    return [document for part in parts for document in part.read() if document]
-
-
-def write(path, content):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return path
 
 
 @pytest.mark.parametrize("form", SAVED_FORMS)
@@ -175,10 +165,7 @@ def test_folders_and_patterns(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(root)
     monkeypatch.setenv("HOME", str(tmp_path))
     assert read("b.txt", "*.txt", "*.json", "~/else*/**") == ["b.txt", "a.txt", "info", "e.txt"]
-    with pytest.raises(UsageError, match=r"can't tell the format of .*README\.md"):
-        read("README.md")
-    with pytest.raises(UsageError, match="no files to read"):
-        read("*.md")
+    assert read("README.md") == read("*.md") == ["README.md"]
 
 
 def test_files_with_no_text_are_reported(tmp_path, capsys):

@@ -4,6 +4,8 @@ import hashlib
 import http.server
 import json
 import os
+import re
+import signal
 import subprocess
 import sys
 import threading
@@ -22,6 +24,13 @@ tokenizers = pytest.importorskip("tokenizers")
 
 REVISION = "0123456789abcdef" * 2 + "01234567"
 TEXTS = samples.texts(14 * 10)
+IMPATIENT = """
+import sys, time
+from timetrial.datasets.sources import finewebedu
+from timetrial.runners import dispatch
+finewebedu._TIMEOUT_SEC, time.sleep = 1, lambda seconds: None
+sys.exit(dispatch.main())
+"""
 
 
 @pytest.fixture
@@ -39,18 +48,35 @@ def repository(tmp_path):
 
 @pytest.fixture
 def hub(repository, tmp_path):
-    state = types.SimpleNamespace(downloads=[], refused="nothing")
+    """`faults` maps a piece of a request to what its next few get: a status, or "stall"."""
+    state = types.SimpleNamespace(downloads=[], refused="nothing", faults={}, head=REVISION)
+    state.stalled, over = threading.Event(), threading.Event()
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             path = urllib.parse.unquote(urllib.parse.urlsplit(self.path).path)
-            body = None if state.refused in path else answer(path, self.command)
-            self.send_response(404 if body is None else 200)
-            self.send_header("X-Repo-Commit", REVISION)
+            request = f"{self.command} {path}"
+            due = (
+                left for piece, left in state.faults.items() if re.search(piece, request) and left
+            )
+            fault = next(due, [None]).pop(0)
+            if fault == "stall" and "/api/" in path:
+                over.wait(30)
+                return
+            failed = state.refused in path or isinstance(fault, int)
+            body = None if failed else answer(path, self.command)
+            self.send_response(200 if body is not None else fault or 404)
+            self.send_header(
+                "X-Repo-Commit", next(iter(re.findall("[0-9a-f]{40}", path)), REVISION)
+            )
             self.send_header("ETag", hashlib.sha256(body or b"").hexdigest())
             self.send_header("Content-Length", str(len(body or b"")))
             self.end_headers()
-            if self.command == "GET":
+            if fault == "stall":
+                self.wfile.write(body[:100])
+                state.stalled.set()
+                over.wait(30)
+            elif self.command == "GET":
                 self.wfile.write(body or b"")
 
         do_HEAD = do_GET
@@ -61,7 +87,7 @@ def hub(repository, tmp_path):
     def answer(path, method):
         name = "datasets/HuggingFaceFW/fineweb-edu"
         if path == f"/api/{name}":
-            return json.dumps({"id": "HuggingFaceFW/fineweb-edu", "sha": REVISION}).encode()
+            return json.dumps({"id": "HuggingFaceFW/fineweb-edu", "sha": state.head}).encode()
         if path == f"/api/{name}/tree/{REVISION}/sample/10BT":
             entries = [
                 {"path": f"sample/10BT/{file.name}", "size": file.stat().st_size, "oid": file.name}
@@ -72,9 +98,11 @@ def hub(repository, tmp_path):
             file = repository / path.partition(f"{REVISION}/")[2]
             state.downloads += [file.name] * (method == "GET")
             return file.read_bytes()
+        if path == "/openai-community/gpt2/resolve/main/tokenizer.json":
+            return samples.gpt2_file().read_bytes()
         return None
 
-    def prepare(tokenizer):
+    def start(tokenizer):
         environment = {
             **os.environ,
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
@@ -82,18 +110,20 @@ def hub(repository, tmp_path):
             "HF_HUB_CACHE": str(tmp_path / "hub/cache"),
             "HF_HUB_OFFLINE": "0",
         }
-        command = [sys.executable, "-m", "timetrial.runners.dispatch", "prepare"]
-        command += [
-            "--source=finewebedu",
-            f"--data_dir={tmp_path}/data",
-            f"--tokenizer={tokenizer}",
-        ]
-        return subprocess.run(command, env=environment, capture_output=True, text=True)
+        command = [sys.executable, "-c", IMPATIENT, "prepare", "--source=finewebedu"]
+        command += [f"--data_dir={tmp_path}/data", f"--tokenizer={tokenizer}"]
+        return subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True)
 
-    state.prepare = prepare
+    def prepare(tokenizer):
+        with start(tokenizer) as process:
+            stderr = process.communicate()[1]
+        return types.SimpleNamespace(returncode=process.returncode, stderr=stderr)
+
+    state.start, state.prepare = start, prepare
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield state
+        over.set()
         server.shutdown()
 
 
@@ -106,6 +136,7 @@ def gpt2_split():
     ]
 
 
+@pytest.mark.slow
 def test_from_the_hub_with_a_failed_download(hub, tmp_path):
     hub.refused = "009_00000"
     failed = hub.prepare(samples.gpt2_file())
@@ -128,6 +159,48 @@ def test_a_hub_that_refuses_is_a_message_with_the_way_out(hub, tmp_path):
     assert (result.returncode, len(result.stderr.splitlines())) == (2, 2)
     assert "--source=finewebedu:FOLDER" in result.stderr
     assert not (tmp_path / "data").exists()
+
+
+@pytest.mark.slow
+def test_each_request_is_tried_again(hub, tmp_path):
+    samples.gpt2_file()
+    hub.faults = {
+        "HEAD .*tokenizer.json": [429, 429],
+        "GET .*tokenizer.json": [429],
+        "/api/.*fineweb-edu$": [429, "stall", 503],
+        "/tree/": [429, "stall"],
+        "HEAD .*003_00000": [429, 502],
+        "GET .*003_00000": [429],
+    }
+    result = hub.prepare("gpt2")
+    assert result.returncode == 0, result.stderr
+    assert not any(hub.faults.values()) and open_dataset(str(tmp_path / "data")).complete
+
+
+def test_a_hub_that_stays_busy_is_given_up_on(hub):
+    hub.faults = {"/api/": [429] * 100}
+    result = hub.prepare("bytes")
+    assert (result.returncode, len(hub.faults["/api/"])) == (2, 94)
+    assert "on the hub: 429" in result.stderr and "Traceback" not in result.stderr
+
+
+@pytest.mark.slow
+def test_sigterm_leaves_no_partial_file_and_the_revision_is_kept(hub, tmp_path):
+    hub.faults = {"GET .*002_00000": ["stall"]}
+    with hub.start("bytes") as process:
+        assert hub.stalled.wait(30)
+        assert list((tmp_path / "hub").rglob("*.incomplete"))
+        process.terminate()
+        assert "Traceback" not in process.communicate()[1]
+    assert process.returncode == -signal.SIGTERM
+    assert not list((tmp_path / "hub").rglob("*.incomplete"))
+
+    hub.head = "f" * 40  # The stand-in has no files there.
+    for _ in ("resumed", "finished already"):
+        assert hub.prepare("bytes").returncode == 0
+    data = open_dataset(str(tmp_path / "data"))
+    assert samples.stored_split(data) == samples.expected_split(TEXTS)
+    assert [path.name for path in (tmp_path / "data").glob("token_*")] == ["token_manifest.json"]
 
 
 def test_a_local_copy_defaults_to_gpt2_and_small_files_are_not_the_sample(repository, tmp_path):

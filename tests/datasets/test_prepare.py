@@ -1,5 +1,4 @@
 import errno
-import itertools
 import re
 import shutil
 import signal
@@ -9,6 +8,7 @@ import types
 
 import data_samples as samples
 import pytest
+from data_samples import fail_at, interrupt
 
 from timetrial.common.errors import CommandError, UsageError
 from timetrial.common.storage import Folder
@@ -30,23 +30,6 @@ def source(tmp_path):
 def reference(source, tmp_path):
     samples.run_prepare(source, tmp_path / "reference")
     return samples.contents(tmp_path / "reference")
-
-
-def fail_at(patch, owner, method, call, error):
-    calls, original = itertools.count(1), getattr(owner, method)
-
-    def failing(*arguments):
-        if next(calls) == call:
-            raise error
-        return original(*arguments)
-
-    patch.setattr(owner, method, failing)
-
-
-def interrupt(source, data_dir):
-    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        fail_at(patch, draft.Draft, "checkpoint", 10, KeyboardInterrupt())
-        samples.run_prepare(source, data_dir)
 
 
 def test_documents_are_split_by_hash_and_copies_stay_together(tmp_path):
@@ -230,6 +213,8 @@ def test_too_little_text_is_refused_and_leaves_nothing(tmp_path, documents):
         ("--source=s3://bucket/a.txt", "is a URL"),
         ("--source=sotu --source=text", "repeated only for files"),
         ("--source=sotu --text_field=body", "doesn't apply"),
+        ("--source=sotu --format=csv", "--format doesn't apply to the source sotu"),
+        ("--source=tfds:name --splits=keep", "--splits doesn't apply to the source tfds"),
         ("--source=text --text_field=body", "a.jsonl, line 1: no field 'body'"),
         ("--source=text --max_tokens=0", "positive whole number"),
         ("--source=text --max_tokens=1.5", "positive whole number"),

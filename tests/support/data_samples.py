@@ -1,6 +1,7 @@
 """Small corpora for the tests of `datasets`, and what preparing them must give."""
 
 import hashlib
+import itertools
 import json
 import random
 
@@ -8,8 +9,9 @@ import numpy as np
 import pytest
 
 from timetrial.common.errors import UsageError
-from timetrial.datasets import prepare_command, tokenization
+from timetrial.datasets import draft, prepare_command, tokenization
 from timetrial.datasets.shards import open_dataset
+from timetrial.datasets.sources import files, selection
 
 _WORDS = ["the", "clock", "runs", "while", "a", "naïve", "model", "learns", "字", "slowly,", "42"]
 
@@ -27,9 +29,36 @@ def json_lines(documents, field="text"):
 
 
 def write_json_lines(path, documents, field="text"):
+    return write(path, json_lines(documents, field))
+
+
+def write(path, content):
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(json_lines(documents, field).encode())
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
     return path
+
+
+def read(*patterns, field=None, **options):
+    """The documents that `prepare` would take from these sources, in the order of reading."""
+    source = selection.select(list(map(str, patterns)), field, None, files.Options(**options))
+    return [document for part in source.parts for document in part.read() if document]
+
+
+def fail_at(patch, owner, method, call, error):
+    calls, original = itertools.count(1), getattr(owner, method)
+
+    def failing(*arguments):
+        if next(calls) == call:
+            raise error
+        return original(*arguments)
+
+    patch.setattr(owner, method, failing)
+
+
+def interrupt(source, data_dir, *flags, checkpoint=10, tokenizer="bytes"):
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        fail_at(patch, draft.Draft, "checkpoint", checkpoint, KeyboardInterrupt())
+        run_prepare(source, data_dir, *flags, tokenizer=tokenizer)
 
 
 def run_prepare(source, data_dir, *flags, tokenizer="bytes"):
