@@ -31,7 +31,7 @@ JSON = Format("JSON", ("json",), (".json",), json_values.read)
 CSV = Format("CSV", ("csv", "tsv"), (".csv", ".tsv"), csv_rows.read)
 PARQUET = Format("Parquet", ("parquet",), (".parquet",))
 ARROW = Format("Arrow", ("arrow", "hf"), (".arrow",))
-TOKENS = Format("token", ("tokens", "bin", "nanogpt", "llmc"), (".bin",))
+TOKENS = Format("nanoGPT or llm.c", ("tokens", "bin", "nanogpt", "llmc"), (".bin",))
 _ALL = (TEXT, MARKDOWN, JSON_LINES, JSON, CSV, PARQUET, ARROW, TOKENS)
 
 NAMES = ", ".join(format.names[0] for format in _ALL)

@@ -69,6 +69,8 @@ def hub(repository, tmp_path):
             self.send_header(
                 "X-Repo-Commit", next(iter(re.findall("[0-9a-f]{40}", path)), REVISION)
             )
+            if "/tree/" in path and not path.endswith("/more"):
+                self.send_header("Link", f'<http://{self.headers["Host"]}{path}/more>; rel="next"')
             self.send_header("ETag", hashlib.sha256(body or b"").hexdigest())
             self.send_header("Content-Length", str(len(body or b"")))
             self.end_headers()
@@ -88,12 +90,13 @@ def hub(repository, tmp_path):
         name = "datasets/HuggingFaceFW/fineweb-edu"
         if path == f"/api/{name}":
             return json.dumps({"id": "HuggingFaceFW/fineweb-edu", "sha": state.head}).encode()
-        if path == f"/api/{name}/tree/{REVISION}/sample/10BT":
+        if path.removesuffix("/more") == f"/api/{name}/tree/{REVISION}/sample/10BT":
             entries = [
                 {"path": f"sample/10BT/{file.name}", "size": file.stat().st_size, "oid": file.name}
                 for file in repository.glob("*/*/*")
             ]
-            return json.dumps([{"type": "file", **entry} for entry in entries]).encode()
+            page = entries[5:] if path.endswith("/more") else entries[:5]
+            return json.dumps([{"type": "file", **entry} for entry in page]).encode()
         if path.startswith(f"/{name}/resolve/{REVISION}/"):
             file = repository / path.partition(f"{REVISION}/")[2]
             state.downloads += [file.name] * (method == "GET")
