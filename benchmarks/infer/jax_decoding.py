@@ -134,7 +134,8 @@ class Cached:
         return logits_BV[:, : self._shape.vocab_size].argmax(-1)
 
     def _dense(self, x: Array, kernel: Array) -> Array:
-        return matmul.dense(x, kernel, self._policy)
+        on_gpu = self._mesh.devices.flat[0].platform == "gpu"
+        return matmul.dense(x, kernel, self._policy, on_gpu=on_gpu)
 
     def _product(self, a: Array, b: Array) -> Array:
         if b.dtype == jnp.bfloat16:

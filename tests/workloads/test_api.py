@@ -143,6 +143,7 @@ def hessian_times_ones(framework, mode):
     return dict(zip(names, map(models.as_numpy, product), strict=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("mode", "tolerance"), [("fp32", 1e-4), ("tf32", 2e-2), ("bf16", 0.15)])
 @pytest.mark.usefixtures("quick_compiles")
 def test_reference_attention_has_second_derivatives(mode, tolerance):

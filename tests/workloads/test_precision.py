@@ -9,6 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from trials import FRAMEWORKS
 
+from timetrial.benchmarks.bench import plain_pytorch
 from timetrial.common.errors import UsageError
 from timetrial.runners import precision_check
 from timetrial.workloads import precision, probe
@@ -30,6 +31,18 @@ def set_up(framework, mode, **execution):
 @functools.cache
 def step(framework, mode):
     return models.forward_and_backward(*set_up(framework, mode))
+
+
+@functools.cache
+def exact_gradients():
+    """Of the model that shares no layer with ours, in float64 but for its RoPE's input."""
+    model = plain_pytorch.Transformer(models.SMALL)
+    model.load_state_dict(
+        {k: torch.tensor(v) for k, v in models.reference_weights(models.SMALL, 7)}
+    )
+    tokens = torch.tensor(models.tokens(models.SMALL, 4, 8))
+    torch.nn.functional.cross_entropy(model.double()(tokens[:, :-1]).mT, tokens[:, 1:]).backward()
+    return {name: p.grad.numpy() for name, p in model.named_parameters()}
 
 
 def dtype_name(array):
@@ -62,9 +75,9 @@ class TestEachMode:
         assert measured["eval_matmul_error"] < BANDS["fp32"][1]
         assert measured["mode"] == mode
 
-    def test_gradients_are_near_fp32s_and_not_the_same(self, framework, mode):
-        low, high = {"fp32": (0, 1e-5), "tf32": (1e-4, 5e-3), "bf16": (1e-3, 5e-2)}[mode]
-        assert low <= models.distance(step(framework, mode)[2], step("pytorch", "fp32")[2]) < high
+    def test_gradients_are_as_far_from_float64s_as_the_mode_allows(self, framework, mode):
+        low, high = {"fp32": (1e-8, 1e-5), "tf32": (1e-4, 5e-3), "bf16": (1e-3, 5e-2)}[mode]
+        assert low < models.distance(step(framework, mode)[2], exact_gradients()) < high
 
 
 class Calls(TorchDispatchMode):

@@ -31,7 +31,7 @@ def test_the_cases_are_the_built_in_shapes():
     assert CASES["full"]["parameters"] == 252_815_372
 
 
-@pytest.mark.parametrize("size", ["small", "full"])
+@pytest.mark.parametrize("size", ["small", pytest.param("full", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_loss_logits_and_gradients(framework, size):
     case = CASES[size]
@@ -60,6 +60,7 @@ def test_ten_adamw_steps_in_pytorch():
     assert losses == pytest.approx(CASES["small"]["adamw_losses"], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_ten_adamw_steps_in_jax():
     workload, params, batch = set_up("jax", CASES["small"])
     optimizer = optax.adamw(1e-3, 0.9, 0.95, 1e-8, weight_decay=0.1)

@@ -16,6 +16,7 @@ from timetrial.workloads.lm.weights import NORM_EPSILON
 from timetrial.workloads.precision import Policy
 
 _SPLASH_MULTIPLE = 128
+_QUERY_BLOCK = 256
 
 _Kernel = Callable[..., jax.Array]
 
@@ -64,14 +65,36 @@ def attend(
 
         interpret = mesh.devices.flat[0].platform != "tpu"
         return _on_each_device(functools.partial(splash.attend, interpret), len(q), mesh)(q, k, v)
-    precision = lax_precision(policy)
+    if kernel == "blocked":
+        return _in_blocks(q, k, v, policy)
+    return _with_scores(q, k, v, policy)
+
+
+def _with_scores(q: jax.Array, k: jax.Array, v: jax.Array, policy: Policy) -> jax.Array:
+    """By the whole score matrix. The queries are those of the last positions that have keys."""
+    precision, queries, keys = lax_precision(policy), q.shape[1], k.shape[1]
     if policy.mode == "bf16":
         scores_BHTT = accumulate_in_fp32(q.transpose(0, 2, 1, 3), k.transpose(0, 2, 3, 1))
     else:
         scores_BHTT = jnp.einsum("bqhk,bshk->bhqs", q, k, precision=precision)
-    visible = jnp.tri(q.shape[1], dtype=bool)
+    visible = jnp.tri(queries, keys, keys - queries, dtype=bool)
     weights_BHTT = jax.nn.softmax(jnp.where(visible, scores_BHTT, -jnp.inf)).astype(v.dtype)
     return jnp.einsum("bhqs,bshk->bqhk", weights_BHTT, v, precision=precision)
+
+
+def _in_blocks(q: jax.Array, k: jax.Array, v: jax.Array, policy: Policy) -> jax.Array:
+    """The same arithmetic, for a block of queries at a time and only the keys that it can see.
+
+    As in a fused kernel, the backward pass computes the scores again, so none are kept.
+    """
+
+    @functools.partial(jax.checkpoint, static_argnums=0)
+    def block(start: int, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+        end = start + _QUERY_BLOCK
+        return _with_scores(q[:, start:end], k[:, :end], v[:, :end], policy)
+
+    starts = range(0, q.shape[1], _QUERY_BLOCK)
+    return jnp.concatenate([block(start, q, k, v) for start in starts], axis=1)
 
 
 def _on_each_device(kernel: _Kernel, batch_size: int, mesh: Mesh) -> _Kernel:
@@ -88,11 +111,10 @@ def _on_each_device(kernel: _Kernel, batch_size: int, mesh: Mesh) -> _Kernel:
 
 def kernel_name(shape: ModelShape, policy: Policy, platform: str, has_tf32: bool) -> str:
     """The fastest kernel that serves the device, the mode and the shape."""
-    if policy.mode != "bf16":
-        return "xla"
-    # cuDNN's attention needs Ampere or later, as TF32 does.
-    if platform == "gpu" and has_tf32 and shape.head_size <= 128 and shape.head_size % 8 == 0:
-        return "cudnn"
-    if platform == "tpu" and shape.context % _SPLASH_MULTIPLE == 0:
+    if platform == "gpu":
+        # cuDNN's attention needs Ampere or later, as TF32 does.
+        fits = has_tf32 and shape.head_size <= 128 and shape.head_size % 8 == 0
+        return "cudnn" if policy.mode == "bf16" and fits else "blocked"
+    if platform == "tpu" and policy.mode == "bf16" and shape.context % _SPLASH_MULTIPLE == 0:
         return "splash"
     return "xla"

@@ -19,13 +19,21 @@ def operand_dtype(policy: Policy) -> jax.typing.DTypeLike:
 
 
 def lax_precision(policy: Policy) -> lax.Precision:
-    """On a TPU these are 6, 3 and 1 bf16 passes. On a recent GPU, HIGH is TF32."""
-    precisions = {"fp32": lax.Precision.HIGHEST, "tf32": lax.Precision.HIGH}
-    return precisions.get(policy.mode, lax.Precision.DEFAULT)
+    """HIGH is three bf16 passes on a TPU. On a GPU it would be TF32 only where cuBLAS wins the
+    autotuning, and fp32 in XLA's own kernels. DEFAULT is TF32 in both."""
+    if policy.mode == "fp32":
+        return lax.Precision.HIGHEST
+    is_native = policy.realisation in ("tf32", "bf16")
+    return lax.Precision.DEFAULT if is_native else lax.Precision.HIGH
 
 
 def dense(
-    x: jax.Array, kernel: jax.Array, policy: Policy, reference: bool = False, axes: int = 1
+    x: jax.Array,
+    kernel: jax.Array,
+    policy: Policy,
+    reference: bool = False,
+    axes: int = 1,
+    on_gpu: bool = False,
 ) -> jax.Array:
     """`tensordot(x, kernel, axes)`, in the operands' dtype. The kernel's gradient is fp32.
 
@@ -39,11 +47,11 @@ def dense(
     if reference:
         product = _rounded_matmul(x.astype(jnp.float32), kernel, axes, _BF16_MANTISSA_BITS)
         return product.astype(jnp.bfloat16)
-    return _bf16_matmul(axes, x.astype(jnp.bfloat16), kernel)
+    return (_gpu_bf16_matmul if on_gpu else _bf16_matmul)(axes, x.astype(jnp.bfloat16), kernel)
 
 
 def accumulate_in_fp32(a: jax.Array, b: jax.Array, axes: int | None = None) -> jax.Array:
-    """`a @ b`, or `tensordot(a, b, axes)`, in fp32. Every such product of bf16 must be made here.
+    """`a @ b`, or `tensordot(a, b, axes)`, in fp32. On a CPU, every product of bf16 must be this.
 
     XLA:CPU leaves the operands in bf16 if its fast library takes the product as it is written. A
     later pass may fold a neighbouring transpose into it, and then no kernel is left that can run
@@ -60,31 +68,41 @@ def _barrier_on(platform: str, x: jax.Array) -> jax.Array:
     return lax.platform_dependent(x, default=lambda x: x, **{platform: lax.optimization_barrier})
 
 
-def _bf16_forward(axes: int, x: jax.Array, kernel: jax.Array) -> tuple[jax.Array, _Pair]:
+def _bf16_product(a: jax.Array, b: jax.Array, axes: int, on_gpu: bool) -> jax.Array:
+    """Accumulated in fp32 and rounded to bf16."""
+    if on_gpu:  # Its kernels do both. Asked for fp32, cuBLAS would write that out in full first.
+        return jnp.tensordot(a, b, axes, precision=lax.Precision.DEFAULT)
+    return accumulate_in_fp32(a, b, axes).astype(jnp.bfloat16)
+
+
+def _bf16_forward(
+    on_gpu: bool, axes: int, x: jax.Array, kernel: jax.Array
+) -> tuple[jax.Array, _Pair]:
     # Left to itself, the TPU's compiler reads and casts the fp32 kernel again for every tile.
     kernel = _barrier_on("tpu", kernel.astype(jnp.bfloat16))
-    return accumulate_in_fp32(x, kernel, axes).astype(jnp.bfloat16), (x, kernel)
+    return _bf16_product(x, kernel, axes, on_gpu), (x, kernel)
 
 
-def _bf16_backward(axes: int, saved: _Pair, gradient: jax.Array) -> _Pair:
+def _bf16_backward(on_gpu: bool, axes: int, saved: _Pair, gradient: jax.Array) -> _Pair:
     x, kernel = saved
     row_axes = x.ndim - axes
-    x_gradient = accumulate_in_fp32(gradient, _transpose(kernel, axes), kernel.ndim - axes)
+    x_gradient = _bf16_product(gradient, _transpose(kernel, axes), kernel.ndim - axes, on_gpu)
     kernel_gradient = accumulate_in_fp32(_transpose(x, row_axes), gradient, row_axes)
-    return x_gradient.astype(jnp.bfloat16), kernel_gradient
+    return x_gradient, kernel_gradient
 
 
 def _transpose(x: jax.Array, row_axes: int) -> jax.Array:
     return x.transpose(*range(row_axes, x.ndim), *range(row_axes))
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _bf16_matmul(axes: int, x: jax.Array, kernel: jax.Array) -> jax.Array:
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _mixed_matmul(on_gpu: bool, axes: int, x: jax.Array, kernel: jax.Array) -> jax.Array:
     """With a plain cast, the kernel's gradient would be bf16 when it is summed across devices."""
-    return _bf16_forward(axes, x, kernel)[0]
+    return _bf16_forward(on_gpu, axes, x, kernel)[0]
 
 
-_bf16_matmul.defvjp(_bf16_forward, _bf16_backward)
+_mixed_matmul.defvjp(_bf16_forward, _bf16_backward)
+_bf16_matmul, _gpu_bf16_matmul = (functools.partial(_mixed_matmul, gpu) for gpu in (False, True))
 
 
 def _rounded_matmul(x: jax.Array, kernel: jax.Array, axes: int, bits: int) -> jax.Array:

@@ -8,12 +8,17 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 from flax import linen as nn
+from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from timetrial.workloads.lm import weights
 from timetrial.workloads.lm.definition import ModelShape
 from timetrial.workloads.lm.jax import attention, matmul, tpu_norms
+from timetrial.workloads.lm.workload import HEAD_MULTIPLE
 from timetrial.workloads.precision import Policy
+
+_KEPT = "kept"
+_Qkv = tuple[jax.Array, jax.Array, jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +29,7 @@ class Config:
     attention_kernel: str = "xla"
     remat: bool = False
     fsdp: bool = False
-    head_multiple: int = 1
+    for_gpu: bool = False
 
     @property
     def for_splash(self) -> bool:
@@ -32,8 +37,18 @@ class Config:
         return self.attention_kernel == "splash"
 
     def dense(self, x: jax.Array, kernel: jax.Array, axes: int = 1) -> jax.Array:
-        y = matmul.dense(x, kernel, self.policy, self.attention_kernel == "reference", axes)
+        reference = self.attention_kernel == "reference"
+        y = matmul.dense(x, kernel, self.policy, reference, axes, self.for_gpu)
         return self.keep_batch_split(y)
+
+    def padded(self, table_VD: jax.Array) -> jax.Array:
+        """The head needs this on a GPU, and the look-up has a copy for its gradient's sake.
+
+        The table's two gradients then end in the same slice, and the compiler adds them before it
+        reduces them across devices. Otherwise it reduces each, so there must be some padding.
+        """
+        rows = -len(table_VD) % HEAD_MULTIPLE or HEAD_MULTIPLE * (self.mesh.size > 1)
+        return jnp.pad(table_VD, ((0, rows), (0, 0))) if self.for_gpu else table_VD
 
     def keep_batch_split(self, x: jax.Array) -> jax.Array:
         """Under FSDP, makes the compiler gather the weights instead of moving activations."""
@@ -77,29 +92,26 @@ class Attention(nn.Module):
         self.attn_out_proj = Weight("kernel", (shape.width, shape.width))
         self.attn_scale = self.param("attn_scale", nn.initializers.zeros, ())
 
-    def project(
-        self, x_BTD: jax.Array, cos: jax.Array, sin: jax.Array
-    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+    def project(self, x_BTD: jax.Array, cos: jax.Array, sin: jax.Array) -> _Qkv:
         """The query (scaled), key and value, each of shape (B, T, H, K), from one matmul."""
+        if self.config.for_splash:
+            return self._project_for_splash(x_BTD, cos, sin)
         shape = self.config.shape
         kernels = (attention.split_pairs(self.query()), attention.split_pairs(self.key()))
         kernel = jnp.concatenate((*kernels, self.value()), axis=1).reshape(shape.width, -1)
         qkv = self.config.dense(x_BTD, kernel).reshape(*x_BTD.shape[:-1], -1, shape.head_size)
-        q, k, v = jnp.split(qkv, 3, axis=-2)
+        q, k, v = jnp.split(checkpoint_name(qkv, _KEPT), 3, axis=-2)
         q = attention.rotate_and_normalise(q, cos, sin, self.attn_scale)
         return q, attention.rotate_and_normalise(k, cos, sin, 1.0), v
 
-    def _project_for_splash(
-        self, x_BTD: jax.Array, cos: jax.Array, sin: jax.Array
-    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+    def _project_for_splash(self, x_BTD: jax.Array, cos: jax.Array, sin: jax.Array) -> _Qkv:
         """A matmul each, which the TPU's compiler writes straight in the kernel's layout."""
         q, k, v = (self.config.dense(x_BTD, part()) for part in (self.query, self.key, self.value))
         q = tpu_norms.rotate_and_normalise(q, cos, sin, self.attn_scale)
         return q, tpu_norms.rotate_and_normalise(k, cos, sin, 1.0), v
 
-    def __call__(self, x_BTD: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
+    def __call__(self, qkv: _Qkv) -> jax.Array:
         config = self.config
-        qkv = (self._project_for_splash if config.for_splash else self.project)(x_BTD, cos, sin)
         mixed_BTHK = attention.attend(*qkv, config.policy, config.attention_kernel, config.mesh)
         kernel_HKD = self.attn_out_proj().reshape(*mixed_BTHK.shape[-2:], -1)
         return config.dense(mixed_BTHK, kernel_HKD, axes=2)
@@ -113,18 +125,35 @@ class Mlp(nn.Module):
         shape = self.config.shape
         up = Weight("kernel", (shape.width, 2 * shape.mlp_width), name="Dense_0")()
         down = Weight("kernel", (shape.mlp_width, shape.width), name="Dense_1")()
-        return self.config.dense(nn.glu(self.config.dense(x_BTD, up)), down)
+        hidden = checkpoint_name(self.config.dense(x_BTD, up), _KEPT)
+        return self.config.dense(nn.glu(hidden), down)
 
 
 class Block(nn.Module):
     config: Config
 
-    @nn.compact
+    def setup(self) -> None:
+        self.RMSNorm_0, self.CausalAttn_0 = Norm(self.config), Attention(self.config)
+        self.RMSNorm_1, self.Mlp_0 = Norm(self.config), Mlp(self.config)
+
     def __call__(self, x_BTD: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
-        normed_BTD = Norm(self.config, name="RMSNorm_0")(x_BTD)
-        x_BTD += Attention(self.config, name="CausalAttn_0")(normed_BTD, cos, sin)
-        normed_BTD = Norm(self.config, name="RMSNorm_1")(x_BTD)
-        return x_BTD + Mlp(self.config, name="Mlp_0")(normed_BTD)
+        project, feed_forward = Block._project, Block._feed_forward
+        if self.config.for_gpu:
+            # The gradient of a norm or a gate reads its input anyway. Computing the result again
+            # from that saves memory, and repeats no matmul.
+            keep = jax.checkpoint_policies.save_only_these_names(_KEPT)
+            project = nn.remat(project, policy=keep)
+            feed_forward = nn.remat(feed_forward, policy=keep)
+        x_BTD += self.CausalAttn_0(project(self, x_BTD, cos, sin))
+        return x_BTD + feed_forward(self, x_BTD)
+
+    @nn.nowrap
+    def _project(self, x_BTD: jax.Array, cos: jax.Array, sin: jax.Array) -> _Qkv:
+        return self.CausalAttn_0.project(self.RMSNorm_0(x_BTD), cos, sin)
+
+    @nn.nowrap
+    def _feed_forward(self, x_BTD: jax.Array) -> jax.Array:
+        return self.Mlp_0(self.RMSNorm_1(x_BTD))
 
 
 class Transformer(nn.Module):
@@ -136,10 +165,10 @@ class Transformer(nn.Module):
         length = tokens_BT.shape[-1]
         cos, sin = (jnp.asarray(table[:length, None]) for table in weights.rope_tables(shape))
         table_VD = Weight("embedding", (shape.vocab_size, shape.width), name="embed")()
-        x_BTD = config.keep_batch_split(jnp.take(table_VD, tokens_BT, axis=0).astype(jnp.float32))
+        x_BTD = jnp.take(config.padded(table_VD), tokens_BT, axis=0).astype(jnp.float32)
+        x_BTD = config.keep_batch_split(x_BTD)
         block = nn.remat(Block) if config.remat else Block
         for layer in range(shape.layers):
             x_BTD = block(config, name=f"blocks_{layer}")(x_BTD, cos, sin)
         x_BTD = Norm(config, name="out_ln")(x_BTD)
-        padded_VD = jnp.pad(table_VD, ((0, -shape.vocab_size % config.head_multiple), (0, 0)))
-        return config.dense(x_BTD, padded_VD.T)[..., : shape.vocab_size]
+        return config.dense(x_BTD, config.padded(table_VD).T)[..., : shape.vocab_size]

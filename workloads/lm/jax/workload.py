@@ -1,5 +1,6 @@
 """The plug-in API over the JAX model."""
 
+import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -13,9 +14,9 @@ from timetrial.workloads import jax_devices, spec
 from timetrial.workloads.execution import Execution
 from timetrial.workloads.lm import weights
 from timetrial.workloads.lm.definition import Definition
-from timetrial.workloads.lm.jax import attention, layout, loss, matmul
+from timetrial.workloads.lm.jax import attention, layout, loss
 from timetrial.workloads.lm.jax.model import Config, Transformer
-from timetrial.workloads.lm.workload import HEAD_MULTIPLE, LmWorkload
+from timetrial.workloads.lm.workload import LmWorkload
 from timetrial.workloads.precision import Policy
 
 
@@ -53,9 +54,8 @@ class Workload(LmWorkload):
         shape, kernel = self.definition.model, "reference"
         if self.execution.attention == "fused":
             kernel = attention.kernel_name(shape, policy, self.platform, self._has_tf32)
-        multiple = HEAD_MULTIPLE if self.platform == "gpu" else 1
-        remat = self.execution.remat
-        return Transformer(Config(shape, policy, self.mesh, kernel, remat, self.fsdp, multiple))
+        remat, for_gpu = self.execution.remat, self.platform == "gpu"
+        return Transformer(Config(shape, policy, self.mesh, kernel, remat, self.fsdp, for_gpu))
 
     def init_model_fn(self, rng: spec.RandomState) -> spec.ModelInitState:
         if isinstance(rng, jax.Array):
@@ -106,14 +106,20 @@ class Workload(LmWorkload):
         return param_key.split("/")[-1] in ("embed", "embedding")
 
     def set_matmul_precision(self, policy: Policy) -> None:
-        jax.config.update("jax_default_matmul_precision", _setting(policy))
+        jax.config.update("jax_default_matmul_precision", self._setting(policy))
 
     def matmul_precision_is_set(self) -> bool:
-        return jax.default_matmul_precision.value == _setting(self.precision)
+        return jax.default_matmul_precision.value == self._setting(self.precision)
+
+    def _setting(self, policy: Policy) -> str:
+        """For a plug-in's own fp32 matmuls, which are as in tf32 unless the mode is fp32."""
+        if policy.mode == "fp32":
+            return "highest"
+        return "default" if self._has_tf32 else "high"
 
     def dense_matmul(self, a: np.ndarray, b: np.ndarray, policy: Policy) -> np.ndarray:
-        dense = jax.jit(matmul.dense, static_argnums=(2, 3))
-        return np.asarray(dense(a, b, policy, self.execution.attention != "fused"), np.float32)
+        config = dataclasses.replace(self._model(policy).config, fsdp=False)
+        return np.asarray(jax.jit(config.dense)(a, b), np.float32)
 
     def local_rows(self, batch_size: int) -> np.ndarray:
         indices = self.batch_sharding.addressable_devices_indices_map((batch_size,))
@@ -144,7 +150,3 @@ class Workload(LmWorkload):
 def _is_ampere_or_later(device: Any) -> bool:
     major = str(getattr(device, "compute_capability", "")).partition(".")[0]
     return major.isdigit() and int(major) >= 8
-
-
-def _setting(policy: Policy) -> str:
-    return "highest" if policy.mode == "fp32" else "high"

@@ -24,7 +24,7 @@ def rotate_and_normalise(
     # A rotation keeps a vector's length, so the norm may come first. The backward pass then needs
     # only the input, and not an fp32 copy of the rotated vectors.
     factor = scale / (torch.linalg.vector_norm(x_BTHK, dim=-1, keepdim=True) + NORM_EPSILON)
-    pairs = (x_BTHK * factor).unflatten(-1, (-1, 2))
+    pairs = torch.unflatten(x_BTHK * factor, -1, (-1, 2))
     if torch.compiler.is_compiling():
         # Inductor generates no code for complex numbers.
         a, b = pairs.unbind(-1)

@@ -57,6 +57,17 @@ def _compiled_product() -> Callable[..., torch.Tensor]:
     return torch.compile(_product, dynamic=False)
 
 
+def _unsaved(
+    layer: Callable[[torch.Tensor], torch.Tensor], x: torch.Tensor, policy: Policy
+) -> torch.Tensor:
+    """A norm or a gate before a matmul. Its gradient reads `x` anyway, so when it is compiled for
+    a GPU, the backward pass computes the matmul's operand again from that instead of keeping it."""
+    if x.is_cpu or not torch.compiler.is_compiling():
+        return layer(x)
+    dtype = matmul.operand_dtype(policy)
+    return checkpoint(lambda x: layer(x).to(dtype), x, use_reentrant=False)
+
+
 class Attention(nn.Module):
     def __init__(self, shape: ModelShape, fused: bool) -> None:
         super().__init__()
@@ -70,7 +81,8 @@ class Attention(nn.Module):
         self, x_BTD: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, policy: Policy
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """The query (scaled), key and value, each of shape (B, T, H, K)."""
-        q, k, v = self.w_qkv(x_BTD, policy).unflatten(-1, (3, self.heads, -1)).unbind(-3)
+        # Not the method, which breaks the graph under a mode such as `torch.set_default_device`.
+        q, k, v = torch.unflatten(self.w_qkv(x_BTD, policy), -1, (3, self.heads, -1)).unbind(-3)
         q = attention.rotate_and_normalise(q, cos, sin, self.attn_scale)
         return q, attention.rotate_and_normalise(k, cos, sin, 1.0), v
 
@@ -88,7 +100,7 @@ class Mlp(nn.Module):
         self.fc2 = Dense(shape.mlp_width, shape.width)
 
     def forward(self, x_BTD: torch.Tensor, policy: Policy) -> torch.Tensor:
-        return self.fc2(F.glu(self.fc1(x_BTD, policy)), policy)
+        return self.fc2(_unsaved(F.glu, self.fc1(x_BTD, policy), policy), policy)
 
 
 class Block(nn.Module):
@@ -102,8 +114,8 @@ class Block(nn.Module):
     def forward(
         self, x_BTD: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, policy: Policy
     ) -> torch.Tensor:
-        x_BTD = x_BTD + self.attn(self.attn_norm(x_BTD), cos, sin, policy)
-        return x_BTD + self.mlp(self.mlp_norm(x_BTD), policy)
+        x_BTD = x_BTD + self.attn(_unsaved(self.attn_norm, x_BTD, policy), cos, sin, policy)
+        return x_BTD + self.mlp(_unsaved(self.mlp_norm, x_BTD, policy), policy)
 
 
 class Transformer(nn.Module):

@@ -21,7 +21,7 @@ from timetrial.workloads.precision import Policy
 class Workload(LmWorkload):
     def __init__(self, definition: Definition, execution: Execution) -> None:
         self.device = pytorch_devices.device()
-        on_gpu = self.device.type == "cuda"
+        on_gpu = self.device.type != "cpu"
         if not on_gpu:
             cpu.keep_freed_memory()
         super().__init__(
@@ -37,27 +37,30 @@ class Workload(LmWorkload):
         self.model_params_types = {tensor.name: tensor.type for tensor in tensors}
 
         self._fused = execution.attention == "fused"
-        self.attention_kernel = "reference"
-        if self._fused:
-            heads_BHTK = (1, shape.heads, shape.context, shape.head_size)
-            self.attention_kernel = attention.kernel_name(heads_BHTK, self.precision, self.device)
+        self.attention_kernel = self.training_kernel() if self._fused else "reference"
         # A compiled graph has no second derivative, which is what reference attention is for.
         asked = execution.torch_compile
         self.compiled = on_gpu and self._fused if asked is None else asked
 
+    def training_kernel(self) -> str:
+        shape = self.definition.model
+        heads_BHTK = (1, shape.heads, shape.context, shape.head_size)
+        return attention.kernel_name(heads_BHTK, self.precision, self.device)
+
     def init_model_fn(self, rng: spec.RandomState) -> spec.ModelInitState:
-        model: nn.Module = self.place(weights.initial_weights(self.definition.model, rng))
-        if torch.distributed.is_initialized():
-            model = DistributedDataParallel(
-                model,
-                device_ids=[self.device] if self.platform == "gpu" else None,
-                broadcast_buffers=False,
-                gradient_as_bucket_view=True,
-                # This stops DDP from regrouping its buckets after a process's first step, which
-                # changes the order of the sums over three or more ranks.
-                find_unused_parameters=self.execution.deterministic,
-            )
-        return model, None
+        model = self.place(weights.initial_weights(self.definition.model, rng))
+        return self.distribute(model) if torch.distributed.is_initialized() else model, None
+
+    def distribute(self, model: Transformer) -> nn.Module:
+        return DistributedDataParallel(
+            model,
+            device_ids=[self.device] if self.platform == "gpu" else None,
+            broadcast_buffers=False,
+            gradient_as_bucket_view=True,
+            # This stops DDP from regrouping its buckets after a process's first step, which
+            # changes the order of the sums over three or more ranks.
+            find_unused_parameters=self.execution.deterministic,
+        )
 
     def place(self, tensors: Iterable[tuple[str, np.ndarray]]) -> Transformer:
         """The model on this process's device, holding the given weights."""
