@@ -1,1 +1,1 @@
-"""Private: errors, flags, storage and JSON, shared by every other package."""
+"""Private: errors, flags, storage, JSON and the machine's GPUs, shared by every other package."""

@@ -37,7 +37,8 @@ ENV HOME=/tmp \
     USER=timetrial \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
     PYTHONUNBUFFERED=1 \
-    TIMETRIAL_BUILD_COMMIT=${COMMIT}
+    TIMETRIAL_BUILD_COMMIT=${COMMIT} \
+    TIMETRIAL_BUILD_DEVICE=${DEVICE}
 LABEL org.opencontainers.image.title=timetrial org.opencontainers.image.revision=${COMMIT}
 
 WORKDIR /work

@@ -94,7 +94,8 @@ def count_gpus() -> int:
         return 0
     import torch
 
-    return torch.cuda.device_count()
+    # The count alone comes from NVML, and includes GPUs whose driver is too old to use.
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
 def _torchrun(arguments: Sequence[str]) -> int:

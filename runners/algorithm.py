@@ -44,7 +44,7 @@ class Algorithm:
         )
         self.optimizer_state = backend.place_state(state)
 
-    def update(self, step: int, train_state: Callable[[], dict[str, Any]]) -> bool:
+    def update(self, step: int, read_state: Callable[[], dict[str, Any]]) -> bool:
         """Takes a step. Returns False if the plug-in declared training complete instead."""
         block, offset = divmod(step, _STEPS_PER_KEY_BLOCK)
         if block != self._key_block:
@@ -57,7 +57,7 @@ class Algorithm:
                 self.workload, self.queue, *state, self.hyperparameters, step, data_key
             )
             if self._takes_train_state:
-                extra["train_state"] = types.MappingProxyType(train_state())
+                extra["train_state"] = types.MappingProxyType(read_state())
             self._call("update_params", step, update_key, **extra)
         except spec.TrainingCompleteError:
             return False
@@ -94,3 +94,18 @@ class Algorithm:
 
 def as_namedtuple(point: Mapping[str, Any]) -> Any:
     return collections.namedtuple("Hyperparameters", point)(**point)
+
+
+def train_state(**seconds: float) -> dict[str, Any]:
+    """AlgoPerf's `train_state` in the middle of a trial. The times that aren't given are 0."""
+    return {
+        "validation_goal_reached": False,
+        "test_goal_reached": False,
+        "is_time_remaining": True,
+        "training_complete": False,
+        "last_eval_time": 0.0,
+        "accumulated_submission_time": 0.0,
+        "accumulated_eval_time": 0.0,
+        "accumulated_logging_time": 0.0,
+        "last_step_end_time": 0.0,
+    } | seconds

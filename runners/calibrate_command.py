@@ -30,7 +30,7 @@ _RUN_FLAGS = (
     *("workload", "framework", "submission_path", "data_dir", "experiment_dir", "experiment_name"),
     *("overwrite", "resume_last_run", "rng_seed", "precision", "micro_batch_size", "attention"),
     *("torch_compile", "remat", "sharding", "deterministic"),
-    *("distributed", "coordinator_address", "num_processes", "process_id"),
+    *("allow_cpu", "distributed", "coordinator_address", "num_processes", "process_id"),
 )
 
 

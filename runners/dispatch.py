@@ -13,7 +13,10 @@ _COMMANDS = {
     "calibrate": ("runners.calibrate_command", "Set a workload's target and budget from runs"),
     "score": ("scoring.command", "Times to target, scores and the HTML report"),
     "bench": ("benchmarks.bench.command", "Training throughput and memory"),
-    "plan": ("benchmarks.plan.command", "Compile a step for a TPU slice without having one"),
+    "plan": (
+        "benchmarks.plan.command",
+        "Will it fit? Size a run for GPUs or a TPU slice without them",
+    ),
     "compare": ("benchmarks.compare_command", "Is B slower than A, and what changed?"),
     "suite": ("benchmarks.suite_command", "Run a file of cases and keep one record each"),
     "infer": ("benchmarks.infer.command", "MLPerf LoadGen on a trained checkpoint"),

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from timetrial.common.errors import UsageError
 from timetrial.runners import console, precision_check
-from timetrial.runners.algorithm import Algorithm
+from timetrial.runners.algorithm import Algorithm, train_state
 from timetrial.runners.backends.interface import Backend
 from timetrial.runners.clock import Clock
 from timetrial.runners.interrupts import StopRequest
@@ -244,14 +244,10 @@ class Loop:
     def _train_state(self) -> dict[str, Any]:
         """Rank 0's training time, so that a schedule that reads it is the same on all ranks."""
         progress, seconds = self.progress, self.clock.seconds
-        return {
-            "validation_goal_reached": False,
-            "test_goal_reached": False,
-            "is_time_remaining": True,
-            "training_complete": False,
-            "last_eval_time": progress.last_eval_sec,
-            "accumulated_submission_time": progress.training_sec,
-            "accumulated_eval_time": seconds("eval"),
-            "accumulated_logging_time": seconds("logging") + seconds("checkpoint"),
-            "last_step_end_time": self._last_step_end,
-        }
+        return train_state(
+            last_eval_time=progress.last_eval_sec,
+            accumulated_submission_time=progress.training_sec,
+            accumulated_eval_time=seconds("eval"),
+            accumulated_logging_time=seconds("logging") + seconds("checkpoint"),
+            last_step_end_time=self._last_step_end,
+        )

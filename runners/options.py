@@ -36,6 +36,7 @@ class Options:
     sharding: str = "data"
     deterministic: bool = False
     set_pytorch_max_split_size: bool = False
+    allow_cpu: bool = False
 
     distributed: bool = False
     coordinator_address: str | None = None

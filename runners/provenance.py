@@ -79,7 +79,8 @@ def _git() -> dict[str, Any]:
     if built_from := os.environ.get("TIMETRIAL_BUILD_COMMIT"):
         commit = built_from.removesuffix("-dirty")
         return {"commit": commit, "dirty": commit != built_from}
-    origin = importlib.metadata.distribution("timetrial").read_text("direct_url.json")
+    installed = importlib.metadata.distributions(name="timetrial")  # A bare copy has none.
+    origin = next((each.read_text("direct_url.json") for each in installed), None)
     installed_from = json.loads(origin or "{}").get("vcs_info", {}).get("commit_id")
     return {"commit": installed_from, "dirty": False if installed_from else None}
 

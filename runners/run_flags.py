@@ -51,6 +51,7 @@ _FLAGS: dict[str, tuple[Any, str]] = {
     "sharding": (_Text, "JAX: data (replicated parameters) or fsdp (split parameters)."),
     "deterministic": (_Bool, "Use only kernels that repeat bit for bit on a GPU."),
     "set_pytorch_max_split_size": (_Bool, "Cap the CUDA allocator's split blocks at 256 MB."),
+    "allow_cpu": (_Bool, "Train on the CPU beside a GPU that can't be used. Non-standard."),
     "distributed": (_Bool, "JAX: join the other hosts, as a TPU slice or Slurm describes them."),
     "coordinator_address": (_Text, "JAX: HOST:PORT of process 0, to join hosts explicitly."),
     "num_processes": (_Int, "JAX: the number of processes, with --coordinator_address."),

@@ -11,6 +11,7 @@ from timetrial.datasets.loader import TrainBatches
 from timetrial.datasets.shards import Dataset
 from timetrial.runners import (
     console,
+    idle_gpu,
     plugin_source,
     plugins,
     precision_check,
@@ -52,7 +53,10 @@ class Setup:
         self.job, self.backend, self.clock, self._dataset = job, backend, clock, dataset
         options, definition = job.options, job.definition
         self.rules = rules.in_force(definition, options)
+        self.non_standard = rules.departures(self.rules, definition, options.traces)
+        self.non_standard += workload_data.departures(definition, dataset)
         self.workload = self._build_workload(build)
+        self._check_device()
         self.metrics = PluginMetrics(backend.hold)
         self.workload.metrics_logger = self.metrics if backend.peers.is_leader else None
         self.evaluator = Evaluator(self.workload, dataset, backend.peers)
@@ -69,8 +73,6 @@ class Setup:
         changed = self._undo_precision_change()
         precision = precision_check.measure(self.workload) | {"changed_by_plugin": changed}
         self.provenance = self._describe(precision)
-        self.non_standard = rules.departures(self.rules, definition, options.traces)
-        self.non_standard += workload_data.departures(definition, dataset)
         if not all(backend.peers.gather(precision["in_band"])):
             self.non_standard.append("the measured matmul error is outside the mode's band")
 
@@ -99,6 +101,14 @@ class Setup:
         if definition.step_hint < _SHORTEST_SAFE_STEP_HINT:
             self._warn(f"below a step hint of {_SHORTEST_SAFE_STEP_HINT}, warm-ups may round to 0.")
         return workload
+
+    def _check_device(self) -> None:
+        options = self.job.options
+        problem = idle_gpu.explain(options.framework) if self.workload.platform == "cpu" else None
+        if problem := max(self.backend.peers.gather(problem or "")):
+            idle_gpu.refuse_if_needed(problem, self.job.definition, options.allow_cpu)
+            self._warn(f"{problem} This run trains on the CPU.")
+            self.non_standard.append(idle_gpu.MARK)
 
     def _choose_batch_size(self) -> int:
         definition, devices = self.job.definition, self.workload.device_count

@@ -50,6 +50,7 @@ _FLAGS: dict[str, tuple[Any, str]] = {
     "skip_evals": (_Bool, "Don't measure evals."),
     "torch_compile": (_Bool, "All contenders. Default: ours as in `run`, the others compiled."),
     "reuse_compile_cache": (_Bool, "Start from earlier runs' compiled code: no first-step time."),
+    "allow_cpu": (_Bool, "Measure the CPU beside a GPU that can't be used."),
     "profile": (_Bool, "Write a Perfetto trace of five steps beside each record."),
 }
 _LISTS = {"framework": FRAMEWORKS, "precision": MODES, "contenders": CONTENDERS}
@@ -76,6 +77,7 @@ class Request:
     skip_evals: bool | None
     torch_compile: bool | None
     reuse_compile_cache: bool | None
+    allow_cpu: bool | None
     profile: bool | None
     ours_only: dict[str, Any]
 

@@ -22,6 +22,8 @@ class Support:
     has_peer: bool = False
     #: Why the framework can't be used at all.
     problem: str | None = None
+    #: Why it is on the CPU, if the machine has a GPU.
+    idle_gpu: str | None = None
 
 
 def inspect(python: str, framework: str) -> Support:
@@ -49,10 +51,11 @@ def inspect(python: str, framework: str) -> Support:
     if len(replies) == 1:
         cause = child.stderr.strip().rpartition("\n")[2] or f"exit status {child.returncode}"
         return Support(problem=f"{framework} failed to start: {cause}")
-    return Support(**replies[1])
+    return Support(**replies[1], idle_gpu=next(iter(replies[2:]), None))
 
 
 def _own_support(framework: str) -> Support:
+    from timetrial.runners import idle_gpu
     from timetrial.workloads import registry
     from timetrial.workloads.execution import Execution
     from timetrial.workloads.lm.definition import SOTU_LM
@@ -69,9 +72,12 @@ def _own_support(framework: str) -> Support:
         devices,
         has_tf32=workload.precision.realisation != "emulated_tf32",
         has_peer=importlib.util.find_spec("transformers") is not None,
+        idle_gpu=idle_gpu.explain(framework) if workload.platform == "cpu" else None,
     )
 
 
 if __name__ == "__main__":
     print(f"{_MARK}{PROTOCOL}", flush=True)
-    print(_MARK + json.dumps(dataclasses.asdict(_own_support(sys.argv[1]))))
+    fields = dataclasses.asdict(_own_support(sys.argv[1]))
+    later = fields.pop("idle_gpu")  # On a line of its own, which the first release passes over.
+    print(f"{_MARK}{json.dumps(fields)}\n{_MARK}{json.dumps(later)}")

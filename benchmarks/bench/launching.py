@@ -91,10 +91,7 @@ def _command(python: str, task: Task) -> list[str]:
 
 
 def _environment(task: Task, platform: str, cache: Path | None) -> dict[str, str]:
-    # JAX's default of 75% would make plain run out of memory on a card that can hold it.
-    variables = {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.9", "HF_HUB_OFFLINE": "1", **os.environ}
-    if "XLA_CLIENT_MEM_FRACTION" in os.environ:  # Its newer name. JAX refuses both at once.
-        variables = {"HF_HUB_OFFLINE": "1", **os.environ}
+    variables = {"HF_HUB_OFFLINE": "1", **os.environ}
     if cache is not None:
         variables |= {name: str(cache / name.lower()) for name in _CACHE_VARIABLES}
     if platform == "gpu":

@@ -15,7 +15,7 @@ from timetrial.benchmarks.bench.rows import Row
 from timetrial.benchmarks.bench.task import Task
 from timetrial.common.errors import UsageError
 from timetrial.common.storage import Folder
-from timetrial.runners import workload_data
+from timetrial.runners import console, idle_gpu, workload_data
 from timetrial.workloads import registry
 from timetrial.workloads.execution import FRAMEWORKS
 from timetrial.workloads.lm.definition import FINEWEBEDU_LM, SOTU_LM, Definition
@@ -39,6 +39,7 @@ def draw_up(request: Request) -> Lineup:
     supports = [{name: environments.inspect(p, name) for name in frameworks} for p in pythons]
     platform, best = _best_device(supports[0])
     definition = named or (SOTU_LM if platform == "cpu" else FINEWEBEDU_LM)
+    _check_idle_gpus(request, definition, platform, supports)
     if request.layers:
         model = dataclasses.replace(definition.model, layers=request.layers)
         definition = dataclasses.replace(definition, model=model)
@@ -84,6 +85,16 @@ def _best_device(supports: Mapping[str, Support]) -> tuple[str, Support]:
     return best.platform, best
 
 
+def _check_idle_gpus(
+    request: Request, definition: Definition, platform: str, supports: list[dict[str, Support]]
+) -> None:
+    for problem in dict.fromkeys(s.idle_gpu for each in supports for s in each.values()):
+        if problem and platform == "cpu":
+            idle_gpu.refuse_if_needed(problem, definition, bool(request.allow_cpu))
+        if problem:
+            console.warn(problem)
+
+
 def _devices(asked: int | None, support: Support) -> int:
     if support.platform == "tpu" and asked not in (None, support.devices):
         raise UsageError(f"JAX uses all {support.devices} of this host's TPUs. Drop --devices.")
@@ -118,7 +129,9 @@ def _cases(request: Request, frameworks: list[str], support: Support) -> list[Ca
 
 
 def _run_flags(request: Request, case: Case) -> dict[str, Any]:
-    return (request.ours_only if case.contender == "ours" else {}) | {
+    flags = request.ours_only if case.contender == "ours" else {}
+    return flags | {
+        **({"allow_cpu": True} if request.allow_cpu else {}),  # Another release may not have it.
         "framework": case.framework,
         "precision": case.precision,
         "eval_precision": request.eval_precision or case.precision,

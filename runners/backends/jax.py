@@ -15,7 +15,7 @@ import numpy as np
 from jax._src import distributed  # JAX has no public handle on its key-value store.
 
 from timetrial.common.errors import UsageError
-from timetrial.runners.backends import interface, peers
+from timetrial.runners.backends import interface, jax_gpus, peers
 from timetrial.runners.checkpoints import jax_files
 from timetrial.runners.checkpoints.codec import Codec
 from timetrial.runners.options import Options
@@ -117,6 +117,7 @@ class _Hosts(peers.Cluster):
                 options.coordinator_address,
                 options.num_processes,
                 options.process_id,
+                jax_gpus.local_device_ids(),
                 initialization_timeout=peers.JOIN_TIMEOUT_SEC,
             )
         except ValueError as error:

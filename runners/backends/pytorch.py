@@ -15,7 +15,7 @@ import torch._dynamo
 import torch.distributed as dist
 
 from timetrial.common.errors import CommandError, UsageError
-from timetrial.runners.backends import interface, peers
+from timetrial.runners.backends import gloo_interface, interface, peers
 from timetrial.runners.checkpoints import pytorch_files
 from timetrial.runners.checkpoints.codec import Codec
 from timetrial.runners.options import Options
@@ -115,6 +115,7 @@ class _Ranks(peers.Cluster):
         timeout = datetime.timedelta(seconds=peers.TIMEOUT_SEC)
         store.set_timeout(timeout)
         self._notes = dist.PrefixStore(prefix, store.clone())
+        gloo_interface.choose(dist.PrefixStore(prefix, store), rank, size)
         on_gpu = device.type == "cuda"
         dist.init_process_group(
             "nccl" if on_gpu else "gloo",

@@ -12,6 +12,7 @@ from types import ModuleType
 from unittest import mock
 
 from timetrial.common.errors import CommandError, UsageError
+from timetrial.runners.backends import jax_gpus
 from timetrial.runners.backends.interface import Backend
 from timetrial.runners.backends.peers import Cluster
 from timetrial.runners.options import Options
@@ -74,9 +75,9 @@ def _import_backend(framework: str) -> ModuleType:
 
 def _environment(options: Options, scratch: str) -> dict[str, str]:
     """The settings that the frameworks read when they start."""
-    variables = {}
+    variables = jax_gpus.pool_environment() if options.framework == "jax" else {}
     if not options.reuse_compile_cache:
-        variables = {name: os.path.join(scratch, name.lower()) for name in _CACHE_VARIABLES}
+        variables |= {name: os.path.join(scratch, name.lower()) for name in _CACHE_VARIABLES}
     if options.set_pytorch_max_split_size:
         variables |= _extended("PYTORCH_CUDA_ALLOC_CONF", ",", "max_split_size_mb:256")
     if options.deterministic:

@@ -9,7 +9,7 @@ import pickle
 import random
 import types
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -110,6 +110,7 @@ class Decoder:
 
     def _sequence(self, node: Node, fresh: Any) -> Any:
         target = self._object(node, fresh)
+        _refill(target, ())
         if "maxlen" in node:
             collections.deque.__init__(target, (), node["maxlen"])
         self._fill(functools.partial(_refill, target, [self._decode(i) for i in node["items"]]))
@@ -117,17 +118,19 @@ class Decoder:
 
     def _dict(self, node: Node, fresh: Any) -> Any:
         target = self._object(node, fresh)
-        items = {self._decode(key): self._decode(item) for key, item in node["items"]}
         # A key that the saving process never had is new in a later release of a library.
-        gone = node.get("removed", ())
-        for key, item in target.items():
-            if type(key) is str and key not in gone:
-                items.setdefault(key, item)
-        self._fill(functools.partial(_refill, target, items))
+        known = {*node.get("removed", ()), *(key for key, _ in node["items"] if type(key) is str)}
+        new = {key: target[key] for key in target if type(key) is str and key not in known}
+        _refill(target, ())
+        items = {self._decode(key): self._decode(item) for key, item in node["items"]}
+        self._fill(functools.partial(_refill, target, items | new))
         return target
 
     def _object(self, node: Node, fresh: Any) -> Any:
         target = self._remember(node, self._new(node) if fresh is None else fresh)
+        # Containers are emptied before their saved parts are built, so that memory holds one set.
+        members = getattr(target, "__dict__", {})
+        members.update(dict.fromkeys(members.keys() & node.get("attributes", ())))
         state_dict = self._decode(node.get("state_dict"))
         values = self._each(node.get("attributes", {}))
         for name in anatomy.attributes(target).keys() & node.get("removed", ()):
@@ -197,6 +200,14 @@ class Decoder:
         if isinstance(node, str):
             return base64.b64decode(node)
         return self._codec.get_bytes(node["stored"])
+
+
+def origins_in(node: Node) -> Iterator[str]:
+    """The paths of the initial objects that a saved tree fills in."""
+    if isinstance(node, dict) and isinstance(node.get("origin"), str):
+        yield node["origin"]
+    for part in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
+        yield from origins_in(part)
 
 
 class _Unpickler(pickle.Unpickler):

@@ -11,7 +11,7 @@ import numpy as np
 from timetrial.runners.algorithm import Algorithm
 from timetrial.runners.backends.interface import Backend
 from timetrial.runners.checkpoints.codec import Codec
-from timetrial.runners.checkpoints.decoding import Decoder
+from timetrial.runners.checkpoints.decoding import Decoder, origins_in
 from timetrial.runners.checkpoints.encoding import Encoder
 from timetrial.runners.checkpoints.origins import Origins
 from timetrial.runners.progress import Progress
@@ -65,10 +65,15 @@ class Snapshots:
         algorithm.queue.seek(progress.batches_drawn)
         algorithm.queue.wait_sec = progress.data_wait_sec
 
+        # What the checkpoint replaces goes first, or a device would have to hold both at once.
+        tree = json.loads(files[_STATE_FILE])
+        self._origins.keep_only({id(self._origins.at(path)) for path in origins_in(tree)})
+        algorithm.params = algorithm.optimizer_state = algorithm.model_state = None
+
         codec = self._new_codec()
         codec.begin_load(files)
         decoder = Decoder(codec, self._origins, self._known(codec))
-        state = decoder.restore(json.loads(files[_STATE_FILE]))
+        state = decoder.restore(tree)
         self._origins.keep_only({id(value) for value in decoder.by_id.values()})
         algorithm.optimizer_state = state["optimizer_state"]
         algorithm.model_state = state["model_state"]

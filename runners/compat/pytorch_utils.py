@@ -11,5 +11,5 @@ def pytorch_setup() -> tuple[bool, int, torch.device, int]:
     Plug-ins split their work by `rank` and `n_gpus`, so both count across nodes.
     """
     device = pytorch_devices.device()
-    n_gpus = pytorch_devices.world_size() if device.type == "cuda" else 0
+    n_gpus = pytorch_devices.world_size() if device.type != "cpu" else 0
     return pytorch_devices.is_distributed(), pytorch_devices.rank(), device, n_gpus
