@@ -1,19 +1,23 @@
+# gpu-check runs in PYTHON as it is. Everything else builds its environment from it.
+CHECK_PYTHON := $(or $(PYTHON),$(wildcard .venv/bin/python),python3)
 PYTHON ?= python3
 FRAMEWORK ?= pytorch
 PRECISION ?= fp32
 DATA_DIR ?= ~/data
 TEST_WORKERS ?= 2
+OUTPUT_DIR ?= experiments/gpu_check
 
 BIN := .venv/bin
 PINS := constraints.txt setup.cfg
 QUICKSTART := experiments/quickstart
 ALL_EXTRAS := pytorch,jax,data,loadgen,s3,gcs,tensorboard,wandb,peer,dev
+WITH_IMPORT_NAME = scratch=$$(mktemp -d) && trap 'rm -r "$$scratch"' EXIT && ln -s "$$PWD" "$$scratch/timetrial"
 
 ifeq ($(filter pytorch jax,$(FRAMEWORK)),)
 $(error FRAMEWORK must be pytorch or jax, not '$(FRAMEWORK)')
 endif
 
-.PHONY: run install test test-gpu lint tpu-env image-check
+.PHONY: run install test test-all test-gpu gpu-check lint gpu-env tpu-env image-check
 
 # Trains the AdamW baseline to the target, and writes a report of every such run so far.
 run: .venv/.has-$(FRAMEWORK)
@@ -25,20 +29,27 @@ run: .venv/.has-$(FRAMEWORK)
 install: .venv/.has-all
 
 test: .venv/.has-all
+	$(BIN)/pytest -n $(TEST_WORKERS) --dist=worksteal -m 'not slow'
+
+test-all: .venv/.has-all
 	$(BIN)/pytest -n $(TEST_WORKERS) --dist=worksteal
 
 test-gpu: .venv/.has-all
 	$(BIN)/pytest --gpu -m gpu
 
-# mypy needs the tree under its import name.
+# It installs nothing, so it finds the checkout under its import name, as mypy does.
+gpu-check:
+	$(WITH_IMPORT_NAME) && PYTHONPATH="$$scratch$${PYTHONPATH:+:$$PYTHONPATH}" \
+		$(CHECK_PYTHON) -P -m timetrial.benchmarks.gpu_check '$(OUTPUT_DIR)'
+
 lint: .venv/.has-all
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	scratch=$$(mktemp -d) && trap 'rm -r "$$scratch"' EXIT && ln -s "$$PWD" "$$scratch/timetrial" \
-		&& cd "$$scratch" && "timetrial/$(BIN)/mypy" --config-file timetrial/pyproject.toml \
+	$(WITH_IMPORT_NAME) && cd "$$scratch" && "timetrial/$(BIN)/mypy" --config-file timetrial/pyproject.toml \
 		$(addprefix -p timetrial.,benchmarks common datasets runners scoring submissions workloads)
 
-# With libtpu installed, every JAX program looks for a TPU, so it gets an environment of its own.
+# With a compiler installed, every JAX program looks for its device, so each has an environment.
+gpu-env: .venv-gpu/.has-gpu
 tpu-env: .venv-tpu/.has-tpu
 
 image-check:
@@ -58,6 +69,8 @@ image-check:
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[$*]'
 	touch $@
 
-.venv-tpu/.has-tpu: $(PINS) | .venv-tpu/bin/python
-	.venv-tpu/bin/pip install --quiet -c constraints.txt -e '.[tpu]'
-	touch $@
+# A first install that fails leaves nothing. An update that fails leaves what worked before.
+.venv-gpu/.has-gpu .venv-tpu/.has-tpu: $(PINS)
+	trap 'test -f $@ || rm -rf $(@D)' EXIT && trap 'exit 1' HUP INT TERM \
+		&& $(MAKE) --no-print-directory $(@D)/bin/python \
+		&& $(@D)/bin/pip install --quiet -c constraints.txt -e '.[$(@D:.venv-%=%)]' && touch $@

@@ -1,1 +1,1 @@
-"""Compiling a step for a TPU slice without having one."""
+"""Sizing a run for GPUs or a TPU slice without having them."""

@@ -1,7 +1,6 @@
-"""`timetrial plan`. It imports JAX only after the topology has set libtpu's environment."""
+"""`timetrial plan`. It imports JAX only after the topology has set its environment."""
 
 import hashlib
-import importlib.util
 import json
 import re
 import uuid
@@ -11,7 +10,7 @@ from typing import Any
 from absl import flags
 
 from timetrial.benchmarks import records
-from timetrial.benchmarks.plan import summary
+from timetrial.benchmarks.plan import sizing, summary
 from timetrial.benchmarks.plan.topology import Topology
 from timetrial.common import flags as common_flags
 from timetrial.common.errors import UsageError
@@ -22,15 +21,20 @@ from timetrial.runners.records.ownership import storage_errors
 from timetrial.workloads import registry
 
 _USAGE = """
-Usage: timetrial plan --workload=NAME --topology=v6e:2x2 [--precision=fp32|tf32|bf16] ...
+Usage: timetrial plan --workload=NAME --topology=a100-40gb:4|v6e:2x2 [--framework=jax|pytorch] ...
 
-Compiles the JAX training and eval steps with the TPU compiler, and reports whether they fit and
-what they cost. It needs no TPU and no data. The default plug-in is adamw. Of a search space, the
-first point is used.
+Estimates whether a run's training step, its evals and a resume fit on GPUs or a TPU slice, and
+what they cost. It needs no accelerator and no data. The defaults are jax and the adamw plug-in. Of
+a search space, the first point is used.
 """
 _RUN_FLAGS = (
     *("workload", "submission_path", "tuning_search_space", "precision", "eval_precision"),
     *("batch_size", "micro_batch_size", "sharding", "remat", "attention"),
+    *("framework", "torch_compile"),
+)
+_TOPOLOGY_HELP = (
+    "GPUs and their number: a100-40gb:4, a100-80gb:8, h100:1. Or a TPU slice: v4:2x2x1, v5e:2x4, "
+    "v5p:2x2x2, v6e:2x2."
 )
 _OUTPUT_DIR = "experiments/plan"
 
@@ -41,16 +45,13 @@ def main(argv: Sequence[str]) -> int:
     options = run_flags.check(Options(**defaults | run_flags.given(values)))
     topology = Topology.parse(values.topology)
     definition = registry._definition(options.workload)
-    plugin_source.locate(options.submission_path, "jax")
+    plugin_source.locate(options.submission_path, options.framework)
     point = _first_point(options.tuning_search_space)
     output = Folder.at(values.output_dir or _OUTPUT_DIR)
-    _check_compiler()
+    _check_framework(options.framework, topology)
     _check_writable(output)
 
-    with topology.attached():
-        from timetrial.benchmarks.plan import sizing
-
-        record = sizing.size(options, definition, topology, point)
+    record = sizing.size(options, definition, topology, point)
     print(summary.render(record))
     with storage_errors(f"can't write the record in {output}"):
         print(f"Record: {records.write(output, _name(record), record)}")
@@ -60,9 +61,7 @@ def main(argv: Sequence[str]) -> int:
 def _parse(argv: Sequence[str]) -> flags.FlagValues:
     values = flags.FlagValues()
     run_flags.define(values, _RUN_FLAGS)
-    flags.DEFINE_string(
-        "topology", None, "The slice: v4:2x2x1, v5e:2x4, v5p:2x2x2, v6e:2x2 ...", flag_values=values
-    )
+    flags.DEFINE_string("topology", None, _TOPOLOGY_HELP, flag_values=values)
     flags.DEFINE_string("output_dir", _OUTPUT_DIR, "Where the record goes.", flag_values=values)
     common_flags.parse(values, argv, _USAGE)
     common_flags.require_flags(values, "workload", "topology")
@@ -76,12 +75,12 @@ def _first_point(path: str | None) -> dict[str, Any] | None:
     return space.points(1, seed=0)[0]
 
 
-def _check_compiler() -> None:
-    if importlib.util.find_spec("libtpu") is None:
-        raise UsageError(
-            "libtpu, the TPU compiler, is not installed. Run `make tpu-env` and use "
-            ".venv-tpu/bin/timetrial,\nor install the 'tpu' extra in an environment of its own."
-        )
+def _check_framework(framework: str, topology: Topology) -> None:
+    if framework == "jax":
+        topology.check_compiler()
+    elif topology.platform == "tpu":
+        raise UsageError("a TPU runs JAX. Drop --framework, or name GPUs, as in a100-40gb:4.")
+    registry._check_framework(framework)
 
 
 def _check_writable(output: Folder) -> None:

@@ -1,8 +1,9 @@
-"""Compiles one step for a TPU, and reads what the compiler made of it."""
+"""Compiles one step, and reads its memory and what a TPU's compiler made of it."""
 
 import collections
 import math
 import re
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -20,9 +21,20 @@ _CYCLES = re.compile(r'"estimated_cycles":"(\d+)"')
 def describe(
     lowered: jax.stages.Lowered, limit_bytes: int, resident_bytes: int = 0
 ) -> dict[str, Any]:
-    """One device's figures. `resident_bytes` are in its memory without being the step's inputs."""
+    """One chip's figures. `resident_bytes` are in its memory without being the step's inputs."""
+    return compile_and_read(lowered, limit_bytes, resident_bytes, _tpu_details)
+
+
+def compile_and_read(
+    lowered: jax.stages.Lowered,
+    limit_bytes: int,
+    resident_bytes: int,
+    details: Callable[[str], dict[str, Any]],
+    options: dict[str, Any] | None = None,
+) -> dict[str, Any]:
+    """`details` reads what is particular to the device from the program's text."""
     try:
-        compiled = lowered.compile()
+        compiled = lowered.compile(options)
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
@@ -33,9 +45,7 @@ def describe(
         "fits": total <= limit_bytes,
         "memory_bytes": total,
         "memory": memory,
-        "estimated_cycles": sum(int(cycles) for cycles in _CYCLES.findall(text)),
-        "matmuls": _matmuls(text),
-        "kernels": sorted(set(_KERNEL.findall(text))),
+        **details(text),
         "fingerprint": fingerprint.of_compiled(compiled),
     }
 
@@ -61,6 +71,14 @@ def _memory(compiled: jax.stages.Compiled) -> dict[str, int]:
         "outputs": sizes.output_size_in_bytes - sizes.alias_size_in_bytes,
         "temporaries": sizes.temp_size_in_bytes,
         "code": sizes.generated_code_size_in_bytes,
+    }
+
+
+def _tpu_details(text: str) -> dict[str, Any]:
+    return {
+        "estimated_cycles": sum(int(cycles) for cycles in _CYCLES.findall(text)),
+        "matmuls": _matmuls(text),
+        "kernels": sorted(set(_KERNEL.findall(text))),
     }
 
 

@@ -1,68 +1,79 @@
-"""Compiles a run's two steps for a slice, and makes the record."""
+"""Estimates a run's steps for a topology, finds a smaller one if need be, and makes the record."""
 
+import dataclasses
+import importlib
 import time
-from typing import Any, cast
-
-import jax
+from collections.abc import Callable
+from typing import Any
 
 from timetrial.benchmarks import records
-from timetrial.benchmarks.plan import program, steps
-from timetrial.benchmarks.plan.topology import Topology
+from timetrial.benchmarks.plan.sizer import Sizer, Step
+from timetrial.benchmarks.plan.topology import Gpus, Topology
 from timetrial.common.errors import UsageError
-from timetrial.runners import console, plugin_source, plugins, precision_check, provenance
+from timetrial.runners import console, plugin_source, provenance
 from timetrial.runners.options import Options
-from timetrial.runners.trial_setup import check_helper_flags, explaining_pmap
-from timetrial.workloads import registry
+from timetrial.workloads.lm import weights
 from timetrial.workloads.lm.definition import Definition
-from timetrial.workloads.lm.jax.workload import Workload
 
 
 def size(
     options: Options, definition: Definition, topology: Topology, point: dict[str, Any] | None
 ) -> dict[str, Any]:
-    """Call it with the topology attached."""
-    workload = cast(Workload, registry._build(definition, "jax", options.execution))
-    path = plugin_source.locate(options.submission_path, "jax")
-    with explaining_pmap([path]):
-        plugin = plugins.load(path)
-    if precision_check.undo_change(workload):
-        console.warn("the plug-in changed the matmul precision. As in a run, it is set back.")
-    check_helper_flags(options, plugin)
-    batch_size = _batch_size(options, workload, plugin)
-    eval_size = plugin.size_for("get_eval_batch_size", definition.name)
-    windows = workload.eval_windows_per_pass(eval_size or definition.eval_batch_size)
-    limit = jax.devices()[0].device_memory_bytes_limit
+    with _attached(topology, options.framework):
+        module = importlib.import_module(f"{__package__}.sizer_{options.framework}")
 
-    training = steps.Training(workload, plugin, point)
-    with explaining_pmap(plugin.files):
-        lowered = training.lower(batch_size)
-    console.say(f"Compiling for {topology}. A full-size model takes minutes.")
-    start = time.monotonic()
-    train = program.describe(lowered, limit)
-    state_bytes = program.bytes_per_device(training.state())
-    evaluation = program.describe(steps.lower_eval(workload, windows), limit, state_bytes)
+        def new_sizer(**changes: Any) -> Sizer:
+            return module.Sizer(
+                dataclasses.replace(options, **changes), definition, topology, point
+            )
 
-    parameters = sum(leaf.size for leaf in jax.tree.leaves(steps.parameters(workload)))
+        sizer = new_sizer()
+        workload, batch_size = sizer.workload, _batch_size(options, sizer)
+        eval_size = sizer.plugin.size_for("get_eval_batch_size", definition.name)
+        windows = workload.eval_windows_per_pass(eval_size or definition.eval_batch_size)
+        console.say(f"Compiling for {topology}. A full-size model can take minutes.")
+        start = time.monotonic()
+        train = {"batch_size": batch_size, **sizer.train(batch_size)}
+        evaluation = {"batch_size": windows, **sizer.evaluate(windows)}
+        resume = _resume(sizer, train)
+        seconds = round(time.monotonic() - start, 1)
+        # A TPU's compiler takes minutes for each try.
+        can_search = topology.platform == "gpu" and not train["fits"]
+        smaller = _smaller_step(sizer, train, new_sizer) if can_search else None
+
     return records.make(
         "plan",
-        dimensions=_dimensions(workload, topology, plugin, batch_size),
+        dimensions=_dimensions(options, sizer, topology, batch_size),
         metrics={
-            "fits": int(train["fits"] and evaluation["fits"]),
-            "parameters": parameters,
-            "memory_limit_bytes": limit,
+            "fits": int(train["fits"] and evaluation["fits"] and resume["fits"]),
+            "parameters": weights.parameter_count(definition.model),
+            "memory_limit_bytes": sizer.limit_bytes,
             **_metrics("train", train),
             **_metrics("eval", evaluation),
-            "compile_sec": round(time.monotonic() - start, 1),
+            "resume_memory_bytes": resume["memory_bytes"],
+            "compile_sec": seconds,
         },
-        train={"batch_size": batch_size, **train},
-        eval={"batch_size": windows, **evaluation},
-        provenance=_provenance(workload, plugin, batch_size) | {"hyperparameters": point},
+        train=train,
+        eval=evaluation,
+        resume=resume,
+        would_fit=smaller,
+        left_out=sizer.left_out,
+        provenance=_provenance(options, sizer, batch_size) | {"hyperparameters": point},
     )
 
 
-def _batch_size(options: Options, workload: Workload, plugin: plugins.Plugin) -> int:
-    definition, devices = workload.definition, workload.device_count
-    rows = options.batch_size or plugin.size_for("get_batch_size", definition.name)
+def _attached(topology: Topology, framework: str) -> Any:
+    if framework == "jax":
+        return topology.attached()
+    from timetrial.benchmarks.plan import meta_gpus
+
+    assert isinstance(topology, Gpus)
+    return meta_gpus.attached(topology)
+
+
+def _batch_size(options: Options, sizer: Sizer) -> int:
+    definition, devices = sizer.workload.definition, sizer.workload.device_count
+    rows = options.batch_size or sizer.plugin.size_for("get_batch_size", definition.name)
     rows = rows or definition.batch_size
     if rows % devices:
         raise UsageError(
@@ -72,26 +83,65 @@ def _batch_size(options: Options, workload: Workload, plugin: plugins.Plugin) ->
     return rows
 
 
+def _resume(sizer: Sizer, train: Step) -> Step:
+    """Loading the checkpoint, and then the same step as before."""
+    restoring = sizer.restoring_bytes()
+    return {
+        "fits": train["fits"] and restoring <= sizer.limit_bytes,
+        "memory_bytes": train["memory_bytes"] and max(restoring, train["memory_bytes"]),
+        "restoring_bytes": restoring,
+    }
+
+
+def _smaller_step(sizer: Sizer, train: Step, new_sizer: Callable[..., Sizer]) -> Step | None:
+    """The flag and value with which the step does fit, at a power of two of rows on a device.
+
+    A micro-batch keeps the algorithm as it is, so the batch shrinks only for a plug-in without one.
+    """
+    workload, limit, batch_size = sizer.workload, sizer.limit_bytes, train["batch_size"]
+    rows = min(
+        batch_size // workload.device_count, workload.execution.micro_batch_size or batch_size
+    )
+    fixed = train.get("memory", {}).get("arguments", 0)
+    if fixed >= limit:
+        return None
+    # All else grows no faster than the rows, so none above this can fit.
+    most = rows * (limit - fixed) / ((train["memory_bytes"] or limit) - fixed)
+    for candidate in (2**n for n in reversed(range((rows - 1).bit_length()))):
+        if candidate > max(most, 1):
+            continue
+        if workload.micro_batch_size_was_read:
+            flag, value = "micro_batch_size", candidate
+            step = new_sizer(micro_batch_size=value).train(batch_size)
+        else:
+            flag, value = "batch_size", candidate * workload.device_count
+            step = new_sizer().train(value)
+        if step["fits"]:
+            return {"flag": flag, "value": value, "memory_bytes": step["memory_bytes"]}
+    return None
+
+
 def _dimensions(
-    workload: Workload, topology: Topology, plugin: plugins.Plugin, batch_size: int
+    options: Options, sizer: Sizer, topology: Topology, batch_size: int
 ) -> dict[str, Any]:
-    execution = workload.execution
+    workload = sizer.workload
     return {
         "workload": workload.definition.name,
-        "framework": "jax",
-        "submission": plugin_source.short_name(plugin.files[0]),
+        "framework": options.framework,
+        "submission": plugin_source.short_name(sizer.plugin.files[0]),
         "topology": str(topology),
         "precision": workload.precision.mode,
         "eval_precision": workload.eval_precision.mode,
         "batch_size": batch_size,
-        "micro_batch_size": execution.micro_batch_size,
-        "sharding": execution.sharding,
-        "remat": execution.remat,
-        "attention": execution.attention,
+        "micro_batch_size": options.micro_batch_size,
+        "sharding": options.sharding,
+        "remat": options.remat,
+        "attention": options.attention,
+        **({"compile": workload.compiled} if options.framework == "pytorch" else {}),
     }
 
 
-def _metrics(name: str, step: dict[str, Any]) -> dict[str, float | None]:
+def _metrics(name: str, step: Step) -> dict[str, float | None]:
     cost = step.get("fingerprint", {})
     return {
         f"{name}_memory_bytes": step["memory_bytes"],
@@ -99,13 +149,14 @@ def _metrics(name: str, step: dict[str, Any]) -> dict[str, float | None]:
         f"{name}_flops": cost.get("flops"),
         f"{name}_bytes_accessed": cost.get("bytes_accessed"),
         f"{name}_estimated_cycles": step.get("estimated_cycles"),
+        **({f"{name}_recomputed": step["recomputed"]} if "recomputed" in step else {}),
     }
 
 
-def _provenance(workload: Workload, plugin: plugins.Plugin, batch_size: int) -> dict[str, Any]:
-    devices = jax.devices()
+def _provenance(options: Options, sizer: Sizer, batch_size: int) -> dict[str, Any]:
+    workload = sizer.workload
     return provenance.of_run(
-        "jax",
+        options.framework,
         workload,
         precision={
             "mode": workload.precision.mode,
@@ -114,12 +165,7 @@ def _provenance(workload: Workload, plugin: plugins.Plugin, batch_size: int) -> 
             "matmul_error": None,  # Nothing ran.
             "attention_kernel": workload.attention_kernel,
         },
-        devices={
-            "platform": workload.platform,
-            "kind": devices[0].device_kind,
-            "count": len(devices),
-            "processes": len({device.process_index for device in devices}),
-        },
+        devices=sizer.devices,
         batch_size=batch_size,
-        plugin=plugin,
+        plugin=sizer.plugin,
     )

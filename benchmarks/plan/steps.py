@@ -13,7 +13,7 @@ from jax.extend.core import get_opaque_trace_state
 from jax.sharding import NamedSharding, PartitionSpec
 
 from timetrial.common.errors import UsageError
-from timetrial.runners.algorithm import as_namedtuple
+from timetrial.runners.algorithm import as_namedtuple, train_state
 from timetrial.runners.plugins import Plugin
 from timetrial.workloads.lm.jax import layout
 from timetrial.workloads.lm.jax.workload import Workload
@@ -23,17 +23,6 @@ _NEEDS_VALUES = (
     jax.errors.TracerArrayConversionError,
     jax.errors.TracerIntegerConversionError,
 )
-_TRAIN_STATE = {
-    "validation_goal_reached": False,
-    "test_goal_reached": False,
-    "is_time_remaining": True,
-    "training_complete": False,
-    "last_eval_time": 0.0,
-    "last_step_end_time": 0.0,
-    "accumulated_submission_time": 0.0,
-    "accumulated_eval_time": 0.0,
-    "accumulated_logging_time": 0.0,
-}
 
 
 def parameters(workload: Workload) -> Any:
@@ -127,7 +116,7 @@ class Training:
             eval_results=[],
             global_step=step,
             rng=rng,
-            **({"train_state": _TRAIN_STATE} if self.plugin.takes_train_state else {}),
+            **({"train_state": train_state()} if self.plugin.takes_train_state else {}),
         )
         return _arrays((returned, logger and logger.values))
 

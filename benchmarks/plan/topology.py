@@ -1,15 +1,19 @@
-"""A TPU slice that isn't there: devices that libtpu can compile for, and not run on."""
+"""The accelerators that a plan is for: devices that JAX can compile for, and not run on."""
 
+import abc
 import contextlib
 import dataclasses
+import importlib.util
 import math
 import os
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 from unittest import mock
 
+from timetrial.benchmarks.plan.cards import CARDS, Card
 from timetrial.common.errors import UsageError, unknown
+from timetrial.runners.backends import jax_gpus
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,27 +33,113 @@ _CHIPS = {
     "v6e": _Chip(axes=2, accelerator="v6e", cores=1),
 }
 _MAX_CHIPS = 8960  # A v5p pod, the largest of these.
+_MAX_GPUS = 9999
 
 
-@dataclasses.dataclass(frozen=True)
-class Topology:
-    chip: str
-    sizes: tuple[int, ...]
+class Topology(abc.ABC):
+    platform: ClassVar[str]
+    #: The module that holds JAX's compiler for it.
+    _compiler: ClassVar[str]
 
-    @classmethod
-    def parse(cls, text: str) -> "Topology":
-        parts = re.fullmatch(r"(\w+):([1-9]\d{0,3}(?:x[1-9]\d{0,3})*)", text.strip().lower())
-        if not parts:
-            raise UsageError(f"--topology is a chip and a shape, such as v6e:2x2, not {text!r}.")
-        if parts[1] not in _CHIPS:
-            raise UsageError(unknown("chip", parts[1], _CHIPS))
-        topology = cls(parts[1], tuple(int(size) for size in parts[2].split("x")))
-        if len(topology.sizes) != (axes := _CHIPS[topology.chip].axes):
-            example = cls(topology.chip, (2, 2, 1)[:axes])
-            raise UsageError(f"a {topology.chip} slice has {axes} axes, as in {example}.")
+    @staticmethod
+    def parse(text: str) -> "Topology":
+        parts = re.fullmatch(r"([\w-]+):([1-9]\d*(?:x[1-9]\d*)*)", text.strip().lower())
+        if not parts or len(text) > 100:
+            raise UsageError(
+                "--topology is a TPU chip and a shape, such as v6e:2x2, or a GPU and a count, such "
+                f"as a100-40gb:4, not {text!r}."
+            )
+        name, sizes = parts[1], tuple(int(size) for size in parts[2].split("x"))
+        if name in CARDS:
+            if len(sizes) > 1 or sizes[0] > _MAX_GPUS:
+                raise UsageError(f"give one count of GPUs, up to {_MAX_GPUS:,}, as in {name}:4.")
+            return Gpus(name, sizes[0])
+        if name not in _CHIPS:
+            sizes_of_it = [card for card in CARDS if card.startswith(name)]
+            raise UsageError(unknown("chip", name, sizes_of_it or [*CARDS, *_CHIPS]))
+        topology = Slice(name, sizes)
+        if len(sizes) != (axes := _CHIPS[name].axes):
+            raise UsageError(
+                f"a {name} slice has {axes} axes, as in {Slice(name, (2, 2, 1)[:axes])}."
+            )
         if topology.chips > _MAX_CHIPS:
             raise UsageError(f"{topology} has more than {_MAX_CHIPS:,} chips, which no slice has.")
         return topology
+
+    def check_compiler(self) -> None:
+        package = self._compiler.partition(".")[0]
+        if not (importlib.util.find_spec(package) and importlib.util.find_spec(self._compiler)):
+            kind = self.platform
+            raise UsageError(
+                f"JAX's {kind.upper()} compiler is not installed. Run `make {kind}-env` and use "
+                f".venv-{kind}/bin/timetrial,\nor install the {kind!r} extra in an environment of "
+                "its own."
+            )
+
+    @contextlib.contextmanager
+    def attached(self) -> Iterator[list[Any]]:
+        """Inside, `jax.devices()` is these, since plug-ins build their meshes from it."""
+        os.environ.update(self.environment())
+        import jax
+
+        devices = self._devices()
+        local = [device for device in devices if device.process_index == 0]
+        with mock.patch.multiple(
+            jax,
+            devices=lambda backend=None: list(devices),
+            device_count=lambda backend=None: len(devices),
+            local_devices=lambda *args, **kwargs: list(local),
+            local_device_count=lambda backend=None: len(local),
+        ):
+            yield devices
+
+    @abc.abstractmethod
+    def environment(self) -> dict[str, str]:
+        """What must be set before JAX starts."""
+
+    @abc.abstractmethod
+    def _devices(self) -> list[Any]: ...
+
+
+@dataclasses.dataclass(frozen=True)
+class Gpus(Topology):
+    name: str
+    count: int
+
+    platform = "gpu"
+    _compiler = "jax_plugins.xla_cuda13"
+
+    def __str__(self) -> str:
+        return f"{self.name}:{self.count}"
+
+    @property
+    def card(self) -> Card:
+        return CARDS[self.name]
+
+    @property
+    def pool_bytes(self) -> int:
+        """What JAX takes of each card in a run."""
+        return int(self.card.memory_bytes * jax_gpus.pool_share())
+
+    def environment(self) -> dict[str, str]:
+        return {"JAX_PLATFORMS": "cpu"}
+
+    def _devices(self) -> list[Any]:
+        from jax.experimental import topologies
+
+        config = self.card.target_config(self.pool_bytes)
+        return topologies.get_topology_desc(
+            self.name, "cuda", topology=f"1x1x{self.count}", target_config=config
+        ).devices
+
+
+@dataclasses.dataclass(frozen=True)
+class Slice(Topology):
+    chip: str
+    sizes: tuple[int, ...]
+
+    platform = "tpu"
+    _compiler = "libtpu"
 
     def __str__(self) -> str:
         return f"{self.chip}:{'x'.join(map(str, self.sizes))}"
@@ -70,23 +160,6 @@ class Topology:
             "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
             "TPU_LOG_DIR": os.environ.get("TPU_LOG_DIR", "disabled"),
         }
-
-    @contextlib.contextmanager
-    def attached(self) -> Iterator[list[Any]]:
-        """Inside, `jax.devices()` is the slice, since plug-ins build their meshes from it."""
-        os.environ.update(self.environment())
-        import jax
-
-        devices = self._devices()
-        local = [device for device in devices if device.process_index == 0]
-        with mock.patch.multiple(
-            jax,
-            devices=lambda backend=None: list(devices),
-            device_count=lambda backend=None: len(devices),
-            local_devices=lambda *args, **kwargs: list(local),
-            local_device_count=lambda backend=None: len(local),
-        ):
-            yield devices
 
     def _devices(self) -> list[Any]:
         import jax

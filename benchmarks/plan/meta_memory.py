@@ -1,0 +1,121 @@
+"""Adds up the memory that live meta tensors would take, also inside compiled code."""
+
+import contextlib
+import operator
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
+from torch._dynamo.backends.common import aot_autograd
+from torch._inductor.decomposition import select_decomp_table
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+_aten = torch.ops.aten
+_FUSED_TAGS = {torch.Tag.pointwise, torch.Tag.reduction}
+_ALSO_FUSED = {
+    *(_aten.cat, _aten.constant_pad_nd, _aten.gather, _aten.full, _aten.scalar_tensor),
+    *(_aten.slice_scatter, _aten.select_scatter, torch.ops.prims.convert_element_type),
+}
+
+
+class Meter(TorchDispatchMode):
+    """While it is entered, it sees every tensor that an operator makes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.live_bytes = self.peak_bytes = 0
+        #: Whether something asked for a tensor's numbers, and was given ones.
+        self.made_up_values = False
+        self._counted: set[int] = set()
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if args and _is_meta(x := args[0]):
+            to_host = func is _aten._to_copy.default and str(kwargs.get("device")) == "cpu"
+            if to_host or func is _aten._local_scalar_dense.default:
+                self.made_up_values = True
+                ones = torch.ones((), dtype=kwargs.get("dtype") or x.dtype, device="cpu")
+                return ones.expand(x.shape).clone() if to_host else ones.item()
+            if func is _aten.is_set_to.default:
+                return _place(x) == _place(args[1])
+        return self._count(func(*args, **kwargs))
+
+    @contextlib.contextmanager
+    def compiling(self, enabled: bool) -> Iterator[None]:
+        """`torch.compile` then saves the tensors that Inductor would, and makes no code."""
+
+        def compiler(graph: torch.fx.GraphModule, inputs: Any) -> Callable[..., Any]:
+            return make_boxed_func(lambda *args: _Fusing(graph, self._count).run(*args))
+
+        def partition(*args: Any, **kwargs: Any) -> Any:
+            return min_cut_rematerialization_partition(*args, compiler="inductor", **kwargs)
+
+        backend = aot_autograd(
+            fw_compiler=compiler, decompositions=select_decomp_table(), partition_fn=partition
+        )
+        stance = {"force_backend": backend} if enabled else {"stance": "force_eager"}
+        settings = torch._dynamo.config.patch(optimize_ddp=False, recompile_limit=64)
+        torch.compiler.reset()
+        try:
+            with torch.compiler.set_stance(**stance), settings:
+                yield
+        finally:
+            torch.compiler.reset()
+
+    def _count(self, result: Any) -> Any:
+        for tensor in filter(_is_meta, tree_leaves(result)):
+            storage = tensor.untyped_storage()
+            if storage._cdata not in self._counted:
+                self._counted.add(storage._cdata)
+                self.live_bytes += storage.nbytes()
+                weakref.finalize(storage, self._free, storage._cdata, storage.nbytes())
+        self.peak_bytes = max(self.peak_bytes, self.live_bytes)
+        return result
+
+    def _free(self, address: int, size: int) -> None:
+        self._counted.remove(address)
+        self.live_bytes -= size
+
+
+class _Fusing(torch.fx.Interpreter):
+    """Runs a graph. A result takes no memory if its maker and all its readers would be fused."""
+
+    def __init__(self, graph: torch.fx.GraphModule, count: Callable[[Any], Any]) -> None:
+        super().__init__(graph)
+        self._count = count
+
+    def run_node(self, n: torch.fx.Node) -> Any:
+        with _disable_current_modes():
+            result = super().run_node(n)
+        is_written = n.op == "call_function" and not _is_view(n) and not _fuses(n)
+        return self._count(result) if is_written or _is_read_whole(n) else result
+
+
+def _is_read_whole(node: torch.fx.Node) -> bool:
+    return any(_is_read_whole(user) if _is_view(user) else not _fuses(user) for user in node.users)
+
+
+def _is_view(node: torch.fx.Node) -> bool:
+    return node.target is operator.getitem or getattr(node.target, "is_view", False)
+
+
+def _fuses(node: torch.fx.Node) -> bool:
+    tags, family = getattr(node.target, "tags", ()), getattr(node.target, "overloadpacket", None)
+    return bool(_FUSED_TAGS.intersection(tags)) or family in _ALSO_FUSED
+
+
+def _is_meta(value: Any) -> bool:
+    """Not a fake tensor of the compiler's."""
+    is_plain = type(value) in (torch.Tensor, torch.nn.Parameter)
+    return is_plain and value.is_meta and value.layout == torch.strided
+
+
+def _place(x: torch.Tensor) -> tuple[Any, ...]:
+    return x.untyped_storage()._cdata, x.storage_offset(), x.shape, x.stride()

@@ -1,0 +1,45 @@
+"""What a framework must estimate for a plan."""
+
+import abc
+from typing import Any
+
+from timetrial.runners import console, plugin_source, plugins, precision_check
+from timetrial.runners.options import Options
+from timetrial.runners.trial_setup import check_helper_flags, explaining_pmap
+from timetrial.workloads.lm.workload import LmWorkload
+
+#: One device's figures. It has `fits` and `memory_bytes`, and `memory` unless a compiler refused.
+Step = dict[str, Any]
+
+
+class Sizer(abc.ABC):
+    """Make and use it with the topology attached."""
+
+    #: What one device offers the framework.
+    limit_bytes: int
+    #: As in a run's provenance.
+    devices: dict[str, Any]
+    #: What the figures don't count.
+    left_out: str
+
+    def __init__(
+        self, workload: LmWorkload, options: Options, point: dict[str, Any] | None
+    ) -> None:
+        self.workload, self.point = workload, point
+        path = plugin_source.locate(options.submission_path, options.framework)
+        with explaining_pmap([path]):
+            self.plugin = plugins.load(path)
+        if precision_check.undo_change(workload):
+            console.warn("the plug-in changed the matmul precision. As in a run, it is set back.")
+        check_helper_flags(options, self.plugin)
+
+    @abc.abstractmethod
+    def train(self, batch_size: int) -> Step:
+        """It comes first: the other two need the state that training leaves."""
+
+    @abc.abstractmethod
+    def evaluate(self, windows: int) -> Step: ...
+
+    @abc.abstractmethod
+    def restoring_bytes(self) -> int:
+        """The peak while a checkpoint is loaded."""

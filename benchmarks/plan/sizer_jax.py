@@ -1,0 +1,59 @@
+"""A JAX plug-in's steps, as the accelerator's real compiler makes them."""
+
+from typing import Any, cast
+
+import jax
+
+from timetrial.benchmarks.plan import gpu_program, program, sizer, steps
+from timetrial.benchmarks.plan.topology import Gpus, Topology
+from timetrial.runners.options import Options
+from timetrial.runners.trial_setup import explaining_pmap
+from timetrial.workloads import registry
+from timetrial.workloads.lm.definition import Definition
+from timetrial.workloads.lm.jax.workload import Workload
+
+
+class Sizer(sizer.Sizer):
+    workload: Workload
+    left_out = "fragmentation, the queued batches, and branches that later steps take"
+
+    def __init__(
+        self,
+        options: Options,
+        definition: Definition,
+        topology: Topology,
+        point: dict[str, Any] | None,
+    ) -> None:
+        workload = cast(Workload, registry._build(definition, "jax", options.execution))
+        super().__init__(workload, options, point)
+        self._training = steps.Training(workload, self.plugin, point)
+        devices = jax.devices()
+        if isinstance(topology, Gpus):
+            self.limit_bytes, kind = topology.pool_bytes, topology.card.kind
+            self._describe = gpu_program.describe
+            self.left_out += ". CUDA and NCCL take their memory outside the pool"
+        else:
+            self.limit_bytes, kind = devices[0].device_memory_bytes_limit, devices[0].device_kind
+            self._describe = program.describe
+        self.devices = {
+            "platform": workload.platform,
+            "kind": kind,
+            "count": len(devices),
+            "processes": len({device.process_index for device in devices}),
+        }
+
+    def train(self, batch_size: int) -> sizer.Step:
+        with explaining_pmap(self.plugin.files):
+            lowered = self._training.lower(batch_size)
+        return self._describe(lowered, self.limit_bytes)
+
+    def evaluate(self, windows: int) -> sizer.Step:
+        state_bytes = program.bytes_per_device(self._training.state())
+        return self._describe(
+            steps.lower_eval(self.workload, windows), self.limit_bytes, state_bytes
+        )
+
+    def restoring_bytes(self) -> int:
+        """One set: a resume lets go of the fresh weights and state before it places the saved."""
+        weights = jax.tree.leaves(steps.parameters(self.workload))
+        return program.bytes_per_device([*weights, *self._training.state()])

@@ -1,0 +1,122 @@
+"""A PyTorch plug-in's real steps, run on tensors that have no memory."""
+
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any, cast
+
+import numpy as np
+import torch
+
+from timetrial.benchmarks.plan import sizer
+from timetrial.benchmarks.plan.meta_gpus import META, DataParallel
+from timetrial.benchmarks.plan.meta_memory import Meter
+from timetrial.benchmarks.plan.topology import Gpus
+from timetrial.common.errors import UsageError
+from timetrial.runners.algorithm import Algorithm, train_state
+from timetrial.runners.options import Options
+from timetrial.runners.records.plugin_metrics import PluginMetrics
+from timetrial.workloads.lm.definition import Definition
+from timetrial.workloads.lm.pytorch import workload as real
+from timetrial.workloads.lm.pytorch.model import Transformer
+
+_STEPS = 2  # Most optimizers make their state in the first.
+
+
+class Sizer(sizer.Sizer):
+    workload: "_Workload"
+    left_out = (
+        "CUDA's and NCCL's own memory, kernels' scratch space, fragmentation, and branches that "
+        "later steps take"
+    )
+
+    def __init__(
+        self, options: Options, definition: Definition, gpus: Gpus, point: dict[str, Any] | None
+    ) -> None:
+        workload = _Workload(definition, options.execution)
+        workload.set_matmul_precision(workload.precision)
+        workload.metrics_logger = PluginMetrics(hold=lambda value: None)
+        super().__init__(workload, options, point)
+        self.limit_bytes = gpus.card.memory_bytes
+        counts = dict.fromkeys(("count", "processes"), gpus.count)
+        self.devices = {"platform": "gpu", "kind": gpus.card.kind, **counts}
+        self._meter = Meter()
+
+    def train(self, batch_size: int) -> sizer.Step:
+        workload, meter = self.workload, self._meter
+        queue: Any = (workload.batch(batch_size) for _ in itertools.count())
+        with self._measuring():
+            self._algorithm = Algorithm(self.plugin, workload, _Backend, queue, self.point, seed=0)
+            self._fresh_bytes = meter.live_bytes
+            for step in range(_STEPS):
+                self._algorithm.update(step, train_state)
+        self._trained_bytes = meter.live_bytes
+        if meter.made_up_values:
+            self.left_out += ". The plug-in reads tensors' values, and was given 1 for each"
+        return self._step()
+
+    def evaluate(self, windows: int) -> sizer.Step:
+        workload, algorithm = self.workload, self._algorithm
+        self._meter.peak_bytes = 0
+        with self._measuring():
+            if self.plugin.prepare_for_eval is not None:
+                algorithm.prepare_for_eval(_STEPS)
+            with workload.evaluating():
+                workload.window_losses(algorithm.params, workload.batch(windows))
+        return self._step()
+
+    def restoring_bytes(self) -> int:
+        """The saved state and gradients arrive beside what a new process has made by then."""
+        weights = sum(p.nbytes for p in self._algorithm.params.parameters())
+        return self._fresh_bytes + self._trained_bytes - weights
+
+    def _step(self) -> sizer.Step:
+        """`arguments` are what stays between two steps: weights, gradients and optimizer state."""
+        peak, held = self._meter.peak_bytes, self._meter.live_bytes
+        return {
+            "fits": peak <= self.limit_bytes,
+            "memory_bytes": peak,
+            "memory": {"arguments": held, "temporaries": peak - held},
+        }
+
+    @contextlib.contextmanager
+    def _measuring(self) -> Iterator[None]:
+        try:
+            with self._meter.compiling(self.workload.compiled), self._meter:
+                yield
+        except NotImplementedError as error:
+            cause = str(error).partition("\n")[0][:200]
+            raise UsageError(
+                "the plug-in uses an operator that needs a tensor's values, and plan has only "
+                f"shapes ({cause})\nPlan a shipped baseline instead."
+            ) from error
+
+
+class _Workload(real.Workload):
+    def place(self, tensors: Iterable[tuple[str, np.ndarray]]) -> Transformer:
+        with META:
+            return super().place(())
+
+    def distribute(self, model: Transformer) -> torch.nn.Module:
+        return DataParallel(model)
+
+    def training_kernel(self) -> str:
+        return "sdpa_flash" if self.precision.mode == "bf16" else "sdpa_efficient"
+
+    def batch(self, rows: int) -> dict[str, Any]:
+        shape = (rows // self.device_count, self.definition.model.context)
+        inputs, targets = torch.zeros((2, *shape), dtype=torch.long, device=META)
+        return {"inputs": inputs, "targets": targets, "weights": None}
+
+
+class _Host:
+    """All that an algorithm asks of a backend."""
+
+    def keys(self, words: np.ndarray) -> list[Any]:
+        return list(words)
+
+    def place_state(self, optimizer_state: Any) -> Any:
+        return optimizer_state
+
+
+_Backend = cast(Any, _Host())
