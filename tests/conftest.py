@@ -1,11 +1,12 @@
 import gc
 import os
-import shutil
 import sys
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
+
+from timetrial.common import nvidia
 
 # Before any framework or cloud client loads: nothing may look for a TPU, a bucket or credentials.
 os.environ.update(
@@ -42,10 +43,36 @@ def pytest_configure(config):
 
 def pytest_runtest_setup(item):
     needs_gpu = item.get_closest_marker("gpu") is not None
-    if needs_gpu and not (item.config.getoption("gpu") and shutil.which("nvidia-smi")):
+    if needs_gpu and not (item.config.getoption("gpu") and nvidia.count_gpus()):
         pytest.skip("needs an NVIDIA GPU and `make test-gpu`")
     if item.config.getoption("gpu") and not needs_gpu:
         pytest.skip("runs on the CPU, without --gpu")
+    if needs_gpu:  # Or it would pass on the CPU, and count as a GPU test.
+        import models
+
+        named = getattr(item, "callspec", None) and item.callspec.params.get("framework")
+        framework = named or ("jax" if "jax" in item.path.name else "pytorch")
+        pytest.importorskip("torch" if framework == "pytorch" else "jax")
+        if models.build(framework).platform != "gpu":
+            pytest.skip(f"this build of {framework} can't use the GPU")
+
+
+def pytest_sessionfinish(session):
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    is_worker = hasattr(session.config, "workerinput")
+    if session.config.getoption("gpu") and not is_worker and not reporter.stats.get("passed"):
+        reporter.write_line("\nerror: no GPU test ran and passed.", red=True)
+        session.exitstatus = session.exitstatus or pytest.ExitCode.TESTS_FAILED
+
+
+@pytest.fixture(scope="session")
+def synthetic_data(tmp_path_factory):
+    """Takes the place of `sotu_data` on a GPU machine, which may not have the corpus."""
+    from timetrial.benchmarks.gpu_check import synthetic
+
+    folder = tmp_path_factory.mktemp("synthetic")
+    synthetic.prepare(folder)
+    return folder
 
 
 @pytest.fixture(scope="session")
@@ -73,7 +100,27 @@ def quick_compiles(request, monkeypatch):
 
 
 @pytest.fixture
-def lab(tmp_path, sotu_data, quick_compiles):
+def lab(request, tmp_path, quick_compiles):
     from trials import Lab
 
-    return Lab(tmp_path, sotu_data)
+    data = "synthetic_data" if request.config.getoption("gpu") else "sotu_data"
+    return Lab(tmp_path, request.getfixturevalue(data))
+
+
+@pytest.fixture
+def nvidia_smi(tmp_path, monkeypatch):
+    """Makes the machine show GPUs that no framework can use."""
+
+    def install(gpus=4, driver="535.183.01", failure=None):
+        listing = "".join(f"GPU {n}: NVIDIA A100 (UUID: GPU-{n})\n" for n in range(gpus))
+        script = f"""if [ "$1" = -L ]; then printf '{listing}'; else echo {driver}; fi"""
+        program = tmp_path / "bin" / "nvidia-smi"
+        program.parent.mkdir(exist_ok=True)
+        program.write_text(f"#!/bin/sh\n{f'echo {failure}; exit 18' if failure else script}\n")
+        program.chmod(0o755)
+        monkeypatch.setenv("PATH", f"{program.parent}:{os.environ['PATH']}")
+        # Not unset, or a real GPU would be found.
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", ",".join(f"GPU-{n}" for n in range(gpus)))
+        monkeypatch.delenv("JAX_PLATFORMS", raising=False)
+
+    return install

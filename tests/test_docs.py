@@ -19,6 +19,7 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
 
 
+@pytest.mark.slow
 def test_the_walkthrough_runs_as_written(tmp_path, sotu_data):
     (tmp_path / "my_text").mkdir()
     stream = open_dataset(str(sotu_data / "sotu")).train

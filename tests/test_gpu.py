@@ -18,8 +18,6 @@ SHAPE = dataclasses.replace(models.SMALL, width=256, heads=2, mlp_width=512, con
 
 @pytest.fixture(params=FRAMEWORKS)
 def framework(request):
-    if models.build(request.param).platform != "gpu":
-        pytest.skip(f"this build of {request.param} can't use the GPU")
     return request.param
 
 
@@ -46,9 +44,11 @@ def test_the_tuned_path_gives_the_reference_paths_gradients(framework, mode, tol
     assert models.distance(gradients(framework, precision=mode), exact) < tolerance
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
-def test_the_baseline_reaches_the_target_compiled(lab, framework, mode):
+def test_the_baseline_reaches_the_target_compiled(lab, sotu_data, framework, mode):
     flags = {"workload": "sotu_lm", "batch_size": None, "max_global_steps": None}
+    flags["data_dir"] = sotu_data
     assert lab.run(framework, precision=mode, eval_every_steps=20, **flags) == 0
     result = trials.result(lab.trial(framework, workload="sotu_lm"))
     assert result["status"] == "reached"
@@ -61,6 +61,7 @@ def test_tf32_turned_off_behind_the_frameworks_back_is_noticed(lab):
     assert "a tf32 matmul (tf32) has a relative error" in ran.stderr
 
 
+@pytest.mark.slow
 def test_a_deterministic_run_resumes_exactly(lab, framework):
     def run(name, steps):
         flags = {"experiment_name": name, "max_global_steps": steps, "precision": "bf16"}

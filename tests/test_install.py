@@ -37,6 +37,7 @@ def installed(tmp_path_factory):
     return environment, packages, call("git", "rev-parse", "HEAD", cwd=source).strip()
 
 
+@pytest.mark.slow
 def test_it_holds_every_source_file_and_nothing_at_the_top_but_timetrial(installed):
     _, packages, _ = installed
     folders = ("benchmarks", "common", "datasets", "runners", "scoring", "submissions", "workloads")
@@ -49,6 +50,7 @@ def test_it_holds_every_source_file_and_nothing_at_the_top_but_timetrial(install
     assert {path.name for path in packages.iterdir() if not path.suffix} == {"timetrial"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("framework", "other"), [("pytorch", "jax"), ("jax", "torch")])
 def test_a_baseline_runs_by_name_without_the_other_framework(installed, lab, framework, other):
     environment, packages, commit = installed
@@ -73,6 +75,7 @@ assert importlib.util.find_spec("algoperf") is None
     assert "--precision" in call(sys.executable, "-c", program, cwd=tmp_path)
 
 
+@pytest.mark.slow
 def test_algoperfs_script_name_works_from_the_checkout(lab):
     flags = lab.flags("pytorch", submission_path="submissions/template/pytorch/submission.py")
     output = call(sys.executable, "runners/submission_runner.py", *flags, cwd=ROOT)

@@ -46,9 +46,9 @@ def test_functions_keep_their_arguments(name):
 @pytest.mark.parametrize("name", [*SIGNATURES, "workloads.spec", "workloads.precision"])
 def test_the_docs_list_every_public_name(name):
     page = (ROOT / "docs" / "api.md").read_text()
-    assert f"timetrial.{name}" in page
+    assert re.search(rf"timetrial\.{name}\b", page)
     exported = importlib.import_module(f"timetrial.{name}").__all__
-    assert [each for each in exported if f"`{each}" not in page] == []
+    assert [each for each in exported if not re.search(rf"`{each}[`(]", page)] == []
 
 
 def test_commands_keep_their_flags(capsys):

@@ -95,12 +95,19 @@ def test_torchrun_follows_the_gpus(
     entrypoint, monkeypatch, framework, gpus, variables, torchrun_options
 ):
     monkeypatch.setattr("torch.cuda.device_count", lambda: gpus)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: gpus > 0)
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     command = entrypoint.command_for(["-f", framework, *SOTU])
     launcher = ["torchrun", *torchrun_options, "--no_python"] if torchrun_options else []
     assert command[: command.index(sys.executable)] == launcher
     assert options_of(command).workload == "sotu_lm"
+
+
+def test_gpus_that_only_nvml_can_see_get_no_ranks(entrypoint, monkeypatch):
+    monkeypatch.setattr("torch.cuda.device_count", lambda: 4)
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    assert entrypoint.command_for(["-f", "pytorch", *SOTU])[0] == sys.executable
 
 
 def test_a_command_wins_over_a_program_of_its_name(entrypoint, monkeypatch):
@@ -133,6 +140,7 @@ def two_ranks(script):
     return started("torchrun", *STANDALONE, "--nproc_per_node=2", "--no_python", "sh", "-c", script)
 
 
+@pytest.mark.slow
 def test_a_ranks_exit_status_passes_through_torchrun():
     with two_ranks('[ "$RANK" = 1 ] && exit 7; exec sleep 300') as process:
         output = process.communicate(timeout=600)[0]
@@ -140,6 +148,7 @@ def test_a_ranks_exit_status_passes_through_torchrun():
     assert "Traceback" not in output
 
 
+@pytest.mark.slow
 def test_a_signal_reaches_every_rank_and_repeats_do_not_cut_them_short(tmp_path):
     on_signal = f'trap "" TERM; echo saving; sleep 2; touch "{tmp_path}/$RANK"; exit 143'
     script = f"trap '{on_signal}' TERM; echo ready; for _ in $(seq 600); do sleep 0.1; done"

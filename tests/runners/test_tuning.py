@@ -59,6 +59,7 @@ def test_any_integer_is_a_seed_and_a_drawn_one_replays(lab):
     assert run(drawn[0]) == drawn
 
 
+@pytest.mark.slow
 def test_a_sweep_outlives_bad_trials_and_its_trials_share_nothing(lab):
     leaky = """
         import builtins, os

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 
 import jax
@@ -34,11 +35,13 @@ def assert_twins(lab, name, **flags):
     assert losses[0][20] < losses[0][1] - 0.3
 
 
+@pytest.mark.slow
 @pytest.mark.fully_optimized
 def test_adamws_twins_stay_together_for_20_steps_of_sotu_lm(lab):
     assert_twins(lab, "adamw", workload="sotu_lm")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BASELINES)
 def test_twins_stay_together_over_a_whole_schedule_of_20_steps(lab, name):
     rate = 0.01 if name == "template" else 0.003
@@ -48,20 +51,35 @@ def test_twins_stay_together_over_a_whole_schedule_of_20_steps(lab, name):
     assert_twins(lab, name, workload=lab.workload(step_hint=20, model={"width": 32}), **tuning)
 
 
-@pytest.mark.parametrize("framework", FRAMEWORKS)
+@pytest.mark.parametrize("framework", ["pytorch", pytest.param("jax", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", BASELINES)
-def test_the_shipped_search_spaces_set_only_what_the_baseline_reads(name, framework):
-    source = plugin_source.locate(name, framework).read_text()
-    workload = models.build(framework)
+@pytest.mark.usefixtures("quick_compiles")
+def test_every_setting_in_a_shipped_search_space_changes_the_training(name, framework):
+    shape = dataclasses.replace(models.SMALL, layers=1)
+    workload, module = models.build(framework, shape), load(name, framework)
+    workload.step_hint = 100
+    batch = workload.to_device(models.tokens(shape, 2, 0))
+    unused = ("model_state", "current_params_types", "loss_type", "eval_results")
+
+    def trained(point):
+        point, params = as_namedtuple(point), workload.init_model_fn(models.KEY)[0]
+        state = module.init_optimizer_state(workload, params, None, point, None)
+        for step in range(4):
+            state, params, _ = module.update_params(
+                **dict.fromkeys(unused),
+                **{"workload": workload, "hyperparameters": point, "batch": batch},
+                current_param_container=params,
+                optimizer_state=state,
+                global_step=step,
+                rng=models.KEY,
+            )
+        return models.by_name(workload, params)
+
     for file in (ROOT / "submissions" / name).glob("*.json"):
         (point,) = search_space.read(str(file), 1).points(1, seed=0)
-        params, _ = workload.init_model_fn(models.KEY)
-        module = load(name, framework)
-        assert module.init_optimizer_state(workload, params, None, as_namedtuple(point), None)
-        read = [
-            key for key in point if any(f"{p}{key}" in source for p in ("settings.", "self.", '"'))
-        ]
-        assert read == list(point)
+        usual = trained(point)
+        halved = {key: trained(point | {key: value / 2}) for key, value in point.items()}
+        assert [key for key in point if models.distance(halved[key], usual) == 0] == []
 
 
 def test_the_target_setting_recipe_warms_up_for_2700_steps_and_ends_at_54000():

@@ -1,4 +1,4 @@
-"""Runs `timetrial plan` in libtpu's environment, cut off from every network."""
+"""Runs `timetrial plan` in a compiler's own environment, cut off from every network."""
 
 import functools
 import json
@@ -11,9 +11,6 @@ from pathlib import Path
 from optional_tools import lacking
 from trials import ROOT
 
-PYTHON = ROOT / ".venv-tpu" / "bin" / "python"
-# An install that failed leaves the interpreter, but not this.
-INSTALLED = ROOT / ".venv-tpu" / ".has-tpu"
 # The smallest shape that the splash kernel takes, with a vocabulary as odd as GPT-2's.
 SMALL = """
 base = "sotu_lm"
@@ -37,25 +34,34 @@ def _without_network():
     return None
 
 
-def run(folder, *flags, workload=SMALL, plugin=None):
-    """`workload` and `plugin` are the files' contents."""
-    if not (INSTALLED.exists() and _without_network()):
-        lacking("tpu_compiler", "needs `make tpu-env`, and the right to run `unshare -n`")
-    (folder / "small.toml").write_text(workload)
-    if plugin:
-        (folder / "plugin.py").write_text(plugin)
-        flags = ("--submission_path=plugin.py", *flags)
-    arguments = ["plan", "--workload=small.toml", "--output_dir=records", *flags]
+def python(kind, *arguments, cwd, env=()):
+    """`kind` is gpu or tpu. Only libtpu would look for anything on a network."""
+    environment = ROOT / f".venv-{kind}"
+    isolation = _without_network() if kind == "tpu" else []
+    if not (environment / f".has-{kind}").exists() or isolation is None:
+        lacking(f"{kind}_compiler", f"needs `make {kind}-env`, and for a TPU `unshare -n`")
+    # The command must set these itself.
+    own = {k: v for k, v in os.environ.items() if not k.startswith(("TPU_", "JAX_", "XLA_"))}
     return subprocess.run(
-        [*_without_network(), PYTHON, "-m", "timetrial.runners.dispatch", *arguments],
-        # The command must set these itself.
-        env={k: v for k, v in os.environ.items() if not k.startswith(("TPU_", "JAX_", "XLA_"))},
-        cwd=folder,
+        [*isolation, environment / "bin" / "python", *arguments],
+        env=own | dict(env),
+        cwd=cwd,
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
         timeout=1200,
     )
+
+
+def run(folder, *flags, workload=SMALL, plugin=None):
+    """`workload` and `plugin` are the files' contents."""
+    (folder / "small.toml").write_text(workload)
+    if plugin:
+        (folder / "plugin.py").write_text(plugin)
+        flags = ("--submission_path=plugin.py", *flags)
+    arguments = ["plan", "--workload=small.toml", "--output_dir=records", *flags]
+    kind = "tpu" if any(flag.startswith("--topology=v") for flag in flags) else "gpu"
+    return python(kind, "-m", "timetrial.runners.dispatch", *arguments, cwd=folder)
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 import sys
 
 import pytest
@@ -27,6 +28,7 @@ def by_row(folder):
     return {" ".join(record["dimensions"][name] for name in names): record for record in found}
 
 
+@pytest.mark.slow
 def test_every_contender_gets_a_row_a_record_and_a_trace(lab, capsys):
     assert bench(lab, f"--data_dir={lab.data_dir}", "--profile") == 0
     rows, table = by_row(lab.path / "out"), capsys.readouterr().out
@@ -47,9 +49,24 @@ def test_every_contender_gets_a_row_a_record_and_a_trace(lab, capsys):
     traces = list((lab.path / "out").glob("*.trace.json.gz"))
     assert len(traces) == len(rows)
     assert all(json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"] for trace in traces)
-    assert dispatch.main(["compare", str(lab.path / "out"), str(lab.path / "out")]) == 0
+
+    # `compare` reads these records: B is half as fast in one row, and has failed in another.
+    for sample in rows["jax fp32 ours"]["samples"]:
+        sample |= {
+            "tokens_per_sec": sample["tokens_per_sec"] / 2,
+            "step_sec": sample["step_sec"] * 2,
+        }
+    rows["pytorch fp32 peer"] |= {"status": "failed", "samples": []}
+    for name, record in rows.items():
+        records.write(Folder.at(lab.path / "worse"), name, record)
+    assert dispatch.main(["compare", str(lab.path / "out"), str(lab.path / "worse")]) == 1
+    text = capsys.readouterr().out
+    assert re.search(r"jax fp32 ours .* 0\.500 ", text)
+    assert re.search(r"jax fp32 plain .* 1\.000 ", text)
+    assert re.search(r"pytorch fp32 peer .* failed in B", text)
 
 
+@pytest.mark.slow
 def test_two_ranks_exchange_every_gradient_once_in_fp32(lab):
     flags = ("--framework=pytorch", "--contenders=ours", "--precision=bf16", "--devices=2")
     assert bench(lab, *flags, "--micro_batch_size=4") == 0
@@ -62,6 +79,7 @@ def test_two_ranks_exchange_every_gradient_once_in_fp32(lab):
     assert collective["bytes"] == 4 * floats
 
 
+@pytest.mark.slow
 def test_the_empty_plugin_in_two_environments(lab, capsys):
     flags = ("--framework=pytorch", "--contenders=empty", "--steps=50")
     assert bench(lab, *flags, f"--other_python={sys.executable}") == 0
@@ -73,6 +91,7 @@ def test_the_empty_plugin_in_two_environments(lab, capsys):
     assert all(part in text for part in ("last tenth", "speed of B / A", "inconclusive"))
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 def test_the_headline_table_on_a_gpu_at_two_layers(tmp_path):
     flags = ("--layers=2", "--batch_size=4", "--repeats=1", f"--output_dir={tmp_path}")

@@ -34,6 +34,7 @@ def loss_and_gradients(workload, params, batch):
     return loss.item(), {name: p.grad.numpy() for name, p in params.named_parameters()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("mode", "low", "high"), [("fp32", 0, 1e-5), ("bf16", 1e-3, 5e-2)])
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_plain_computes_our_loss_and_gradients_in_the_mode_asked_for(framework, mode, low, high):

@@ -81,6 +81,7 @@ def test_the_loss_and_its_gradient_are_the_stock_ones(fused, dtype, smoothing):
         check_loss(fused, dtype, smoothing)
 
 
+@pytest.mark.slow
 def test_so_are_they_when_inductor_compiles_them():
     check_loss(True, torch.bfloat16, 0.1)
 

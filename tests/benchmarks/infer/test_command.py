@@ -66,6 +66,7 @@ def check_one_rate(printed, record, location, key):
     assert b"Result is : VALID" in logs.read_bytes("mlperf_log_summary.txt")
 
 
+@pytest.mark.slow
 def test_offline_in_a_process_of_its_own(trial_of, tmp_path):
     experiment = trial_of("pytorch").parent  # The only trial under a folder is found.
     flags = [*QUICK, "--precision=BF16", "--uncached_baseline", "--output_dir=~/out"]
@@ -84,6 +85,7 @@ def test_offline_in_a_process_of_its_own(trial_of, tmp_path):
     assert record["checkpoint"]["step"] == 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("scenario", "trained_in", "served_by"),
     [("server", "jax", "pytorch"), ("interactive", "jax", "jax")],

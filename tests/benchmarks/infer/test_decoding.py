@@ -107,6 +107,7 @@ def test_each_mode_meets_its_threshold_on_a_gpu(framework, mode):
     assert passes(served.shortfalls(served.cached(mode, 16), 16, served.prompts(32)), mode)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 @pytest.mark.parametrize(
     ("mode", "platform"),

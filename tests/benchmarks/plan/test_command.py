@@ -1,4 +1,4 @@
-"""The parts of `timetrial plan` that need no TPU compiler."""
+"""The parts of `timetrial plan` that need no accelerator's compiler."""
 
 import dataclasses
 import subprocess
@@ -29,18 +29,25 @@ from timetrial.runners import dispatch, plugin_source, plugins
         (["--topology=v6e:2x2", "--batch_size=0"], "must be above 0"),
         (["--topology=v6e:2x2", "--submission_path=adam"], "no plug-in file"),
         (["--topology=V6E:2X2"], "make tpu-env"),
+        (["--topology=a100:4"], "a100-"),
+        (["--topology=h100:2x2"], "one count of GPUs"),
+        (["--topology=h100:0"], "such as a100-40gb:4"),
+        (["--topology=A100-40GB:4"], "make gpu-env"),
+        (["--topology=v6e:2x2", "--framework=pytorch"], "a TPU runs JAX"),
+        (["--topology=h100:3", "--framework=pytorch"], "doesn't divide among 3 devices"),
     ],
 )
-def test_a_mistake_gets_a_short_message(flags, message, capsys, monkeypatch):
+def test_a_mistake_gets_a_short_message(flags, message, capsys, monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "libtpu", None)
-    assert dispatch.main(["plan", "--workload=sotu_lm", *flags]) == 2
+    monkeypatch.setitem(sys.modules, "jax_plugins", None)
+    assert dispatch.main(["plan", "--workload=sotu_lm", f"--output_dir={tmp_path}", *flags]) == 2
     error = capsys.readouterr().err
     assert message in error
     assert len(error.splitlines()) <= 2
 
 
 def test_an_output_folder_that_cant_be_written_is_refused_before_compiling(tmp_path, monkeypatch):
-    monkeypatch.setattr(command, "_check_compiler", lambda: None)
+    monkeypatch.setattr(Topology, "check_compiler", lambda self: None)
     (tmp_path / "file").touch()
     with pytest.raises(UsageError, match="can't write in --output_dir"):
         command.main(["--workload=sotu_lm", "--topology=v6e:2x2", f"--output_dir={tmp_path}/file"])

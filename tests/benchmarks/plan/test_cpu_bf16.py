@@ -32,6 +32,7 @@ def test_a_transposed_kernel_gets_its_exact_gradient(x_shape):
         np.testing.assert_array_equal(ours, exact)
 
 
+@pytest.mark.slow
 def test_per_example_gradients_add_up_to_the_batchs():
     shape = ModelShape(vocab_size=256, width=16, heads=2, layers=1, mlp_width=32, context=16)
     workload = models.build("jax", shape, precision="bf16")

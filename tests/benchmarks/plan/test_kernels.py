@@ -87,6 +87,7 @@ def test_the_tpus_rms_norm_agrees_with_flaxs_even_where_a_gain_is_zero():
     assert_close(tpu_norms.rms_norm, plain, (x, scale), noise(1, *x.shape), BF16_STEP)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("quick_compiles")
 def test_the_tpus_model_is_as_close_to_fp32_as_the_cpus():
     def gradients(mode, kernel):
@@ -124,6 +125,7 @@ with mock.patch.object(cudnn, "check_cudnn_version", lambda: 91000):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("quick_compiles")
 def test_on_several_devices_each_kernel_gets_its_own_rows():
     flags = {"XLA_FLAGS": "--xla_force_host_platform_device_count=4"}

@@ -3,11 +3,11 @@
 import json
 from pathlib import Path
 
+import plans
 import pytest
-import tpu_plans
 from trials import ROOT
 
-pytestmark = pytest.mark.tpu_compiler
+pytestmark = [pytest.mark.tpu_compiler, pytest.mark.slow]
 
 V6E_BF16 = ("--topology=v6e:2x2", "--precision=bf16")
 HELD = json.loads(Path(__file__).with_name("sharded_step.json").read_text())
@@ -83,7 +83,7 @@ def assert_is_the_held_step(record):
     [("fp32", "highest", "xla"), ("tf32", "high", "xla"), ("bf16", "default", "splash")],
 )
 def test_each_mode_gets_its_matmuls_its_kernel_and_an_fp32_reduction(chip, mode, precision, kernel):
-    record, _ = tpu_plans.plan(f"--topology={chip}:2x2", f"--precision={mode}")
+    record, _ = plans.plan(f"--topology={chip}:2x2", f"--precision={mode}")
     train = record["train"]
     assert record["metrics"]["fits"] == 1
     assert record["provenance"]["precision"]["attention_kernel"] == kernel
@@ -99,14 +99,14 @@ def test_each_mode_gets_its_matmuls_its_kernel_and_an_fp32_reduction(chip, mode,
 
 
 def test_a_naive_cast_to_bf16_is_caught():
-    record, printed = tpu_plans.plan(*V6E_BF16, plugin=ADAMW + NAIVE_CAST)
+    record, printed = plans.plan(*V6E_BF16, plugin=ADAMW + NAIVE_CAST)
     assert "all-reduce in bf16" in printed
     with pytest.raises(AssertionError):
         assert_gradients_are_reduced_in_fp32(record)
 
 
 def test_the_record_accounts_for_the_memory():
-    record, printed = tpu_plans.plan(*V6E_BF16)
+    record, printed = plans.plan(*V6E_BF16)
     assert (record["kind"], record["dimensions"]["topology"]) == ("plan", "v6e:2x2")
     assert record["provenance"]["devices"]["count"] == 4
     assert "libtpu" in record["provenance"]["packages"]
@@ -123,7 +123,7 @@ def test_losing_the_batch_sharding_trips_the_fingerprint():
     gathers = ADAMW.replace("next(input_queue)", "jax_devices.replicate(next(input_queue))")
     plugin = gathers + "\nfrom timetrial.workloads import jax_devices\n"
     # In fp32, since in bf16 the attention kernel's shard_map would split the batch again.
-    record, _ = tpu_plans.plan("--topology=v6e:2x2", "--precision=fp32", plugin=plugin)
+    record, _ = plans.plan("--topology=v6e:2x2", "--precision=fp32", plugin=plugin)
     assert record["metrics"]["train_flops"] > 3 * HELD["fp32"]["flops"]
     with pytest.raises(AssertionError, match="sharded_step"):
         assert_is_the_held_step(record)
@@ -131,7 +131,7 @@ def test_losing_the_batch_sharding_trips_the_fingerprint():
 
 def test_fsdp_splits_muons_state_and_still_reduces_in_fp32():
     flags = ("--sharding=fsdp", "--remat", "--micro_batch_size=1", "--submission_path=muon")
-    record, _ = tpu_plans.plan(*V6E_BF16, *flags)
+    record, _ = plans.plan(*V6E_BF16, *flags)
     weights = 4 * record["metrics"]["parameters"]
     assert record["train"]["memory"]["arguments"] < 3 * weights / 4
     assert set(reduced_bytes(record)) == {"f32"}
@@ -139,7 +139,7 @@ def test_fsdp_splits_muons_state_and_still_reduces_in_fp32():
 
 def test_a_third_party_step_that_is_too_large_is_a_result():
     flags = ("--topology=v5e:2x2", "--tuning_search_space=adamw")
-    record, printed = tpu_plans.plan(*flags, plugin=THIRD_PARTY)
+    record, printed = plans.plan(*flags, plugin=THIRD_PARTY)
     assert record["dimensions"]["batch_size"] == 16
     assert record["metrics"]["fits"] == 0
     assert record["metrics"]["train_memory_bytes"] >= 64 * 2**30
@@ -155,7 +155,7 @@ def test_a_third_party_step_that_is_too_large_is_a_result():
     ],
 )
 def test_what_the_slice_cant_do_is_refused(tmp_path, flags, message):
-    done = tpu_plans.run(tmp_path, *flags)
+    done = plans.run(tmp_path, *flags)
     assert done.returncode == 2
     assert message in done.stderr
     assert len(done.stderr.splitlines()) == 1

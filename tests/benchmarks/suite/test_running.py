@@ -260,6 +260,7 @@ def test_nothing_runs_in_a_dry_run_or_after_a_mistake(desk, capsys):
     assert not (desk.path / "calls").exists() and not (desk.path / "out").exists()
 
 
+@pytest.mark.slow
 def test_real_commands_train_serve_and_measure(lab):
     desk = Desk(lab.path)
     tiny = {"workload": lab.workload().name, "framework": "pytorch"}  # Beside the suite's file.

@@ -12,6 +12,8 @@ import trials
 
 from timetrial.runners.checkpoints import jax_files
 
+pytestmark = pytest.mark.slow
+
 # The shipped AdamW, reporting how its arrays are split and what its host reads.
 WATCHED = """
 from timetrial.datasets.loader import TrainBatches

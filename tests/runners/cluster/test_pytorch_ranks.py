@@ -9,6 +9,8 @@ import pytest
 import resume_kit
 import trials
 
+pytestmark = pytest.mark.slow
+
 # The loss as AlgoPerf's baselines reduce it.
 ALL_REDUCE = """
 import torch.distributed as dist

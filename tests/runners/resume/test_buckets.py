@@ -124,6 +124,7 @@ class FailingBucket(MemoryFileSystem):
             raise ConnectionError("the bucket has gone away")
 
 
+@pytest.mark.slow
 def test_a_failure_at_any_write_is_a_short_error_and_loses_nothing(lab, monkeypatch, capsys):
     fsspec.register_implementation("failing", FailingBucket, clobber=True)
     monkeypatch.setattr(dashboards, "has_tensorboard", lambda: False)

@@ -124,6 +124,7 @@ def test_only_a_second_ctrl_c_some_time_later_gives_up(monkeypatch):
         stop(signal.SIGINT)
 
 
+@pytest.mark.slow
 def test_a_sweep_stops_at_a_signal_and_then_skips_its_finished_trials(lab):
     (lab.path / "points.json").write_text(json.dumps([{"learning_rate": r} for r in (0.1, 0.2)]))
     flags = {

@@ -72,6 +72,7 @@ def update_params(current_param_container, optimizer_state, global_step, batch, 
 """
 
 
+@pytest.mark.slow
 def test_every_kind_of_leaf_and_a_tree_that_changes_resume_bit_for_bit(lab):
     plugin = plugin_kit.write(lab.path, "jax", ARRAYS)
     resume_kit.assert_resumes_exactly(lab, "jax", from_steps=[5], submission_path=plugin)
@@ -79,11 +80,13 @@ def test_every_kind_of_leaf_and_a_tree_that_changes_resume_bit_for_bit(lab):
     assert plugin_kit.seen == ["traced"] * 2
 
 
+@pytest.mark.slow
 def test_an_optimizer_made_on_the_way_resumes_with_its_own_settings(lab):
     plugin = plugin_kit.write(lab.path, "jax", RESTARTS)
     resume_kit.assert_resumes_exactly(lab, "jax", from_steps=[5], submission_path=plugin)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "baseline",
     [
@@ -97,6 +100,7 @@ def test_each_baseline_resumes_bit_for_bit(lab, baseline):
     resume_kit.assert_resumes_exactly(lab, "jax", from_steps=[5], submission_path=baseline)
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["tf32", "bf16"])
 def test_a_gpu_resumes_bit_for_bit_with_deterministic_kernels(lab, precision):

@@ -43,8 +43,9 @@ def test_stored_trials_are_scored(tmp_path):
 
 
 @pytest.mark.parametrize("framework", trials.FRAMEWORKS)
-def test_ordinary_state_needs_no_pickle_and_none_of_our_classes(framework):
-    (checkpoint,) = resume_kit.checkpoints(STORED / f"runs/old/stored_{framework}/trial_1")
+def test_ordinary_state_needs_no_pickle_and_none_of_our_classes(lab, framework):
+    assert lab.run(framework, max_global_steps=1) == 0
+    (checkpoint,) = resume_kit.checkpoints(lab.trial(framework))
     tree = checkpoint.read(0, only="state")["state.json"].decode()
     assert '"kind":"numpy"' in tree
     assert '"kind":"pickle"' not in tree and '"timetrial.' not in tree
