@@ -23,6 +23,10 @@ class Entry:
     submission: str
     results: dict[str, Result]
 
+    @property
+    def is_standard(self) -> bool:
+        return all(result.is_standard for result in self.results.values())
+
     def fact(self, key: str) -> str:
         return next(iter(self.results.values())).facts.get(key, NOT_RECORDED)
 

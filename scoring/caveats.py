@@ -56,6 +56,9 @@ def _about_column(board: Board, column: Column) -> Iterator[str]:
         values = sorted({result.facts[fact] for _, result in ran if fact in result.facts})
         if len(values) > 1:
             yield f"The entries on {column.name} differ in {fact}: {', '.join(values)}."
+    records = (trial.record for _, result in ran for trial in result.trials if trial.record)
+    if len(threads := {r.software["threads"] for r in records if "threads" in r.software}) > 1:
+        yield f"The trials on {column.name} differ in CPU threads: {', '.join(sorted(threads))}."
     most = max((len(result.studies) for _, result in ran), default=0)
     if fewer := [f"{e.name} ({len(r.studies)})" for e, r in ran if len(r.studies) < most]:
         yield f"Others have {most} studies on {column.name}, but not {', '.join(fewer)}."

@@ -1,6 +1,8 @@
 """What a trial recorded about itself, in `result.json` or, until it ends, `meta_data_<n>.json`."""
 
+import contextlib
 import dataclasses
+import hashlib
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +16,7 @@ FINAL_STATUSES = ("reached", "out_of_time", "stopped", "diverged")
 
 _STATUSES = (*FINAL_STATUSES, "interrupted", "failed")
 _RESULT = "result.json"
+_STARTED = "started.json"
 _META_DATA = re.compile(r"meta_data_(\d+)\.json")
 _FRAMEWORK_PACKAGES = {"pytorch": "torch", "jax": "jax"}
 
@@ -36,6 +39,8 @@ class Record:
     problem: dict[str, str]
     conditions: dict[str, str]
     software: dict[str, str]
+    #: The digests of the files that the plug-in imported after it had loaded.
+    helpers: dict[str, str]
     seed: str | None
     hyperparameters: str
     time_to_target_sec: float | None
@@ -47,6 +52,17 @@ class Record:
 
 def is_record(name: str) -> bool:
     return name == _RESULT or bool(_META_DATA.fullmatch(name))
+
+
+def read_started_target(folder: Folder, names: Sequence[str]) -> float | None:
+    """The target of a trial that has noted its start, and nothing else."""
+    with contextlib.suppress(UsageError, TypeError):  # A kill may have cut the note short.
+        return (
+            _number(files.read_json_object(folder, _STARTED), "target")
+            if _STARTED in names
+            else None
+        )
+    return None
 
 
 def read_record(folder: Folder, names: Sequence[str]) -> Record | None:
@@ -68,6 +84,10 @@ def read_record(folder: Folder, names: Sequence[str]) -> Record | None:
         for key, value in record.conditions.items()
         if any(other.conditions.get(key, value) != value for other in earlier)
     ]
+    if record.helpers:  # Only now, since a later attempt may have met more of them.
+        whole = hashlib.sha256(f"{record.conditions['plug-in']} {_text(record.helpers)}".encode())
+        conditions = record.conditions | {"plug-in": whole.hexdigest()}
+        record = dataclasses.replace(record, conditions=conditions)
     if not changed:
         return record
     reason = f"the {', '.join(changed)} changed part of the way through"
@@ -99,6 +119,7 @@ def _record(status: str, content: dict[str, Any], provenance: dict[str, Any]) ->
     workload, rules = provenance["workload"], provenance["rules"]
     seed = provenance["seed"]["trial_seed"]
     environment = provenance["precision"].get("environment") or {}
+    threads = provenance["devices"]["platform"] == "cpu" and provenance["devices"].get("threads")
     git = provenance.get("git") or {}
     return Record(
         status=status,
@@ -117,8 +138,10 @@ def _record(status: str, content: dict[str, Any], provenance: dict[str, Any]) ->
         software={
             **{name: _text(version) for name, version in provenance["packages"].items()},
             **{name: _text(value) for name, value in environment.items()},
+            **({"threads": _text(threads)} if threads else {}),
             "git commit": _text(git.get("commit")) + (" (dirty)" if git.get("dirty") else ""),
         },
+        helpers=dict(provenance["submission"].get("helpers") or {}),
         seed=None if seed is None else _text(seed),
         hyperparameters=_text(provenance.get("hyperparameters") or ""),
         time_to_target_sec=_number(content, "time_to_target_sec"),

@@ -84,7 +84,8 @@ def _recorded_facts(board: Board) -> list[str]:
 
 
 def _time(result: Result) -> str:
-    return text.number(result.time_sec) + ("" if result.is_complete else " (incomplete)")
+    marks = ["incomplete"] * (not result.is_complete) + ["non-standard"] * (not result.is_standard)
+    return text.number(result.time_sec) + (f" ({', '.join(marks)})" if marks else "")
 
 
 def _speedup(found: speedups.Speedup) -> str:

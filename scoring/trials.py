@@ -65,9 +65,14 @@ def load_trials(places: Sequence[TrialFolder], given: TargetsFile) -> tuple[list
         model = record if record or has_log else _sibling_record(place, found)
         workload = model.workload if model else place.workload
         target = given.targets.get(workload) or _own_target(model)
-        if target:
+        started = None if model else records.read_started_target(place.folder, place.file_names)
+        if target := target or (Target("ppl", started) if started else None):
             facts = {"target": str(target), "framework": place.framework}
-            facts |= model.problem | model.conditions if model else {}
+            if model:
+                facts |= model.problem | model.conditions
+            elif started:  # Its entry has no record at all, so it joins the others' column.
+                alike = (r for _, r in found if r and (r.workload, r.target) == (workload, started))
+                facts |= next((record.problem for record in alike), {})
             trials.append(_judge(place, record, workload, target, facts))
         elif record or not has_log:
             reason = "it has no target" if model else "it holds no log and no record"

@@ -72,6 +72,19 @@ def test_three_studies_give_tables_and_a_report(tmp_path, capsys):
     assert all(link.startswith("#") for link in page.links)
 
 
+def test_a_marked_entry_is_shown_as_such_wherever_it_is_named(tmp_path, capsys):
+    write_studies(tmp_path / "runs/honest", [40, 50, 60])
+    write_studies(tmp_path / "runs/warm", [10, 20, 30], non_standard=["the weights changed"])
+    score(tmp_path / "runs", tmp_path, "--baseline=warm")
+    lines = capsys.readouterr().out.splitlines()
+    for name, is_marked in (("honest", False), ("warm", True)):
+        rows = [line for line in lines if line.split()[:1] == [name]]
+        assert rows and all(("non-standard" in row) == is_marked for row in rows)
+    page = Page(tmp_path / "report.html").text
+    assert "speedups are over warm (non-standard)" in page and "the weights changed" in page
+    assert "non-standard" not in (tmp_path / "time_to_targets.csv").read_text()
+
+
 def test_one_trial_each_claims_no_confidence(tmp_path, capsys):
     write_trial(tmp_path / "runs/adamw_a", hit_at(40), study=None, framework="pytorch")
     write_trial(tmp_path / "runs/adamw_b", hit_at(20), study=None, precision__mode="bf16")
