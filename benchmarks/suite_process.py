@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from timetrial.runners import interrupts
+from timetrial.common import interrupts
 
 #: Between SIGTERM and SIGKILL, for `run` to save a checkpoint and `bench` its records.
 GRACE_SEC = 30.0

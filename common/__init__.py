@@ -1,1 +1,1 @@
-"""Private: errors, flags, storage, JSON and the machine's GPUs, shared by every other package."""
+"""Private: what every other package shares, such as errors, flags, signals and storage."""

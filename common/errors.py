@@ -3,8 +3,10 @@
 import difflib
 import importlib
 import importlib.util
+import os
 from collections.abc import Iterable
 from types import ModuleType
+from typing import TextIO
 
 
 class CommandError(Exception):
@@ -40,3 +42,9 @@ def require(module: str, extra: str) -> ModuleType:
     """Imports an optional dependency."""
     check_installed(module.partition(".")[0], extra)
     return importlib.import_module(module)
+
+
+def drop_output(stream: TextIO) -> None:
+    """For a stream whose reader has left. Later writes, and the last flush, then succeed."""
+    with open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())

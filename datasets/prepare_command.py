@@ -6,6 +6,7 @@ from types import FrameType
 
 from absl import flags
 
+from timetrial.common import interrupts
 from timetrial.common.errors import UsageError
 from timetrial.common.flags import parse, require_flags
 from timetrial.common.storage import Folder
@@ -15,7 +16,6 @@ from timetrial.datasets.manifest import Manifest
 from timetrial.datasets.prepare import prepare
 from timetrial.datasets.recipe import Recipe
 from timetrial.datasets.sources import files, formats, selection
-from timetrial.runners import interrupts
 
 _USAGE = """
 Usage: timetrial prepare --source=SOURCE --data_dir=FOLDER [flags]

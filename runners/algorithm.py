@@ -1,6 +1,5 @@
 """A plug-in bound to one trial: the state that its calls thread through, and their arguments."""
 
-import collections
 import types
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from timetrial.common.errors import UsageError
 from timetrial.runners import seeds
 from timetrial.runners.backends.interface import Backend
+from timetrial.runners.hyperparameters import Point
 from timetrial.runners.input_queue import InputQueue
 from timetrial.runners.plugins import Plugin
 from timetrial.workloads import spec
@@ -26,11 +26,13 @@ class Algorithm:
         queue: InputQueue,
         point: Mapping[str, Any] | None,
         seed: int,
+        on_initial_weights: Callable[["Algorithm"], None] = lambda algorithm: None,
     ) -> None:
         self.plugin = plugin
         self.workload = workload
         self.queue = queue
-        self.hyperparameters = None if point is None else as_namedtuple(point)
+        self.point = Point(point or {})
+        self.hyperparameters = None if point is None else self.point.as_namedtuple
         self.eval_results: list[tuple[int, dict[str, Any]]] = []
         self._backend = backend
         self._seed = seed
@@ -38,11 +40,30 @@ class Algorithm:
         self._key_block, self._keys = 0, self._make_key_block(0)
 
         init_words = seeds.key_words(seed, "model", count=1)[0]
-        self.params, self.model_state = workload.init_model_fn(init_words)
+        params, self.model_state = workload.init_model_fn(init_words)
+        self.restore_params(params)
+        del params
+        on_initial_weights(self)
+        model = (self.held_params, self.model_state)
         state = plugin.module.init_optimizer_state(
-            workload, self.params, self.model_state, self.hyperparameters, self._key("optimizer")
+            workload, *model, self.hyperparameters, self._key("optimizer")
         )
-        self.optimizer_state = backend.place_state(state)
+        self.optimizer_state = self._place(state)
+
+    @property
+    def params(self) -> spec.ParameterContainer:
+        """As the workload has them. `held_params` are as the plug-in has them."""
+        return self.held_params
+
+    def unshared_params(self) -> Any:
+        """What a checkpoint needs besides `params` to make `held_params` again, or None."""
+        return None
+
+    def restore_params(self, params: spec.ParameterContainer, unshared: Any = None) -> None:
+        self.held_params = params
+
+    def _place(self, state: spec.OptimizerState) -> spec.OptimizerState:
+        return self._backend.place_state(state, self.held_params)
 
     def update(self, step: int, read_state: Callable[[], dict[str, Any]]) -> bool:
         """Takes a step. Returns False if the plug-in declared training complete instead."""
@@ -50,7 +71,8 @@ class Algorithm:
         if block != self._key_block:
             self._key_block, self._keys = block, self._make_key_block(block)
         data_key, update_key = self._keys[2 * offset : 2 * offset + 2]
-        module, state = self.plugin.module, (self.optimizer_state, self.params, self.model_state)
+        module = self.plugin.module
+        state = (self.optimizer_state, self.held_params, self.model_state)
         extra = {}
         try:
             extra["batch"] = module.data_selection(
@@ -69,7 +91,7 @@ class Algorithm:
     def _call(self, function: str, step: int, rng: spec.RandomState, **extra: Any) -> None:
         returned = getattr(self.plugin.module, function)(
             workload=self.workload,
-            current_param_container=self.params,
+            current_param_container=self.held_params,
             current_params_types=self.workload.model_params_types,
             model_state=self.model_state,
             hyperparameters=self.hyperparameters,
@@ -82,7 +104,7 @@ class Algorithm:
         )
         if not isinstance(returned, tuple | list) or len(returned) != 3:
             raise UsageError(f"{function} must return (optimizer_state, params, model_state).")
-        self.optimizer_state, self.params, self.model_state = returned
+        self.optimizer_state, self.held_params, self.model_state = returned
 
     def _key(self, *labels: object) -> spec.RandomState:
         return self._backend.keys(seeds.key_words(self._seed, *labels, count=1))[0]
@@ -93,7 +115,7 @@ class Algorithm:
 
 
 def as_namedtuple(point: Mapping[str, Any]) -> Any:
-    return collections.namedtuple("Hyperparameters", point)(**point)
+    return Point(point).as_namedtuple
 
 
 def train_state(**seconds: float) -> dict[str, Any]:

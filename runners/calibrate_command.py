@@ -42,7 +42,7 @@ def main(argv: list[str]) -> int:
     options = _options(values, definition)
     request = planning.Request.of(options, calibration.open_ended(definition))
     output = _output_path(values)
-    status = sweep.run(request)
+    status = sweep.run(dataclasses.replace(request, same_plugin=True))
     if status or int(os.environ.get("RANK", 0)) or options.process_id:
         return status
 
@@ -100,6 +100,8 @@ def _options(values: flags.FlagValues, definition: Definition) -> Options:
         max_global_steps=definition.step_hint,
         save_intermediate_checkpoints=False,
     )
+    if options.resume_last_run:  # With --overwrite too, only the file is replaced.
+        options = dataclasses.replace(options, overwrite=False)
     return run_flags.check(options)
 
 
@@ -111,8 +113,14 @@ def _output_path(values: flags.FlagValues) -> Path:
         raise UsageError(f"--output={values.output} must be a local path that ends in .toml.")
     if path.is_dir() or not os.access(path.parent, os.W_OK):
         raise UsageError(f"can't write {path}. Give an --output in a folder that you can write to.")
-    if path.exists() and not values.overwrite:
-        raise UsageError(f"{path} exists already. Add --overwrite, or choose another --output.")
+    is_derived_again = (
+        values.resume_last_run and path.exists() and b"[calibration]" in path.read_bytes()
+    )
+    if path.exists() and not (values.overwrite or is_derived_again):
+        raise UsageError(
+            f"{path} exists already. Add --resume_last_run to derive it again from the runs, or "
+            "--overwrite to repeat them, or choose another --output."
+        )
     return path
 
 

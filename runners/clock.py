@@ -10,24 +10,24 @@ class Clock:
     def __init__(self, now: Callable[[], float] = time.monotonic) -> None:
         self.now = now
         self._totals = dict.fromkeys(BUCKETS, 0.0)
-        self._bucket = "setup"
+        self.bucket = "setup"
         self._since = now()
 
     def switch(self, bucket: str) -> float:
         """Ends the running bucket and returns how long it ran. Wait for the device first."""
         now = self.now()
         elapsed = now - self._since
-        self._totals[self._bucket] += elapsed
-        self._bucket, self._since = bucket, now
+        self._totals[self.bucket] += elapsed
+        self.bucket, self._since = bucket, now
         return elapsed
 
     def seconds(self, bucket: str) -> float:
-        running = self.now() - self._since if bucket == self._bucket else 0.0
+        running = self.now() - self._since if bucket == self.bucket else 0.0
         return self._totals[bucket] + running
 
     def totals(self) -> dict[str, float]:
         totals = dict(self._totals)
-        totals[self._bucket] += self.now() - self._since
+        totals[self.bucket] += self.now() - self._since
         return totals
 
     def add(self, earlier: Mapping[str, float]) -> None:

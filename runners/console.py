@@ -4,26 +4,35 @@ import logging
 import sys
 import time
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TextIO
 
 from absl import logging as absl_logging
 from tqdm import tqdm
+
+from timetrial.common.errors import drop_output
 
 _REFRESH_SEC = 0.5
 
 
 def say(message: str) -> None:
-    tqdm.write(message, file=sys.stdout)
-    sys.stdout.flush()
+    _write(message, sys.stdout)
 
 
 def warn(message: str) -> None:
-    tqdm.write(f"warning: {message}", file=sys.stderr)
+    _write(f"warning: {message}", sys.stderr)
+
+
+def _write(message: str, stream: TextIO) -> None:
+    try:
+        tqdm.write(message, file=stream)
+        stream.flush()
+    except BrokenPipeError:  # A trial outlives its reader.
+        drop_output(stream)
 
 
 class _AboveTheBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        tqdm.write(self.format(record), file=sys.stderr)
+        _write(self.format(record), sys.stderr)
 
 
 def show_plugin_logs(leader: bool) -> None:

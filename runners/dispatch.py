@@ -2,10 +2,11 @@
 
 import importlib
 import importlib.metadata
+import signal
 import sys
 from collections.abc import Sequence
 
-from timetrial.common.errors import CommandError, UsageError, unknown
+from timetrial.common.errors import CommandError, UsageError, drop_output, unknown
 
 _COMMANDS = {
     "run": ("runners.run_command", "Timed trials of one plug-in on one workload"),
@@ -25,7 +26,17 @@ _COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command and returns its exit status."""
-    command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    try:
+        try:
+            return _run(*(sys.argv[1:] if argv is None else argv) or ["--help"])
+        finally:
+            sys.stdout.flush()
+    except BrokenPipeError:  # As under `| head`.
+        drop_output(sys.stdout)
+        return 128 + signal.SIGPIPE
+
+
+def _run(command: str, *arguments: str) -> int:
     if command in ("-h", "--help", "help"):
         print("Usage: timetrial COMMAND [--flag=value ...]\n")
         for name, (_, summary) in _COMMANDS.items():
@@ -38,10 +49,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if command not in _COMMANDS:
             raise UsageError(unknown("command", command, _COMMANDS))
-        return importlib.import_module(f"timetrial.{_COMMANDS[command][0]}").main(arguments)
+        return importlib.import_module(f"timetrial.{_COMMANDS[command][0]}").main(list(arguments))
     except CommandError as error:
         print(f"error: {error}", file=sys.stderr)
         return error.exit_status
+    except MemoryError:
+        print("error: out of memory.", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return 130

@@ -2,6 +2,7 @@
 
 import collections
 import concurrent.futures
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 
 # Handing work to a thread costs more than reading a small batch, so it reads several at a time.
 _BATCHES_PER_READ = 16
+_FAREWELL_SEC = 2
 
 
 class InputQueue:
@@ -25,6 +27,7 @@ class InputQueue:
         self._read = read
         self._to_device = to_device
         self._reader = concurrent.futures.ThreadPoolExecutor(1, "timetrial-data")
+        self._drawer, self._is_closed = threading.current_thread(), False
         self.wait_sec = 0.0
         self.seek(0)
 
@@ -38,7 +41,9 @@ class InputQueue:
         return self
 
     def __next__(self) -> Any:
-        start = time.perf_counter()
+        if self._is_closed:
+            raise SystemExit  # Ends a plug-in's thread in silence.
+        start, self._drawer = time.perf_counter(), threading.current_thread()
         batch = self._placed
         self.position += 1
         self._placed = self._place(self.position)
@@ -46,6 +51,10 @@ class InputQueue:
         return batch
 
     def close(self) -> None:
+        """Waits for a thread that was drawing, which could crash the interpreter as it exits."""
+        self._is_closed = True
+        if self._drawer is not threading.current_thread():
+            self._drawer.join(_FAREWELL_SEC)
         self._reader.shutdown(cancel_futures=True)
 
     def _place(self, position: int) -> Any:

@@ -7,11 +7,12 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
+from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
+from timetrial.common import interrupts
 from timetrial.common.errors import CommandError
-from timetrial.runners import interrupts
 from timetrial.runners.backends import session
 
 T = TypeVar("T")
@@ -39,7 +40,15 @@ def call(function: Callable[..., T], *arguments: Any, stop: interrupts.StopReque
             os.kill(child.pid, number)
 
     with receiver, interrupts.handled_by(pass_on):
-        child.start()
+        # The child inherits the mask, and holds a Ctrl-C back until it can end without a traceback.
+        resource_tracker.ensure_running()  # Starting it would lift the mask.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        try:
+            child.start()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        if stop.signal:
+            pass_on(stop.signal, None)
         sender.close()
         try:
             replies = [receiver.recv()]
@@ -56,7 +65,12 @@ def call(function: Callable[..., T], *arguments: Any, stop: interrupts.StopReque
 def _serve(sender: Connection, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
     threading.Thread(target=_die_with_parent, daemon=True).start()
     try:
-        sender.send(function(*arguments))
+        try:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+            reply = function(*arguments)
+        finally:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+        sender.send(reply)
     except CommandError as error:
         sender.send(error)
     except (Exception, KeyboardInterrupt) as error:

@@ -23,6 +23,8 @@ class Job:
     #: From 1.
     trial: int = 1
     point: dict[str, Any] | None = None
+    #: Refuses to go on with, or to skip, a trial that another plug-in began.
+    same_plugin: bool = False
 
     @property
     def trial_seed(self) -> int:

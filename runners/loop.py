@@ -1,16 +1,18 @@
 """The timed loop: when to step, evaluate, save and stop. It knows no framework."""
 
 import dataclasses
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 from timetrial.common.errors import UsageError
+from timetrial.common.interrupts import StopRequest
 from timetrial.runners import console, precision_check
 from timetrial.runners.algorithm import Algorithm, train_state
 from timetrial.runners.backends.interface import Backend
 from timetrial.runners.clock import Clock
-from timetrial.runners.interrupts import StopRequest
 from timetrial.runners.progress import Progress
+from timetrial.runners.referee import Referee
 from timetrial.runners.rules import Rules
 
 
@@ -43,21 +45,23 @@ class Loop:
     tokens_per_batch: int
     max_steps: int | None = None
     preemption_count: int = 0
+    #: None where no result is claimed, as in a benchmark.
+    referee: Referee | None = None
     stop_request: StopRequest = dataclasses.field(default_factory=StopRequest)
 
     def __post_init__(self) -> None:
         #: The signal that any rank has had, once all ranks know of it.
         self.signal = 0
         self._unsaved = False
-        self._has_stepped = self._has_prepared = False
+        self._has_stepped = self._has_prepared = self._has_stalled = False
         self._last_step_end = self.clock.now()
 
     def run(self) -> str:
         """Runs the trial, from the start or from restored progress, and returns its status."""
-        self.backend.pace(self.algorithm.params)  # Compiles the runner's own code off the clock.
-        self._stop_clock()
+        self.backend.pace(self.algorithm.held_params)  # Compiles the runner's code off the clock.
+        self._switch_off()
         while (status := self._status()) is None:
-            if self._eval_is_due():
+            if self.eval_is_due():
                 self._eval_and_save()
             else:
                 self._train()
@@ -72,7 +76,7 @@ class Loop:
             return "reached"
         if progress.training_sec >= self.rules.budget_sec:
             return "out_of_time"
-        if self._is_ending() and not self._eval_is_due():
+        if self._is_ending() and not self.eval_is_due():
             return "stopped"
         return "interrupted" if self.signal else None
 
@@ -80,7 +84,7 @@ class Loop:
         at_limit = self.max_steps is not None and self.progress.step >= self.max_steps
         return at_limit or self.progress.complete
 
-    def _eval_is_due(self) -> bool:
+    def eval_is_due(self) -> bool:
         progress = self.progress
         if progress.step == progress.last_eval_step:
             return False
@@ -93,7 +97,7 @@ class Loop:
     def _train(self) -> None:
         """Steps until something needs the clock stopped."""
         if self._has_stepped:
-            self._start_clock("training")
+            self._start_clock()
             while not self._step():
                 pass
             self._stop_clock()
@@ -110,7 +114,7 @@ class Loop:
         workload = self.algorithm.workload
         if workload.execution.micro_batch_size and not workload.micro_batch_size_was_read:
             raise UsageError("the plug-in's step ignored --micro_batch_size. Leave the flag out.")
-        self.backend.check_placement(self.algorithm.params)
+        self.backend.check_placement(self.algorithm.held_params)
 
     def _step(self) -> bool:
         """Returns whether the clock must stop."""
@@ -123,12 +127,12 @@ class Loop:
         progress.step += 1
         progress.batches_drawn = algorithm.queue.position
         progress.data_wait_sec = algorithm.queue.wait_sec
-        self.backend.pace(algorithm.params)
+        self.backend.pace(algorithm.held_params)
         self._guard_precision()
         self._last_step_end = self.clock.now()
         wants_pause = self._agree(self.recorder.after_step(progress))
         out_of_time = progress.training_sec >= self.rules.budget_sec
-        return wants_pause or out_of_time or bool(self.signal) or self._eval_is_due()
+        return wants_pause or out_of_time or bool(self.signal) or self.eval_is_due()
 
     def _eval_and_save(self) -> None:
         progress = self.progress
@@ -140,6 +144,8 @@ class Loop:
             self.clock.switch("eval")
             try:
                 metrics = self.evaluate(self.algorithm.params, self._give_up_if_interrupted)
+                if self.referee:
+                    self._flag(*self.referee.after_eval(metrics, self._give_up_if_interrupted))
             except _EvalInterrupted:
                 return
             finally:
@@ -181,9 +187,19 @@ class Loop:
         }
         progress.evals.append(row)
         self.algorithm.eval_results.append((progress.step, dict(row)))
-        if not self.backend.is_fp32(self.algorithm.params):
-            self._flag("the plug-in's parameters are not fp32")
         self.recorder.add_eval(row)
+        if self.referee:
+            self._check_movement(self.referee.weights)
+
+    def _check_movement(self, weights: str) -> None:
+        progress = self.progress
+        is_still = weights == progress.evaluated_weights and not progress.diverged
+        if is_still and not self._has_stalled and self.backend.peers.is_leader:
+            console.warn(
+                f"the weights haven't moved between the evals of steps {progress.last_eval_step:,} "
+                f"and {progress.step:,}. Does the optimizer hold the parameters that it returns?"
+            )
+        progress.evaluated_weights, self._has_stalled = weights, is_still
 
     def _save(self) -> None:
         if self._unsaved:
@@ -194,32 +210,44 @@ class Loop:
             self.clock.switch("logging")
             self._unsaved = False
 
-    def _timed(self, work: Callable[[], object], at_most_sec: float | None) -> float:
+    def _timed(self, work: Callable[[], object], usual_sec: float | None) -> float:
         """Does `work` on the clock, waits for it, and returns the time charged.
 
-        After a resume it compiles again. What it then takes beyond `at_most_sec`, the time that it
-        took before, goes in the `recompile` bucket.
+        After a resume it compiles again. That time goes in the `recompile` bucket, as far as the
+        work took longer than `usual_sec`: some plug-ins compile in every step.
         """
-        self._start_clock("training" if at_most_sec is None else "recompile")
-        work()
-        seconds = self._stop_clock()
-        if at_most_sec is not None:
-            seconds = min(seconds, at_most_sec)
-            self.clock.move(seconds, "recompile", "training")
+        before = self.clock.seconds("training")
+        with self.backend.timing_compilation() as spans:
+            self._start_clock()
+            spans.clear()  # The referee's.
+            work()
+            self._stop_clock()
+        seconds = self.clock.seconds("training") - before
+        if usual_sec is not None:
+            compiling = max(self.backend.peers.gather(_covered_sec(spans)))
+            again = min(compiling, max(seconds - usual_sec, 0))
+            self.clock.move(again, "training", "recompile")
+            seconds -= again
             self._agree()
         return seconds
 
-    def _start_clock(self, bucket: str) -> None:
+    def _start_clock(self) -> None:
+        if self.referee:
+            self._flag(*self.referee.before_start())
         # No rank may still be busy off the clock, or start ahead of it.
         self.backend.peers.gather(None)
-        self.clock.switch(bucket)
+        self.clock.switch("training")
 
-    def _stop_clock(self) -> float:
+    def _stop_clock(self) -> None:
+        self._switch_off()
+        if self.referee:
+            self._flag(*self.referee.note_stop())
+
+    def _switch_off(self) -> None:
         self.backend.drain()
         self.backend.peers.gather(None)
-        seconds = self.clock.switch("logging")
+        self.clock.switch("logging")
         self._agree()
-        return seconds
 
     def _agree(self, wants_pause: bool = False) -> bool:
         """Shares rank 0's time and any rank's signal. Returns whether any rank wants a pause."""
@@ -237,8 +265,8 @@ class Loop:
         if precision_check.undo_change(self.algorithm.workload):
             self._flag("the plug-in changed the matmul precision during training")
 
-    def _flag(self, reason: str) -> None:
-        if self.progress.mark_non_standard(reason):
+    def _flag(self, *reasons: str) -> None:
+        for reason in filter(self.progress.mark_non_standard, reasons):
             console.warn(f"{reason}. The run is marked non-standard.")
 
     def _train_state(self) -> dict[str, Any]:
@@ -251,3 +279,12 @@ class Loop:
             accumulated_logging_time=seconds("logging") + seconds("checkpoint"),
             last_step_end_time=self._last_step_end,
         )
+
+
+def _covered_sec(spans: Iterable[tuple[float, float]]) -> float:
+    """The time during which at least one of them ran."""
+    total, reached = 0.0, -math.inf
+    for start, end in sorted(spans):
+        total += max(end - max(start, reached), 0)
+        reached = max(reached, end)
+    return total

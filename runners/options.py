@@ -47,6 +47,7 @@ class Options:
     eval_every_steps: int | None = None
     eval_period_time_sec: float | None = None
     skip_evals: bool = False
+    grace_sec: float | None = None
 
     save_checkpoints: bool = True
     save_intermediate_checkpoints: bool = True

@@ -9,10 +9,11 @@ from timetrial.common.storage import Folder
 from timetrial.runners import console, plugin_source, search_space, seeds, workload_data
 from timetrial.runners.job import Job
 from timetrial.runners.options import Options
-from timetrial.runners.records import documents, ownership
+from timetrial.runners.records import documents, ownership, reservation
 from timetrial.workloads import registry
 from timetrial.workloads.lm.definition import Definition
 
+MAX_TRIALS = 100_000
 _TIMESTAMP = "%Y-%m-%d-%H-%M-%S"
 
 
@@ -24,13 +25,22 @@ class Request:
     definition: Definition
     space: search_space.SearchSpace | None
     trials: range
+    same_plugin: bool = False
 
     @classmethod
     def of(cls, options: Options, definition: Definition | None = None) -> "Request":
         definition = definition or registry._definition(options.workload)
         registry._check_framework(options.framework)
         plugin_source.locate(options.submission_path, options.framework)
-        return cls(options, definition, _search_space(options), _trial_numbers(options))
+        space, trials = _search_space(options), _trial_numbers(options)
+        if space and space.listed is not None:
+            trials = _with_points(trials, len(space.listed), options)
+        if (count := max(trials.stop - 1, 1) * (options.num_studies or 1)) > MAX_TRIALS:
+            raise UsageError(
+                f"that is {count:,} trials, over the limit of {MAX_TRIALS:,}. Lower "
+                "--num_tuning_trials or --num_studies."
+            )
+        return cls(options, definition, space, trials)
 
 
 def plan(request: Request) -> list[Job]:
@@ -56,7 +66,10 @@ def plan(request: Request) -> list[Job]:
     }
     return [
         dataclasses.replace(
-            job, rng_seed=seed, point=points[job.study][job.trial - 1] if points else None
+            job,
+            rng_seed=seed,
+            same_plugin=request.same_plugin,
+            point=points[job.study][job.trial - 1] if points else None,
         )
         for job in jobs
     ]
@@ -74,7 +87,7 @@ def _search_space(options: Options) -> search_space.SearchSpace | None:
             "To run the plug-in with its own settings, pass --tuning_ruleset=self."
         )
     path = plugin_source.shipped_file(path, "tuning_search_space.json")
-    return search_space.read(path, options.num_tuning_trials)
+    return search_space.read(path)
 
 
 def _trial_numbers(options: Options) -> range:
@@ -91,6 +104,21 @@ def _trial_numbers(options: Options) -> range:
             f"empty, of the {count} trials that --num_tuning_trials asks for."
         )
     return range(start + 1, end + 1)
+
+
+def _with_points(trials: range, points: int, options: Options) -> range:
+    """As in AlgoPerf, a list of points ends a study when it runs out."""
+    asked = options.num_tuning_trials
+    if points < asked:
+        console.warn(
+            f"the search space lists {points} of the {asked} trials' points, so only those run."
+        )
+    elif points > asked:
+        console.warn(
+            f"{points - asked} of the search space's {points} points are left unrun. "
+            f"--num_tuning_trials={points} runs them all."
+        )
+    return range(trials.start, min(trials.stop, points + 1))
 
 
 def _studies(name: str, options: Options) -> dict[int, str]:
@@ -120,7 +148,7 @@ def _with_timestamp(parts: list[str], options: Options) -> str:
 
 
 def _check_folder(job: Job) -> None:
-    if job.options.overwrite or not job.folder.names():
+    if job.options.overwrite or reservation.is_unused(job.folder):
         return
     if not job.options.resume_last_run:
         raise UsageError(

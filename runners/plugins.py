@@ -15,9 +15,8 @@ from typing import Any
 from absl import flags
 
 from timetrial.common.errors import UsageError
-from timetrial.runners import compat
+from timetrial.runners import compat, plugin_files
 
-_PACKAGE = "timetrial_plugin"
 _REQUIRED = ("get_batch_size", "init_optimizer_state", "data_selection", "update_params")
 _KEYWORDS = (
     *("workload", "current_param_container", "current_params_types", "model_state"),
@@ -55,26 +54,29 @@ class Plugin:
         return int(size)
 
 
-def load(path: Path) -> Plugin:
-    compat.install_aliases()
+def load(path: Path, framework: str | None = None) -> Plugin:
+    compat.install_aliases(framework)
     # Plug-ins log through absl, which complains until its global flags are parsed.
     flags.FLAGS.mark_as_parsed()
-    roots = (path.parent, Path.cwd().resolve())
+    roots = plugin_files.roots_of(path)
     sys.path[:0] = [str(root) for root in roots if str(root) not in sys.path]
     before = set(sys.modules)
     module = _execute(path)
     _check_functions(module, path)
     imported = (sys.modules[name] for name in sorted(sys.modules.keys() - before))
-    files = tuple(dict.fromkeys([path, *filter(None, (_own_file(m, roots) for m in imported))]))
+    own = (plugin_files.own_file(module, roots) for module in imported)
+    files = tuple(dict.fromkeys([path, *filter(None, own)]))
     digest = hashlib.sha256(b"".join(file.read_bytes() for file in files))
     return Plugin(module, files, digest.hexdigest())
 
 
 def _execute(path: Path) -> types.ModuleType:
     """Runs the file inside stand-in packages for its folders, so that relative imports work."""
+    for earlier in [name for name in sys.modules if name.startswith(plugin_files.PACKAGE)]:
+        del sys.modules[earlier]
     name = ""
     folders = (path.parent.parent.parent, path.parent.parent, path.parent)
-    for part, folder in zip((_PACKAGE, ".parent", ".folder"), folders, strict=True):
+    for part, folder in zip((plugin_files.PACKAGE, ".parent", ".folder"), folders, strict=True):
         name += part
         sys.modules[name] = package = types.ModuleType(name)
         package.__path__ = [str(folder)]
@@ -85,18 +87,6 @@ def _execute(path: Path) -> types.ModuleType:
     # From the source: cached bytecode can miss an edit made within a second of the last run.
     exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
     return module
-
-
-def _own_file(module: Any, roots: tuple[Path, ...]) -> Path | None:
-    origin = getattr(getattr(module, "__spec__", None), "origin", None)
-    if not isinstance(origin, str) or not origin.endswith(".py"):
-        return None
-    file, top_name = Path(origin).resolve(), module.__name__.partition(".")[0]
-    if top_name == _PACKAGE:
-        return file
-    on_own_path = any(file.is_relative_to(root / top_name) for root in roots)
-    is_sibling = file in (root / f"{top_name}.py" for root in roots)
-    return file if top_name != "timetrial" and (on_own_path or is_sibling) else None
 
 
 def _check_functions(module: types.ModuleType, path: Path) -> None:

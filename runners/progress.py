@@ -22,6 +22,9 @@ class Progress:
     #: The weights' checksum if prepare_for_eval has run since the last update, else None.
     prepared_weights: str | None = None
     last_prepare_sec: float | None = None
+    #: The weights' checksum at the last eval.
+    evaluated_weights: str | None = None
+    hyperparameters_read: list[str] = dataclasses.field(default_factory=list)
     non_standard: list[str] = dataclasses.field(default_factory=list)
 
     def mark_non_standard(self, reason: str) -> bool:

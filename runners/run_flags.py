@@ -60,6 +60,10 @@ _FLAGS: dict[str, tuple[Any, str]] = {
     "eval_every_steps": (_Int, "Evaluate by steps instead of time. Non-standard."),
     "eval_period_time_sec": (_Float, "Seconds of training between evals. Non-standard."),
     "skip_evals": (_Bool, "Never evaluate. Non-standard."),
+    "grace_sec": (
+        _Float,
+        "How long a step may outlast the budget or a signal. Default: 30 or more.",
+    ),
     "save_checkpoints": (_Bool, "Save at each eval, at the end, and on SIGTERM or Ctrl-C."),
     "save_intermediate_checkpoints": (_Bool, "Keep every checkpoint, not only the newest."),
     "use_wandb": (_Bool, "Log to Weights & Biases."),
@@ -76,7 +80,7 @@ _CHOICES = {
 }
 _POSITIVE = (
     *("num_tuning_trials", "num_studies", "batch_size", "micro_batch_size", "num_processes"),
-    *("max_global_steps", "eval_every_steps", "eval_period_time_sec"),
+    *("max_global_steps", "eval_every_steps", "eval_period_time_sec", "grace_sec"),
 )
 _EXCLUSIVE = (("overwrite", "resume_last_run"), ("eval_every_steps", "eval_period_time_sec"))
 

@@ -13,6 +13,9 @@ from timetrial.runners import console
 
 Point = dict[str, Any]
 
+MAX_FILE_MIB = 64
+MAX_DEPTH = 8
+
 _RANGE_KEYS = ("min", "max", "scaling")
 _SCALINGS = ("log", "linear")
 _NUMBER = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*")
@@ -20,10 +23,11 @@ _NUMBER = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*")
 
 @dataclasses.dataclass(frozen=True)
 class SearchSpace:
-    """Either `listed` points, or `dimensions` to sample."""
+    """Either `listed` points, or `dimensions` to sample and the `constants` beside them."""
 
     listed: list[Point] | None = None
     dimensions: dict[str, dict[str, Any]] | None = None
+    constants: Point = dataclasses.field(default_factory=dict)
 
     def points(self, count: int, seed: int) -> list[Point]:
         """The first `count` points. Point k doesn't depend on `count` or on the file's order."""
@@ -32,21 +36,26 @@ class SearchSpace:
         from scipy.stats import qmc  # Slow to import.
 
         dimensions = sorted((self.dimensions or {}).items())
-        rows = qmc.Halton(len(dimensions), rng=seed).random(count).tolist()
+        rows = (
+            qmc.Halton(len(dimensions), rng=seed).random(count).tolist()
+            if dimensions
+            else [[]] * count
+        )
         return [
             {name: _sample(spec, u) for (name, spec), u in zip(dimensions, row, strict=True)}
+            | self.constants
             for row in rows
         ]
 
 
-def read(location: str, trials: int) -> SearchSpace:
+def read(location: str) -> SearchSpace:
     path = Path(location).expanduser()
     try:
-        space = _check(json.loads(path.read_bytes(), object_pairs_hook=_without_repeats))
-        if space.listed is not None and len(space.listed) < trials:
-            raise UsageError(
-                f"it lists {len(space.listed)} points, and --num_tuning_trials is {trials}."
-            )
+        with path.open("rb") as file:
+            content = file.read(MAX_FILE_MIB * 2**20 + 1)
+        if len(content) > MAX_FILE_MIB * 2**20:
+            raise UsageError(f"it is over the limit of {MAX_FILE_MIB} MiB.")
+        space = _check(json.loads(content, object_pairs_hook=_without_repeats))
     except OSError as error:
         raise UsageError(f"can't read the search space {path}: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:
@@ -80,7 +89,11 @@ def _check(space: Any) -> SearchSpace:
     if not space or not isinstance(space, list | dict):
         raise UsageError("a search space is a list of points or an object of ranges, not empty.")
     if isinstance(space, dict):
-        return SearchSpace(dimensions={_name(k): _dimension(k, v) for k, v in space.items()})
+        constants = {_name(k): v for k, v in space.items() if not isinstance(v, dict)}
+        for name, value in constants.items():
+            _check_value(repr(name), value)
+        dimensions = {_name(k): _dimension(k, v) for k, v in space.items() if k not in constants}
+        return SearchSpace(dimensions=dimensions, constants=constants)
     for number, point in enumerate(space, 1):
         if not isinstance(point, dict):
             raise UsageError(f"point {number} must be an object of names and values.")
@@ -100,9 +113,17 @@ def _name(name: str) -> str:
     return name
 
 
-def _check_value(what: str, value: Any) -> None:
-    if not isinstance(value, str | bool) and not _is_number(value):
-        raise UsageError(f"{what} must be a finite number, a boolean or a string, not {value!r}.")
+def _check_value(what: str, value: Any, depth: int = 0) -> None:
+    if isinstance(value, list):
+        if depth == MAX_DEPTH:
+            raise UsageError(f"{what} has lists more than {MAX_DEPTH} deep.")
+        for item in value:
+            _check_value(what, item, depth + 1)
+    elif not isinstance(value, str | bool | None) and not _is_number(value):
+        raise UsageError(
+            f"{what} must be a finite number, a boolean, a string, null or a list of those, "
+            f"not {value!r}."
+        )
     if isinstance(value, str) and _NUMBER.fullmatch(value):
         console.warn(f"{what} is in quotes, so the plug-in gets {value!r} as text, not a number.")
 
@@ -111,12 +132,7 @@ def _is_number(value: Any) -> bool:
     return type(value) in (int, float) and abs(value) < 1e308
 
 
-def _dimension(name: str, given: Any) -> dict[str, Any]:
-    if not isinstance(given, dict):
-        raise UsageError(
-            f'{name!r} must be {{"min", "max", "scaling"}} or {{"feasible_points": [...]}}. '
-            "For fixed values, put the whole object in a list."
-        )
+def _dimension(name: str, given: dict[str, Any]) -> dict[str, Any]:
     spec = _without_repeats([(key.lower(), value) for key, value in given.items()])
     for key in spec.keys() - {*_RANGE_KEYS, "feasible_points"}:
         raise UsageError(f"{name!r}: {unknown('key', key, (*_RANGE_KEYS, 'feasible_points'))}")

@@ -1,11 +1,13 @@
 """Runs a command's trials one after another."""
 
+import contextlib
 import dataclasses
 
+from timetrial.common import interrupts
 from timetrial.runners import (
     console,
-    interrupts,
     isolation,
+    mishaps,
     planning,
     plugin_source,
     trial,
@@ -16,28 +18,37 @@ from timetrial.runners.backends.peers import Peers
 from timetrial.runners.clock import Clock
 from timetrial.runners.job import Job, Outcome
 from timetrial.runners.planning import Request
+from timetrial.runners.records import reservation
 
 
 def run(request: Request) -> int:
     """Returns the exit status. A miss is a result, so only a failure or a signal is non-zero."""
     stop = interrupts.StopRequest()
     has_peers = session.is_one_of_several(request.options)
+    if not request.trials:  # This slice is past the last listed point.
+        return 0
     if len(request.trials) * (request.options.num_studies or 1) == 1:
         outcome = _run_only_trial(request) if has_peers else trial.run(planning.plan(request)[0])
         return 128 + outcome.signal if outcome.signal else 0
     # JAX can join a cluster only once in a process.
-    jobs = isolation.call(_plan_apart, request, stop=stop) if has_peers else planning.plan(request)
+    jobs, leads = (
+        isolation.call(_plan_apart, request, stop=stop)
+        if has_peers
+        else (planning.plan(request), True)
+    )
     failed = []
     for job in jobs:
         if stop.signal:
             break
         try:
-            stop.signal = isolation.call(trial.run, job, stop=stop).signal or stop.signal
-        except isolation.ChildFailed as failure:
+            with reservation.held(job) if leads else contextlib.nullcontext():
+                stop.signal = isolation.call(trial.run, job, stop=stop).signal or stop.signal
+        except (isolation.ChildFailed, mishaps.TrialFailed) as failure:
             if has_peers:  # The other ranks have exited, and the launcher must know.
                 raise
-            failed.append(job)
-            console.warn(f"{job.folder}: {failure}")
+            if not stop.signal:
+                failed.append(job)
+                console.warn(f"{job.folder}: {failure}")
     if failed and not stop.signal:
         console.warn(f"{len(failed)} of {len(jobs)} trials failed. --resume_last_run retries them.")
     return 128 + stop.signal if stop.signal else int(bool(failed))
@@ -49,9 +60,9 @@ def _run_only_trial(request: Request) -> Outcome:
         return trial.run_on(backend, _plan_on_leader(request, backend.peers)[0], clock)
 
 
-def _plan_apart(request: Request) -> list[Job]:
+def _plan_apart(request: Request) -> tuple[list[Job], bool]:
     with session.open_backend(request.options) as backend:
-        return _plan_on_leader(request, backend.peers)
+        return _plan_on_leader(request, backend.peers), backend.peers.is_leader
 
 
 def _plan_on_leader(request: Request, peers: Peers) -> list[Job]:

@@ -2,11 +2,13 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
+import sys
+from collections.abc import Callable
 from typing import Any
 
-from timetrial.common.errors import CommandError, UsageError
+import psutil
+
+from timetrial.common.errors import UsageError
 from timetrial.datasets.loader import TrainBatches
 from timetrial.datasets.shards import Dataset
 from timetrial.runners import (
@@ -20,20 +22,26 @@ from timetrial.runners import (
     seeds,
     workload_data,
 )
-from timetrial.runners.algorithm import Algorithm
+from timetrial.runners.algorithm import Algorithm, train_state
 from timetrial.runners.backends.interface import Backend
 from timetrial.runners.clock import Clock
+from timetrial.runners.compat import pmap_source
 from timetrial.runners.evaluation import Evaluator
+from timetrial.runners.hyperparameters import Point
 from timetrial.runners.input_queue import InputQueue
 from timetrial.runners.job import Job
 from timetrial.runners.options import Options
+from timetrial.runners.plugin_files import Sources
 from timetrial.runners.records.plugin_metrics import PluginMetrics
+from timetrial.runners.referee import Referee
 from timetrial.workloads import registry
 from timetrial.workloads.execution import Execution
+from timetrial.workloads.lm import weights
 from timetrial.workloads.lm.definition import Definition
 from timetrial.workloads.lm.workload import LmWorkload
 
 _SHORTEST_SAFE_STEP_HINT = 100
+_BYTES_PER_PARAMETER = 8
 _Builder = Callable[[Definition, str, Execution], LmWorkload]
 
 
@@ -61,9 +69,15 @@ class Setup:
         self.workload.metrics_logger = self.metrics if backend.peers.is_leader else None
         self.evaluator = Evaluator(self.workload, dataset, backend.peers)
 
-        backend.seed(job.trial_seed)
-        with explaining_pmap([job.plugin_path]):
-            self.plugin = plugins.load(job.plugin_path)
+        twin = dataclasses.replace(options.execution, torch_compile=False)
+        self.referee = Referee(
+            backend, dataset, clock, lambda: build(definition, options.framework, twin)
+        )
+
+        self.sources = Sources(job.plugin_path)
+        #: The helpers' digests in the attempts before this one.
+        self.earlier_helpers: dict[str, str] = {}
+        self._load_plugin()
         check_helper_flags(options, self.plugin)
         self.batch_size = self._choose_batch_size()
         self.tokens_per_batch = self.batch_size * definition.model.context
@@ -73,10 +87,37 @@ class Setup:
         changed = self._undo_precision_change()
         precision = precision_check.measure(self.workload) | {"changed_by_plugin": changed}
         self.provenance = self._describe(precision)
+        self.update_provenance()
+        for name in Point(job.point or {}).idle_dropout():
+            self.non_standard.append(f"{name} has no effect, since the model has no dropout")
+            self.warn(f"{self.non_standard[-1]}. The run is marked non-standard.")
         if not all(backend.peers.gather(precision["in_band"])):
             self.non_standard.append("the measured matmul error is outside the mode's band")
 
     def start_algorithm(self) -> None:
+        self.algorithm = self._new_algorithm(self._takes_device_axis())
+        self.provenance["precision"]["changed_by_plugin"] |= self._undo_precision_change()
+
+    def update_provenance(self) -> list[str]:
+        """Adds what only running tells. Returns any reason that it gives to mark the run."""
+        self.sources.refresh()
+        helpers = self.sources.digests(other_than=self.plugin.files)
+        self.provenance["submission"]["helpers"] = self.earlier_helpers | helpers
+        self.provenance["devices"]["threads"] = self.backend.threads()
+        if kernels := self.workload.kernels_used:
+            self.provenance["precision"]["attention_kernel"] = "+".join(sorted(kernels))
+        is_same = all(self.earlier_helpers.get(name, new) == new for name, new in helpers.items())
+        return [] if is_same else ["the plug-in's helper files changed during the trial"]
+
+    def _load_plugin(self) -> None:
+        self.backend.seed(self.job.trial_seed)
+        framework = self.job.options.framework
+        self._may_use_pmap = framework == "jax" and pmap_source.is_mentioned(self.sources.files)
+        if self._may_use_pmap:
+            pmap_source.restore_tree_map()
+        self.plugin = plugins.load(self.job.plugin_path, framework)
+
+    def _new_algorithm(self, with_device_axis: bool) -> Algorithm:
         workload, seed = self.workload, self.job.trial_seed
         batches = TrainBatches(
             self._dataset.train,
@@ -84,22 +125,58 @@ class Setup:
             self.batch_size,
             seeds.derive(seed, "data"),
         )
-        rows = workload.local_rows(self.batch_size)
-        queue = InputQueue(lambda number: batches.batch(number, rows), workload.to_device)
-        with explaining_pmap(self.plugin.files):
-            self.algorithm = Algorithm(
-                self.plugin, workload, self.backend, queue, self.job.point, seed
-            )
-        self.provenance["precision"]["changed_by_plugin"] |= self._undo_precision_change()
+        rows, kind, to_device = workload.local_rows(self.batch_size), Algorithm, workload.to_device
+        if with_device_axis:
+            from timetrial.runners.compat import pmap_adapter
+
+            kind, to_device = pmap_adapter.PmapAlgorithm, pmap_adapter.to_device
+        queue = InputQueue(lambda number: batches.batch(number, rows), to_device)
+        note = self.referee.note_initial_weights
+        return kind(self.plugin, workload, self.backend, queue, self.job.point, seed, note)
+
+    def _takes_device_axis(self) -> bool:
+        """Where the source leaves it open, a step tells: pmap code may be there and never run."""
+        if not self._may_use_pmap:
+            return False
+        is_certain = pmap_source.is_certain(self.sources.files)
+        if self.backend.peers.size > 1 or self.job.options.sharding == "fsdp":
+            if is_certain:
+                raise UsageError(
+                    "a plug-in written for jax.pmap runs on one host, without --sharding=fsdp. "
+                    "docs/submissions.md tells how to port it."
+                )
+            return False
+        if is_certain or (failure := self._rehearse(with_device_axis=False)) is None:
+            return is_certain
+        return "pmap" in failure or self._rehearse(with_device_axis=True) is None
+
+    def _rehearse(self, with_device_axis: bool) -> str | None:
+        """Takes a step, and then starts over. Returns the step's error, if it had one."""
+        try:
+            algorithm = self._new_algorithm(with_device_axis)
+            with contextlib.closing(algorithm.queue):
+                algorithm.update(0, train_state)
+                self.backend.drain()
+        except Exception as error:
+            return str(error)
+        finally:
+            self.metrics.take()
+            self.workload.model_was_run = False
+            self.backend.attach(self.workload)
+            for module in self.sources.modules().values():
+                sys.modules.pop(module.__name__, None)
+            self._load_plugin()
+        return None
 
     def _build_workload(self, build: _Builder) -> LmWorkload:
         options, definition = self.job.options, self.job.definition
         workload = build(definition, options.framework, options.execution)
+        _check_memory(workload)
         workload.eval_period_time_sec = self.rules.eval_period_sec
         workload.num_train_examples = self._dataset.train.num_windows(definition.model.context)
         self.backend.attach(workload)
         if definition.step_hint < _SHORTEST_SAFE_STEP_HINT:
-            self._warn(f"below a step hint of {_SHORTEST_SAFE_STEP_HINT}, warm-ups may round to 0.")
+            self.warn(f"below a step hint of {_SHORTEST_SAFE_STEP_HINT}, warm-ups may round to 0.")
         return workload
 
     def _check_device(self) -> None:
@@ -107,7 +184,7 @@ class Setup:
         problem = idle_gpu.explain(options.framework) if self.workload.platform == "cpu" else None
         if problem := max(self.backend.peers.gather(problem or "")):
             idle_gpu.refuse_if_needed(problem, self.job.definition, options.allow_cpu)
-            self._warn(f"{problem} This run trains on the CPU.")
+            self.warn(f"{problem} This run trains on the CPU.")
             self.non_standard.append(idle_gpu.MARK)
 
     def _choose_batch_size(self) -> int:
@@ -117,7 +194,7 @@ class Setup:
         )
         if size is None:
             size = definition.batch_size
-            self._warn(
+            self.warn(
                 f"the plug-in has no batch size for {definition.name}, so the workload's default "
                 f"of {size} is used. --batch_size sets another."
             )
@@ -136,7 +213,7 @@ class Setup:
     def _undo_precision_change(self) -> bool:
         changed = precision_check.undo_change(self.workload)
         if changed:
-            self._warn(
+            self.warn(
                 "the plug-in changed the process-wide matmul precision. It is set back to "
                 f"{self.workload.precision.mode}: choose the mode with --precision."
             )
@@ -156,9 +233,20 @@ class Setup:
         )
         return block | {"rules": dataclasses.asdict(self.rules), "hyperparameters": job.point}
 
-    def _warn(self, message: str) -> None:
+    def warn(self, message: str) -> None:
         if self.backend.peers.is_leader:
             console.warn(message)
+
+
+def _check_memory(workload: LmWorkload) -> None:
+    """A CPU's system would kill the process, with no message."""
+    count = weights.parameter_count(workload.definition.model)
+    needed, memory = _BYTES_PER_PARAMETER * count, psutil.virtual_memory().total
+    if workload.platform == "cpu" and needed > memory + psutil.swap_memory().total:
+        raise UsageError(
+            f"the model is too large for this machine's memory: its {count:,} weights and their "
+            f"gradients take {needed / 2**30:,.1f} GiB, of {memory / 2**30:,.1f}."
+        )
 
 
 def check_helper_flags(options: Options, plugin: plugins.Plugin) -> None:
@@ -173,21 +261,3 @@ def check_helper_flags(options: Options, plugin: plugins.Plugin) -> None:
                 f"{plugin.files[0]} doesn't use {flag}. Drop the flag, or compute "
                 f"gradients with timetrial.submissions.{options.framework}_gradients."
             )
-
-
-@contextlib.contextmanager
-def explaining_pmap(files: Iterable[Path]) -> Iterator[None]:
-    """Only once it fails, since a working plug-in may have pmap code that it never runs."""
-    try:
-        yield
-    except CommandError:
-        raise
-    except Exception as error:
-        if not plugin_source.uses_pmap(files):
-            raise
-        cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:160]}"
-        raise UsageError(
-            f"the plug-in is written for jax.pmap, and arrays here have no device axis ({cause}).\n"
-            "Use jax.jit, and drop jax_utils.replicate, lax.psum, lax.pmean and the split of rng "
-            "by device: see docs/submissions.md."
-        ) from error

@@ -16,6 +16,7 @@ from timetrial.workloads.lm.definition import BUILT_IN, DataChoice, Definition, 
 from timetrial.workloads.precision import MODES
 
 FORMAT_VERSION = 1
+MAX_LAYERS = 100_000
 
 _Rule = tuple[str, Callable[[Any], bool]]
 
@@ -49,7 +50,12 @@ _TOP_LEVEL: dict[str, _Rule] = {
     "data": _TABLE,
     "calibration": _TABLE,
 }
-_MODEL = {field.name: _COUNT for field in dataclasses.fields(ModelShape)}
+_MODEL = {field.name: _COUNT for field in dataclasses.fields(ModelShape)} | {
+    "layers": (
+        f"a whole number from 1 to {MAX_LAYERS:,}",
+        lambda v: _COUNT[1](v) and v <= MAX_LAYERS,
+    )
+}
 _DATA = {"dir": _TEXT, "fingerprint": _TEXT}
 
 

@@ -114,6 +114,8 @@ class Workload(abc.ABC):
     eval_period_time_sec: float
     #: The length to plan a schedule for, in steps.
     step_hint: int
+    #: The batch size that `step_hint` assumes.
+    step_hint_batch_size: int
     eval_batch_size: int
     num_train_examples: int
     num_validation_examples: int
@@ -130,10 +132,16 @@ class Workload(abc.ABC):
     metrics_logger: _MetricsLogger | None = None
 
     @abc.abstractmethod
-    def init_model_fn(self, rng: RandomState) -> ModelInitState:
+    def init_model_fn(
+        self,
+        rng: RandomState,
+        dropout_rate: float | None = None,
+        aux_dropout_rate: float | None = None,
+    ) -> ModelInitState:
         """Returns `(params, None)`: a module in PyTorch, a nested dict in JAX.
 
         `rng` is two uint32 words. The same words give the same weights in both frameworks.
+        Each call makes a new model. It has no dropout, so the rates have no effect.
         """
 
     @abc.abstractmethod
@@ -150,7 +158,8 @@ class Workload(abc.ABC):
         """Returns `(logits, None)` for the batch's `inputs`.
 
         The logits have the shape (batch, length, vocabulary) and are bf16 in bf16 mode. The model
-        has no dropout and no batch norm. In PyTorch, `ForwardPassMode.EVAL` records no graph.
+        has no dropout and no batch norm. In PyTorch it puts the module in train or eval mode, and
+        `ForwardPassMode.EVAL` records no graph.
         """
 
     @abc.abstractmethod

@@ -8,8 +8,8 @@ from types import FrameType
 from timetrial.benchmarks import compare_command
 from timetrial.benchmarks.bench import bench_flags, lineup, rounds, table
 from timetrial.benchmarks.bench.rows import Row
+from timetrial.common import interrupts
 from timetrial.common.errors import CommandError, UsageError
-from timetrial.runners import interrupts
 
 # Leaves time to end the last process and print, within ten minutes.
 _DEFAULT_LIMIT_SEC = 580

@@ -13,13 +13,10 @@ from typing import Any
 import psutil
 
 from timetrial.benchmarks.bench.task import Task
+from timetrial.runners.mishaps import OUT_OF_MEMORY
 
 _WORKER = "timetrial.benchmarks.bench.worker"
 _CACHE_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "JAX_COMPILATION_CACHE_DIR")
-_OUT_OF_MEMORY = re.compile(
-    r"out of memory|OutOfMemory|MemoryError|RESOURCE_EXHAUSTED|can't allocate memory|bad_alloc",
-    re.IGNORECASE,
-)
 _ERROR_LINE = re.compile(r"^(?:\[rank\d+\]: )?(?:error: (.+)|([\w.]*(?:Error|Failed)\b.*))", re.M)
 _LONGEST_REASON = 200
 
@@ -77,7 +74,7 @@ def diagnose(exit_code: int | None, log: str) -> tuple[str, str | None]:
     # torchrun adds an error of its own, which names no cause.
     lines = ["".join(parts).strip() for parts in _ERROR_LINE.findall(log)]
     errors = [line for line in lines if "ChildFailedError" not in line]
-    if any(_OUT_OF_MEMORY.search(line) for line in errors):
+    if any(OUT_OF_MEMORY.search(line) for line in errors):
         return "out_of_memory", "out of memory: try a smaller --batch_size"
     how = f"signal {-exit_code}" if exit_code < 0 else f"exit status {exit_code}"
     return "failed", errors[-1][:_LONGEST_REASON] if errors else f"ended with {how}"

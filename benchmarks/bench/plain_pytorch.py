@@ -99,7 +99,12 @@ class Workload(ours.Workload):
         super().__init__(definition, dataclasses.replace(execution, torch_compile=compiles))
         self._losses = torch.compile(_token_losses) if compiles else _token_losses
 
-    def init_model_fn(self, rng: spec.RandomState) -> spec.ModelInitState:
+    def init_model_fn(
+        self,
+        rng: spec.RandomState,
+        dropout_rate: float | None = None,
+        aux_dropout_rate: float | None = None,
+    ) -> spec.ModelInitState:
         model: Any = self.place(weights.initial_weights(self.definition.model, rng))
         if torch.distributed.is_initialized():
             # Splits the one graph at DDP's buckets, or no exchange would overlap with it.

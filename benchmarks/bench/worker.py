@@ -40,7 +40,7 @@ class _Trial:
         self.progress = Progress()
         claim = setup.backend.peers.from_leader(lambda: ownership.claim(setup.job.folder, 0))
         self._recorder = TrialRecorder(setup, claim)
-        self._recorder.open(self.progress, {})
+        self._recorder.open(self.progress)
         rules = dataclasses.replace(
             setup.rules,
             budget_sec=math.inf,

@@ -17,9 +17,10 @@ from timetrial.benchmarks import records
 from timetrial.benchmarks.infer import prompts, report, supervisor, trained
 from timetrial.benchmarks.infer.settings import SCENARIOS, Load, Settings, defaults_for
 from timetrial.common import flags as common_flags
+from timetrial.common import interrupts
 from timetrial.common.errors import CommandError, UsageError, check_installed, unknown
 from timetrial.common.storage import Folder
-from timetrial.runners import console, interrupts
+from timetrial.runners import console
 from timetrial.runners.records.ownership import storage_errors
 from timetrial.workloads import registry
 from timetrial.workloads.execution import FRAMEWORKS

@@ -71,7 +71,7 @@ def _parse(argv: Sequence[str]) -> flags.FlagValues:
 def _first_point(path: str | None) -> dict[str, Any] | None:
     if path is None:
         return None
-    space = search_space.read(plugin_source.shipped_file(path, "tuning_search_space.json"), 1)
+    space = search_space.read(plugin_source.shipped_file(path, "tuning_search_space.json"))
     return space.points(1, seed=0)[0]
 
 

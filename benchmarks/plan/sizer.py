@@ -3,9 +3,12 @@
 import abc
 from typing import Any
 
+from timetrial.common.errors import UsageError
 from timetrial.runners import console, plugin_source, plugins, precision_check
+from timetrial.runners.compat import pmap_source
 from timetrial.runners.options import Options
-from timetrial.runners.trial_setup import check_helper_flags, explaining_pmap
+from timetrial.runners.plugin_files import Sources
+from timetrial.runners.trial_setup import check_helper_flags
 from timetrial.workloads.lm.workload import LmWorkload
 
 #: One device's figures. It has `fits` and `memory_bytes`, and `memory` unless a compiler refused.
@@ -27,8 +30,9 @@ class Sizer(abc.ABC):
     ) -> None:
         self.workload, self.point = workload, point
         path = plugin_source.locate(options.submission_path, options.framework)
-        with explaining_pmap([path]):
-            self.plugin = plugins.load(path)
+        if options.framework == "jax" and pmap_source.is_certain(Sources(path).files):
+            raise UsageError("plan can't size a plug-in written for jax.pmap. Plan a baseline.")
+        self.plugin = plugins.load(path, options.framework)
         if precision_check.undo_change(workload):
             console.warn("the plug-in changed the matmul precision. As in a run, it is set back.")
         check_helper_flags(options, self.plugin)

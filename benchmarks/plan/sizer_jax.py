@@ -7,7 +7,6 @@ import jax
 from timetrial.benchmarks.plan import gpu_program, program, sizer, steps
 from timetrial.benchmarks.plan.topology import Gpus, Topology
 from timetrial.runners.options import Options
-from timetrial.runners.trial_setup import explaining_pmap
 from timetrial.workloads import registry
 from timetrial.workloads.lm.definition import Definition
 from timetrial.workloads.lm.jax.workload import Workload
@@ -43,9 +42,7 @@ class Sizer(sizer.Sizer):
         }
 
     def train(self, batch_size: int) -> sizer.Step:
-        with explaining_pmap(self.plugin.files):
-            lowered = self._training.lower(batch_size)
-        return self._describe(lowered, self.limit_bytes)
+        return self._describe(self._training.lower(batch_size), self.limit_bytes)
 
     def evaluate(self, windows: int) -> sizer.Step:
         state_bytes = program.bytes_per_device(self._training.state())

@@ -115,7 +115,7 @@ class _Host:
     def keys(self, words: np.ndarray) -> list[Any]:
         return list(words)
 
-    def place_state(self, optimizer_state: Any) -> Any:
+    def place_state(self, optimizer_state: Any, params: Any) -> Any:
         return optimizer_state
 
 

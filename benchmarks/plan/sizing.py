@@ -10,7 +10,7 @@ from timetrial.benchmarks import records
 from timetrial.benchmarks.plan.sizer import Sizer, Step
 from timetrial.benchmarks.plan.topology import Gpus, Topology
 from timetrial.common.errors import UsageError
-from timetrial.runners import console, plugin_source, provenance
+from timetrial.runners import console, mishaps, plugin_source, provenance
 from timetrial.runners.options import Options
 from timetrial.workloads.lm import weights
 from timetrial.workloads.lm.definition import Definition
@@ -19,7 +19,7 @@ from timetrial.workloads.lm.definition import Definition
 def size(
     options: Options, definition: Definition, topology: Topology, point: dict[str, Any] | None
 ) -> dict[str, Any]:
-    with _attached(topology, options.framework):
+    with _attached(topology, options.framework), mishaps.explained():
         module = importlib.import_module(f"{__package__}.sizer_{options.framework}")
 
         def new_sizer(**changes: Any) -> Sizer:

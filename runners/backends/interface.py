@@ -8,11 +8,13 @@ import re
 import resource
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from timetrial.runners.backends.inspector import Inspector
 from timetrial.runners.backends.peers import Peers
 from timetrial.runners.checkpoints.codec import Codec
 from timetrial.workloads.lm.workload import LmWorkload
@@ -38,7 +40,7 @@ class Backend(abc.ABC):
     def keys(self, words: np.ndarray) -> list[Any]:
         """The `rng` arguments for rows of two uint32 words."""
 
-    def place_state(self, optimizer_state: Any) -> Any:
+    def place_state(self, optimizer_state: Any, params: Any) -> Any:
         """Puts a fresh optimizer state where the first step will leave it."""
         return optimizer_state
 
@@ -65,6 +67,17 @@ class Backend(abc.ABC):
     def is_fp32(self, params: Any) -> bool: ...
 
     @abc.abstractmethod
+    def inspector(self) -> Inspector: ...
+
+    @abc.abstractmethod
+    def timing_compilation(self) -> AbstractContextManager[list[tuple[float, float]]]:
+        """Collects when each piece of compiling starts and ends, in seconds. They may nest."""
+
+    @abc.abstractmethod
+    def threads(self) -> int:
+        """How many this process computes with on the CPU."""
+
+    @abc.abstractmethod
     def codecs(self, first_params: Any) -> Callable[[], Codec]:
         """Makes a codec for each save or load of the model that `init_model_fn` returned."""
 
@@ -88,6 +101,7 @@ class Backend(abc.ABC):
             "kind": _cpu_kind() if on_cpu else self.accelerator_kind(),
             "count": self.workload.device_count,
             "processes": self.peers.size,
+            "threads": self.threads(),
         }
 
     def peak_memory_bytes(self) -> int:
@@ -98,9 +112,13 @@ class Backend(abc.ABC):
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
 def _cpu_kind() -> str:
     """With the usable cores, since they set a CPU's speed as much as its model does."""
     if sys.platform != "linux":
-        return f"{platform.processor()} CPU, {os.cpu_count()} cores"
+        return f"{platform.processor()} CPU, {usable_cores()} cores"
     model = re.search(r"^model name\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    return f"{model[1] if model else platform.machine()}, {len(os.sched_getaffinity(0))} cores"
+    return f"{model[1] if model else platform.machine()}, {usable_cores()} cores"

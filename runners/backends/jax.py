@@ -4,8 +4,9 @@ import collections
 import contextlib
 import os
 import pickle
+import secrets
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -15,28 +16,54 @@ import numpy as np
 from jax._src import distributed  # JAX has no public handle on its key-value store.
 
 from timetrial.common.errors import UsageError
-from timetrial.runners.backends import interface, jax_gpus, peers
+from timetrial.common.storage import Folder
+from timetrial.runners import console
+from timetrial.runners.backends import interface, jax_gpus, jax_inspector, peers
 from timetrial.runners.checkpoints import jax_files
 from timetrial.runners.checkpoints.codec import Codec
 from timetrial.runners.options import Options
+from timetrial.runners.records.ownership import storage_errors
 from timetrial.workloads import jax_devices
 from timetrial.workloads.lm.jax.workload import Workload
 from timetrial.workloads.lm.workload import LmWorkload
 
 T = TypeVar("T")
+_CACHE = "~/.cache/jax"
 
 
 class Backend(interface.Backend):
     def __init__(self, options: Options) -> None:
         jax.config.update("jax_enable_compilation_cache", options.reuse_compile_cache)
         if options.reuse_compile_cache and not os.environ.get("JAX_COMPILATION_CACHE_DIR"):
-            jax.config.update("jax_compilation_cache_dir", os.path.expanduser("~/.cache/jax"))
+            jax.config.update("jax_compilation_cache_dir", os.path.expanduser(_CACHE))
         self.peers = _Hosts(options) if options.joins_jax_cluster else peers.Peers()
         if jax.process_count() != self.peers.size:
             raise UsageError(f"this is one of {jax.process_count()} hosts. Add --distributed.")
+        if options.reuse_compile_cache and self.peers.size > 1:
+            self._check_cache_is_shared()
         self._step_ends: collections.deque[jax.Array] = collections.deque()
         self._unstack = jax.jit(list)
         self._copy = jax.jit(jnp.copy)
+
+    def _check_cache_is_shared(self) -> None:
+        """Only one host writes to it. The others would compile every time, and all would wait."""
+        folder = Folder.at(os.environ.get("JAX_COMPILATION_CACHE_DIR") or _CACHE)
+
+        def leave_note() -> str:
+            name = f".host-{secrets.token_hex(4)}"
+            with storage_errors(f"can't write in the compile cache {folder}"):
+                folder.write_bytes(name, b"")
+            return name
+
+        name = self.peers.from_leader(leave_note)
+        is_shared = all(self.peers.gather(folder.has(name)))
+        if self.peers.is_leader:
+            folder.remove(name)
+            if not is_shared:
+                console.warn(
+                    f"not every host sees {folder}, so --reuse_compile_cache saves no time. Set "
+                    "JAX_COMPILATION_CACHE_DIR to a folder that all hosts share."
+                )
 
     def attach(self, workload: LmWorkload) -> None:
         self.workload = workload
@@ -46,12 +73,17 @@ class Backend(interface.Backend):
     def keys(self, words: np.ndarray) -> list[Any]:
         return self._unstack(words)
 
-    def place_state(self, optimizer_state: Any) -> Any:
+    def place_state(self, optimizer_state: Any, params: Any) -> Any:
         """A step returns its state on the mesh. Given it elsewhere, it would compile twice."""
+        met = set(map(id, jax.tree.leaves(params)))
 
         def place(leaf: Any) -> Any:
-            is_loose = isinstance(leaf, jax.Array) and not leaf.committed
-            return jax_devices.replicate(leaf) if is_loose else leaf
+            if not isinstance(leaf, jax.Array):
+                return leaf
+            # A step can't donate one array twice, as it would if the state held the parameters.
+            own = jnp.copy(leaf) if id(leaf) in met else leaf
+            met.add(id(leaf))
+            return own if own.committed else jax_devices.replicate(own)
 
         # One flattening and no tree.map, which would sort the plug-in's dicts for nothing.
         leaves, structure = jax.tree.flatten(optimizer_state)
@@ -82,11 +114,33 @@ class Backend(interface.Backend):
         return self._copy(value) if isinstance(value, jax.Array) else value
 
     def checksum(self, params: Any) -> str:
-        shards = (leaf.addressable_data(0) for leaf in jax.tree.leaves(params))
+        shards = (jnp.asarray(leaf).addressable_data(0) for leaf in jax.tree.leaves(params))
         return " ".join(f"{zlib.crc32(np.array(shard).tobytes()):x}" for shard in shards)
 
     def is_fp32(self, params: Any) -> bool:
         return all(leaf.dtype == jnp.float32 for leaf in jax.tree.leaves(params))
+
+    def inspector(self) -> jax_inspector.Inspector:
+        return jax_inspector.Inspector(self.workload)
+
+    @contextlib.contextmanager
+    def timing_compilation(self) -> Iterator[list[tuple[float, float]]]:
+        spans = []
+
+        def note(event: str, start_time: float, end_time: float, **unused: Any) -> None:
+            if event.startswith("/jax/core/compile/"):
+                spans.append((start_time, end_time))
+
+        jax.monitoring.register_event_time_span_listener(note)
+        try:
+            yield spans
+        finally:
+            jax.monitoring.unregister_event_time_span_listener(note)
+
+    def threads(self) -> int:
+        """XLA's pool has one for each core, unless one of these variables says otherwise."""
+        given = os.environ.get("PJRT_NPROC") or os.environ.get("NPROC", "")
+        return int(given) if given.isdigit() else interface.usable_cores()
 
     def codecs(self, first_params: Any) -> Callable[[], Codec]:
         return jax_files.Codec
@@ -127,7 +181,9 @@ class _Hosts(peers.Cluster):
             ) from None
         self._store: Any = distributed.global_state.client
         self._rounds = [0, 0]
-        super().__init__(jax.process_index(), jax.process_count())
+        # The coordinator runs in process_id 0, which on a TPU slice needn't have process_index 0.
+        is_server = distributed.global_state.process_id == 0
+        super().__init__(jax.process_index(), jax.process_count(), is_server)
 
     def gather(self, value: T, background: bool = False) -> list[T]:
         self._rounds[background] += 1

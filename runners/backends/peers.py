@@ -52,6 +52,13 @@ class Peers:
             raise outcome
         return outcome
 
+    def abort(self, error: BaseException, report: Callable[[BaseException], int]) -> NoReturn:
+        """Ends the process from any thread, whatever the main one is stuck in."""
+        status = report(error)
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(status)
+
     def close(self) -> None:
         """Leaves in good order."""
 
@@ -63,9 +70,10 @@ class Cluster(Peers):
     failure and ends the process.
     """
 
-    def __init__(self, rank: int, size: int) -> None:
+    def __init__(self, rank: int, size: int, is_server: bool) -> None:
+        """`is_server` is for the process that holds the notes."""
         super().__init__()
-        self.rank, self.size = rank, size
+        self.rank, self.size, self._is_server = rank, size, is_server
         self._leaving, self._following = threading.Event(), threading.Event()
         self._watcher = threading.Thread(target=self._watch, daemon=True)
         self._watcher.start()
@@ -111,17 +119,17 @@ class Cluster(Peers):
                     self._exit(int(status))
 
     def _exit(self, status: int) -> NoReturn:
-        """Rank 0 records the cause before the others leave. It leaves last, as their server."""
+        """Rank 0 records the cause before the others leave. Their server leaves last."""
         try:
             sys.stdout.flush()
             sys.stderr.flush()
             if self.is_leader:
                 self.post("recorded", "yes")
-                self._wait_for([f"left/{rank}" for rank in range(1, self.size)])
+            self._wait_for(["recorded"])
+            self.post(f"left/{self.rank}", "yes")
+            if self._is_server:
+                self._wait_for([f"left/{rank}" for rank in range(self.size)])
                 time.sleep(2 * _POLL_SEC * (self.size > 1))
-            else:
-                self._wait_for(["recorded"])
-                self.post(f"left/{self.rank}", "yes")
         finally:
             os._exit(status)
 

@@ -1,11 +1,12 @@
 """The PyTorch side of the trial loop."""
 
 import collections
+import contextlib
 import datetime
 import secrets
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,7 +16,7 @@ import torch._dynamo
 import torch.distributed as dist
 
 from timetrial.common.errors import CommandError, UsageError
-from timetrial.runners.backends import gloo_interface, interface, peers
+from timetrial.runners.backends import gloo_interface, interface, peers, pytorch_inspector
 from timetrial.runners.checkpoints import pytorch_files
 from timetrial.runners.checkpoints.codec import Codec
 from timetrial.runners.options import Options
@@ -75,11 +76,37 @@ class Backend(interface.Backend):
         return value.detach().to("cpu", non_blocking=True, copy=True)
 
     def checksum(self, params: torch.nn.Module) -> str:
-        arrays = (p.detach().float().cpu().contiguous().numpy() for p in params.parameters())
+        own = (getattr(p, "to_local", p.detach)().detach() for p in params.parameters())
+        arrays = (p.float().cpu().contiguous().numpy() for p in own)
         return " ".join(f"{zlib.crc32(array.data):x}" for array in arrays)
 
     def is_fp32(self, params: torch.nn.Module) -> bool:
         return all(p.dtype == torch.float32 for p in params.parameters())
+
+    def inspector(self) -> pytorch_inspector.Inspector:
+        return pytorch_inspector.Inspector(self.workload)
+
+    @contextlib.contextmanager
+    def timing_compilation(self) -> Iterator[list[tuple[float, float]]]:
+        handler, starts, spans = torch._dynamo.callback_handler, [], []
+
+        def start(unused: Any) -> None:
+            starts.append(time.monotonic())
+
+        def end(unused: Any) -> None:
+            spans.append((starts.pop(), time.monotonic()))
+
+        handler.register_start_callback(start)
+        handler.register_end_callback(end)
+        try:
+            yield spans
+        finally:
+            with contextlib.suppress(ValueError):  # A plug-in has reset the compiler.
+                handler.remove_start_callback(start)
+                handler.remove_end_callback(end)
+
+    def threads(self) -> int:
+        return torch.get_num_threads()
 
     def codecs(self, first_params: Any) -> Callable[[], Codec]:
         return lambda: pytorch_files.Codec(first_params)
@@ -126,7 +153,7 @@ class _Ranks(peers.Cluster):
             device_id=device if on_gpu else None,
         )
         self._groups = [dist.new_group(backend="gloo", timeout=timeout) for _ in range(2)]
-        super().__init__(rank, size)
+        super().__init__(rank, size, is_server=rank == 0)
 
     def gather(self, value: T, background: bool = False) -> list[T]:
         values = [value] * self.size

@@ -5,6 +5,7 @@ import contextlib
 import enum
 import functools
 import inspect
+import re
 import sys
 import types
 import weakref
@@ -15,6 +16,8 @@ import numpy as np
 
 from timetrial.runners.checkpoints.codec import Codec
 
+#: What an `id()` looks like within text.
+ADDRESS = re.compile(r"(?<!\d)([1-9]\d{9,19})(?!\d)")
 #: Objects from these modules belong to the process (meshes, streams, groups, locks, loggers).
 _HANDLE_MODULES = (
     *("jax.", "jaxlib.", "torch._", "torch.cuda.", "torch.distributed.distributed_c10d."),

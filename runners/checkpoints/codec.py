@@ -3,8 +3,11 @@
 import abc
 from typing import Any
 
+import numpy as np
+
 #: A JSON value.
 Node = Any
+SAMPLE_SIZE = 4099
 
 
 class Unsavable(Exception):
@@ -25,6 +28,18 @@ class Codec(abc.ABC):
     def attributes(self, array: Any) -> dict[str, Any]:
         """What hangs on an array, besides its numbers."""
         return {}
+
+    @abc.abstractmethod
+    def sample(self, array: Any) -> np.ndarray:
+        """About SAMPLE_SIZE of this process's numbers, evenly spaced, in fp32. Or none at all."""
+
+    def data_addresses(self) -> dict[str, int]:
+        """Where each parameter's numbers are in memory, which a plug-in may use as a key."""
+        return {}
+
+    def copied_by_loading(self, target: Any) -> set[str]:
+        """The attributes that the framework's own `load_state_dict` replaces with copies."""
+        return set()
 
     @abc.abstractmethod
     def begin_save(self, params: Any) -> Any:

@@ -3,45 +3,53 @@
 import base64
 import collections
 import contextlib
-import functools
 import io
 import pickle
 import random
 import types
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from timetrial.common.errors import UsageError
 from timetrial.runners import console
-from timetrial.runners.checkpoints import anatomy, names
+from timetrial.runners.checkpoints import anatomy, digests, names
 from timetrial.runners.checkpoints.codec import Codec, Node
 from timetrial.runners.checkpoints.origins import Origins
+from timetrial.runners.checkpoints.settling import Settlement, write
 
 
 class Decoder:
     def __init__(self, codec: Codec, origins: Origins, known: Mapping[str, Any]) -> None:
         self._codec, self._origins = codec, origins
         self.by_id: dict[int | str, Any] = dict(known.items())
-        self._fills: list[Callable[[], None]] = []
-        self._loads: list[tuple[Any, Any]] = []
+        self._settlement = Settlement(codec)
+        self._loads: list[tuple[Any, Any, dict[str, str]]] = []
+        #: What didn't come back as it was.
+        self.lost: list[str] = []
 
     def restore(self, tree: Mapping[str, Node]) -> dict[str, Any]:
         state = self._each(tree)
-        for target, state_dict in self._loads:
-            try:
-                target.load_state_dict(state_dict)
-            except Exception as error:
-                console.warn(
-                    f"{type(target).__name__}.load_state_dict raised {error!r}. Its attributes "
-                    "are restored, but not what it keeps anywhere else."
-                )
-        # Loading casts and copies, also inside other objects, so the exact values go back on top.
-        for fill in self._fills:
-            fill()
-        return state
+        for load in self._loads:
+            self._load(*load)
+        if self._loads:
+            self._settlement.settle()
+        return {name: self._settlement.current(value) for name, value in state.items()}
+
+    def _load(self, target: Any, state_dict: Any, left_out: dict[str, str]) -> None:
+        owner, before = type(target).__name__, anatomy.attributes(target)
+        try:
+            target.load_state_dict(state_dict)
+        except Exception as error:
+            self.lost.append(f"{owner}, whose load_state_dict raised {type(error).__name__}")
+            console.warn(f"{owner}.load_state_dict raised {error!r}.")
+        now = anatomy.attributes(target)
+        for name, digest in left_out.items():
+            is_rebuilt = now.get(name) is not before.get(name)
+            if not is_rebuilt and digests.of(now.get(name), self._codec) != digest:
+                self.lost.append(f"{owner}.{name}")
 
     def _decode(self, node: Node) -> Any:
         if not isinstance(node, dict):
@@ -50,6 +58,12 @@ class Decoder:
             return self.by_id[node["id"]]
         if node["kind"] == "float":
             return float(node["value"])
+        if node["kind"] == "address":
+            if "data_of" in node:
+                return self._codec.data_addresses()[node["data_of"]]
+            return id(self.by_id[node["of"]] if "of" in node else self._origins.at(node["origin"]))
+        if node["kind"] == "text":
+            return "".join(str(self._decode(part)) for part in node["parts"])
         fresh = self._origins.at(node.get("origin"))
         if anatomy.kind_of(fresh, self._codec) != node["kind"]:
             fresh = None
@@ -63,10 +77,6 @@ class Decoder:
 
     def _each(self, nodes: Mapping[str, Node]) -> dict[str, Any]:
         return {name: self._decode(node) for name, node in nodes.items()}
-
-    def _fill(self, fill: Callable[[], None]) -> None:
-        fill()
-        self._fills.append(fill)
 
     def _array(self, node: Node, fresh: Any) -> Any:
         array = self._remember(node, self._codec.get(node["array"], fresh))
@@ -110,10 +120,10 @@ class Decoder:
 
     def _sequence(self, node: Node, fresh: Any) -> Any:
         target = self._object(node, fresh)
-        _refill(target, ())
+        write(target, "items", ())
         if "maxlen" in node:
             collections.deque.__init__(target, (), node["maxlen"])
-        self._fill(functools.partial(_refill, target, [self._decode(i) for i in node["items"]]))
+        self._settlement.fill(target, "items", [self._decode(item) for item in node["items"]])
         return target
 
     def _dict(self, node: Node, fresh: Any) -> Any:
@@ -121,9 +131,9 @@ class Decoder:
         # A key that the saving process never had is new in a later release of a library.
         known = {*node.get("removed", ()), *(key for key, _ in node["items"] if type(key) is str)}
         new = {key: target[key] for key in target if type(key) is str and key not in known}
-        _refill(target, ())
+        write(target, "items", ())
         items = {self._decode(key): self._decode(item) for key, item in node["items"]}
-        self._fill(functools.partial(_refill, target, items | new))
+        self._settlement.fill(target, "items", items | {k: new[k] for k in new if k not in items})
         return target
 
     def _object(self, node: Node, fresh: Any) -> Any:
@@ -135,9 +145,9 @@ class Decoder:
         values = self._each(node.get("attributes", {}))
         for name in anatomy.attributes(target).keys() & node.get("removed", ()):
             object.__delattr__(target, name)
-        self._fill(functools.partial(_assign, target, values, object.__setattr__))
+        self._settlement.fill(target, "attributes", values)
         if "state_dict" in node:
-            self._loads.append((target, state_dict))
+            self._loads.append((target, state_dict, node.get("left_out", {})))
         return target
 
     def _handle(self, node: Node, fresh: Any) -> Any:
@@ -170,7 +180,7 @@ class Decoder:
 
     def _cell(self, node: Node, fresh: Any) -> Any:
         cell = self._empty_cell(node)
-        self._fill(functools.partial(_assign, cell, self._each(node["captured"])))
+        self._settlement.fill(cell, "attributes", self._each(node["captured"]))
         return cell
 
     def _method(self, node: Node, fresh: Any) -> Any:
@@ -202,12 +212,12 @@ class Decoder:
         return self._codec.get_bytes(node["stored"])
 
 
-def origins_in(node: Node) -> Iterator[str]:
-    """The paths of the initial objects that a saved tree fills in."""
+def with_origins(node: Node) -> Iterator[Node]:
+    """The nodes of a saved tree that stand for initial objects."""
     if isinstance(node, dict) and isinstance(node.get("origin"), str):
-        yield node["origin"]
+        yield node
     for part in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
-        yield from origins_in(part)
+        yield from with_origins(part)
 
 
 class _Unpickler(pickle.Unpickler):
@@ -216,17 +226,9 @@ class _Unpickler(pickle.Unpickler):
         return super().find_class(module, name) if found is None else found
 
 
-def _refill(target: Any, items: Any) -> None:
-    """With the built-in class's methods, as a subclass may be frozen."""
-    bases = (collections.OrderedDict, dict, set, collections.deque, list)
-    base: Any = next(base for base in bases if isinstance(target, base))
-    base.clear(target)
-    (base.update if isinstance(target, dict | set) else base.extend)(target, items)
-
-
-def _assign(target: Any, values: Mapping[str, Any], setter: Any = setattr) -> None:
+def _assign(target: Any, values: Mapping[str, Any]) -> None:
     for name, value in values.items():
-        setter(target, name, value)
+        setattr(target, name, value)
 
 
 def _cannot_rebuild(name: str) -> UsageError:

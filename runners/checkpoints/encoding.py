@@ -16,19 +16,22 @@ from typing import Any
 
 import numpy as np
 
-from timetrial.runners.checkpoints import anatomy, names
+from timetrial.runners.checkpoints import anatomy, digests, names
 from timetrial.runners.checkpoints.codec import Codec, Node, Unsavable
 from timetrial.runners.checkpoints.origins import Origins
 
 MAX_DEPTH = 100
 # Random states stay in the tree, so that they don't make the ranks' large files differ.
 _MAX_INLINE_BYTES = 8192
+_LOWEST_ADDRESS = 10**9
 
 
 class Encoder:
     def __init__(self, codec: Codec, origins: Origins, known: Mapping[str, Any]) -> None:
         self._codec, self._origins = codec, origins
         self._depth = 0
+        self._data_addresses = {at: name for name, at in codec.data_addresses().items()}
+        self._large_numbers: set[int] = set()
         #: By id. The objects are kept too, so that no id is reused.
         self.seen: dict[int, tuple[int | str, Any]] = {
             id(value): (name, value) for name, value in known.items()
@@ -37,8 +40,7 @@ class Encoder:
     def encode(self, value: Any, path: str) -> Node:
         kind = anatomy.kind_of(value, self._codec)
         if kind == "plain":
-            is_json = not isinstance(value, float) or math.isfinite(value)
-            return value if is_json else {"kind": "float", "value": str(value)}
+            return self._plain(value)
         if id(value) in self.seen:
             return {"kind": "same", "id": self.seen[id(value)][0]}
         if self._depth >= MAX_DEPTH:
@@ -54,6 +56,29 @@ class Encoder:
             return node | getattr(self, f"_{kind}")(value, path)
         finally:
             self._depth -= 1
+
+    def _plain(self, value: Any) -> Node:
+        """An `id()` or a `data_ptr()`, as a number or within text, is saved as its object."""
+        if isinstance(value, float) and not math.isfinite(value):
+            return {"kind": "float", "value": str(value)}
+        if isinstance(value, str) and len(pieces := anatomy.ADDRESS.split(value)) > 1:
+            nodes = [self._plain(int(piece)) if n % 2 else piece for n, piece in enumerate(pieces)]
+            has_address = any(isinstance(node, dict) for node in nodes)
+            return {"kind": "text", "parts": nodes} if has_address else value
+        if type(value) is not int or value < _LOWEST_ADDRESS:
+            return value
+        if value in self.seen:
+            return {"kind": "address", "of": self.seen[value][0]}
+        if value in self._data_addresses:
+            return {"kind": "address", "data_of": self._data_addresses[value]}
+        if origin := self._origins.path_of_id(value):
+            return {"kind": "address", "origin": origin}
+        self._large_numbers.add(value)
+        return value
+
+    def has_stale_addresses(self) -> bool:
+        """Whether an `id()` came before its object, and was saved as a mere number."""
+        return not self._large_numbers.isdisjoint(self.seen)
 
     def _array(self, value: Any, path: str) -> Node:
         try:
@@ -112,6 +137,8 @@ class Encoder:
             node["state_dict"] = self.encode(vouched[0], f"{path}.state_dict()")
         if attributes := anatomy.attributes(value):
             node["attributes"] = self._each(attributes, path, lenient=bool(vouched))
+            if left_out := [name for name in attributes if name not in node["attributes"]]:
+                node["left_out"] = {n: digests.of(attributes[n], self._codec) for n in left_out}
         if removed := self._origins.removed(value):
             node["removed"] = removed
         return node

@@ -41,6 +41,14 @@ class Codec(codec.Codec):
     def is_array(self, value: Any) -> bool:
         return isinstance(value, jax.Array)
 
+    def sample(self, array: jax.Array) -> np.ndarray:
+        if isinstance(array, jax.core.Tracer) or array.is_deleted():
+            return np.zeros(0, np.float32)
+        if jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+            array = jax.random.key_data(array)
+        flat = np.array(array.addressable_data(0)).ravel()
+        return flat[:: 1 + flat.size // codec.SAMPLE_SIZE].real.astype(np.float32)
+
     def begin_save(self, params: Any) -> None:
         layout, shards = {}, {}
         for path, leaf in jax.tree.leaves_with_path(params):

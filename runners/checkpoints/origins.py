@@ -31,6 +31,8 @@ class Origins:
         self._holds_data: set[str] = set()
         self._first_names: dict[str, set[str]] = {}
         self._classes: dict[type, None] = {}
+        #: The class, shape or length at each path, to tell whether another plug-in's state fits.
+        self.outline: dict[str, str] = {}
         skipped = {id(value) for value in known.values()}
         waiting = collections.deque(state.items())
         while waiting:
@@ -40,6 +42,12 @@ class Origins:
 
     def path_of(self, value: Any) -> str | None:
         return self._paths.get(id(value))
+
+    def path_of_id(self, address: int) -> str | None:
+        return self._paths.get(address)
+
+    def arrays(self, codec: Codec) -> list[Any]:
+        return [value for value in self._objects.values() if codec.is_array(value)]
 
     def at(self, path: str | None) -> Any:
         return self._objects.get(path or "")
@@ -73,6 +81,8 @@ class Origins:
         if kind == "plain":
             return []
         self._classes[value if isinstance(value, type) else type(value)] = None
+        if kind in (*_CONTAINERS, "tuple", "array", "numpy") and ".cell_contents" not in path:
+            self.outline[anatomy.ADDRESS.sub("id", path)] = _outline(value)
         if kind not in ("tuple", "enum"):
             self._objects[path], self._paths[id(value)] = value, path
             if kind not in ("handle", *_CODE):
@@ -95,3 +105,10 @@ class Origins:
 def _names(value: Any) -> set[str]:
     keys = value if isinstance(value, dict) else ()
     return {*anatomy.attributes(value), *(key for key in keys if type(key) is str)}
+
+
+def _outline(value: Any) -> str:
+    if isinstance(shape := getattr(value, "shape", None), tuple):
+        return f"array of shape {tuple(shape)}"
+    length = f" of {len(value)}" if type(value) in (list, tuple) else ""
+    return type(value).__qualname__ + length

@@ -49,6 +49,21 @@ class Codec(codec.Codec):
         found = {name: v for name, v in vars(array).items() if not name.startswith("_dynamo")}
         return found | ({"grad": array.grad} if array.is_leaf and array.grad is not None else {})
 
+    def sample(self, array: Any) -> np.ndarray:
+        while _is_wrapper(array):
+            array = next(iter(_flatten(array)[0].values()))
+        is_dense = torch.is_tensor(array) and array.layout == torch.strided
+        if not is_dense or array.is_meta or array.is_quantized:
+            return np.zeros(0, np.float32)
+        picked = array.detach().reshape(-1)[:: 1 + array.numel() // codec.SAMPLE_SIZE]
+        return (picked.abs() if picked.is_complex() else picked).float().cpu().numpy()
+
+    def data_addresses(self) -> dict[str, int]:
+        return {name: p.data_ptr() for name, p in self._parameters.items() if not _is_wrapper(p)}
+
+    def copied_by_loading(self, target: Any) -> set[str]:
+        return {"state", "param_groups"} if isinstance(target, torch.optim.Optimizer) else set()
+
     def begin_save(self, params: torch.nn.Module) -> Any:
         model = unwrap(params)
         copies = {id(p): p.detach().to("cpu", copy=True) for p in model.parameters()}

@@ -4,6 +4,8 @@ import torch
 
 from timetrial.workloads import pytorch_devices
 
+__all__ = ["pytorch_setup"]
+
 
 def pytorch_setup() -> tuple[bool, int, torch.device, int]:
     """Returns `(use_ddp, rank, device, n_gpus)`. Unlike AlgoPerf's, it doesn't turn TF32 on.

@@ -1,21 +1,20 @@
 """TensorBoard and Weights & Biases. Both are fed only while the clock is stopped."""
 
 import importlib.util
+import secrets
 import shutil
 import tempfile
+import threading
 import time
 from collections.abc import Sequence
-from typing import IO, Any, Protocol
+from typing import IO, Any
 
 from timetrial.common.errors import UsageError, require
+from timetrial.runners import console
 from timetrial.runners.records.measurements import Row
 from timetrial.runners.records.ownership import Claim
 
-
-class Dashboard(Protocol):
-    def write(self, rows: Sequence[Row]) -> None: ...
-
-    def close(self, still_owner: bool) -> None: ...
+_WANDB_FINISH_SEC = 60
 
 
 def has_tensorboard() -> bool:
@@ -29,7 +28,8 @@ def _scalars(row: Row) -> dict[str, float]:
 class TensorBoard:
     """One event file for each attempt. A bucket gets it when the attempt ends."""
 
-    def __init__(self, claim: Claim, first_step: int) -> None:
+    def __init__(self, claim: Claim, first_step: int, kept: Sequence[Row]) -> None:
+        """`kept` are the rows from `first_step` on that a checkpoint holds."""
         from tensorboard.compat.proto import event_pb2
         from tensorboard.summary.writer.record_writer import RecordWriter
 
@@ -42,8 +42,10 @@ class TensorBoard:
         )
         self._records, self._event_type = RecordWriter(self._file), event_pb2.Event
         self._add(file_version="brain.Event:2")
-        # Tells TensorBoard to drop what an earlier attempt logged past its checkpoint.
+        # Drops what an earlier attempt logged from this step on. The eval before a checkpoint and
+        # the plug-in's first row after it have the same step, so the eval is written again.
         self._add(step=first_step, session_log={"status": event_pb2.SessionLog.START})
+        self.write(kept)
 
     def write(self, rows: Sequence[Row]) -> None:
         for row in rows:
@@ -82,9 +84,15 @@ class WeightsAndBiases:
             group=experiment,
             name=f"{experiment}/{claim.folder.name}",
             config=config,
+            # Neither WANDB_RUN_ID nor a run that is open may take this trial's rows.
+            id=secrets.token_hex(8),
+            resume="never",
+            reinit="default" if wandb.run is None else "create_new",
             dir=claim.folder.path if claim.folder.is_disk else None,
             # Its console capture and system monitor would run while the clock does.
-            settings=wandb.Settings(console="off", x_disable_stats=True, quiet=True),
+            settings=wandb.Settings(
+                console="off", x_disable_stats=True, quiet=True, finish_timeout=_WANDB_FINISH_SEC
+            ),
         )
         self._run.define_metric("*", step_metric="global_step")
 
@@ -92,5 +100,12 @@ class WeightsAndBiases:
         for row in rows:
             self._run.log(_scalars(row))
 
-    def close(self, still_owner: bool) -> None:
-        self._run.finish()
+    def finish(self, failed: bool) -> None:
+        """On a thread, since W&B's own time limit is kept by a service that may be stuck too."""
+        thread = threading.Thread(
+            target=lambda: self._run.finish(exit_code=int(failed)), daemon=True
+        )
+        thread.start()
+        thread.join(1.5 * _WANDB_FINISH_SEC)
+        if thread.is_alive():
+            console.warn("W&B didn't finish in time. `wandb sync` uploads the rest.")

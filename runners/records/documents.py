@@ -21,28 +21,24 @@ _WORKLOAD_PROPERTIES = (
 )
 
 
-def write_start(
-    claim: Claim,
-    options: Options,
-    workload: spec.Workload,
-    provenance: dict[str, Any],
-    non_standard: list[str],
-) -> None:
-    folder, seed = claim.folder, provenance["seed"]["rng_seed"]
-    folder.remove(RESULT)
-    meta_data = {f"workload.{name}": getattr(workload, name) for name in _WORKLOAD_PROPERTIES}
-    meta_data |= {
+def write_start(claim: Claim, options: Options, provenance: dict[str, Any]) -> None:
+    claim.folder.remove(RESULT)
+    flags = dataclasses.asdict(options) | {"rng_seed": provenance["seed"]["rng_seed"]}
+    claim.folder.write_json(f"flags_{claim.attempt}.json", flags)
+    # AlgoPerf's readers take every key of this file for a hyperparameter, so it has no version.
+    claim.folder.write_json("hparams.json", provenance["hyperparameters"] or {})
+
+
+def meta_data(
+    workload: spec.Workload, provenance: dict[str, Any], non_standard: list[str]
+) -> dict[str, Any]:
+    return {f"workload.{name}": getattr(workload, name) for name in _WORKLOAD_PROPERTIES} | {
         "workload.loss_type": workload.loss_type.name,
-        "rng_seed": seed,
+        "rng_seed": provenance["seed"]["rng_seed"],
         "format_version": FORMAT_VERSION,
         "non_standard": non_standard,
         "provenance": provenance,
     }
-    folder.write_json(f"meta_data_{claim.attempt}.json", meta_data)
-    flags = dataclasses.asdict(options) | {"rng_seed": seed}
-    folder.write_json(f"flags_{claim.attempt}.json", flags)
-    # AlgoPerf's readers take every key of this file for a hyperparameter, so it has no version.
-    folder.write_json("hparams.json", provenance["hyperparameters"] or {})
 
 
 def read_provenance(trial: Folder) -> dict[str, Any] | None:

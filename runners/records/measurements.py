@@ -25,11 +25,19 @@ class Measurements:
     trial can be scored, and `close` writes the other.
     """
 
-    def __init__(self, claim: Claim, segments: dict[str, int], evals: Sequence[Row]) -> None:
-        """`segments` and `evals` are a checkpoint's. Rows logged after it are left behind."""
+    def __init__(
+        self,
+        claim: Claim,
+        segments: dict[str, int],
+        evals: Sequence[Row],
+        sizes: dict[str, int] | None = None,
+    ) -> None:
+        """All but the claim are a checkpoint's. Rows logged after it are left behind."""
         self.segments = segments | {claim.tag: 0}
+        self.sizes = dict(sizes or {})
         self._claim = claim
         self._log = claim.folder / "log"
+        self._damaged: set[str] = set()
         self._evals = list(evals)
         self._all_csv = _Csv(claim.folder, "measurements.csv")
         self._eval_csv = _Csv(claim.folder, "eval_measurements.csv")
@@ -38,7 +46,9 @@ class Measurements:
 
     def write(self, rows: Sequence[Row], is_eval: bool = False) -> None:
         name = _segment_name(self._claim.tag, self.segments[self._claim.tag])
-        self._log.write_bytes(name, _to_csv(rows, _columns(rows, ())))
+        content = _to_csv(rows, _columns(rows, ()))
+        self._log.write_bytes(name, content)
+        self.sizes[name] = len(content)
         self.segments[self._claim.tag] += 1
         self._evals += rows if is_eval else []
         if not self._claim.folder.is_disk:
@@ -58,13 +68,34 @@ class Measurements:
         self._all_csv.close()
         self._eval_csv.close()
 
+    def rows_from(self, step: int) -> list[Row]:
+        """The numbers in the rows of that step and later ones."""
+        rows = (
+            {k: float(v) for k, v in row.items() if _is_number(v)} for row in self._read_segments()
+        )
+        return [row for row in rows if row.get("global_step", 0) >= step]
+
     def _read_segments(self) -> Iterable[Row]:
         for tag, count in self.segments.items():
-            for name in (_segment_name(tag, number) for number in range(count)):
-                try:
-                    yield from csv.DictReader(io.StringIO(self._log.read_bytes(name).decode(), ""))
-                except FileNotFoundError:
-                    console.warn(f"{self._log}/{name} is gone: measurements.csv lacks its rows.")
+            for number in range(count):
+                yield from self._read(_segment_name(tag, number))
+
+    def _read(self, name: str) -> list[Row]:
+        try:
+            content = self._log.read_bytes(name)
+        except FileNotFoundError:
+            self._warn(name, "is gone: measurements.csv lacks its rows")
+            return []
+        whole_lines = content[: content.rfind(b"\n") + 1]
+        rows = list(csv.DictReader(io.StringIO(whole_lines.decode(), "")))
+        if not rows or len(whole_lines) < self.sizes.get(name, len(content)):
+            self._warn(name, "is cut short: measurements.csv lacks some of its rows")
+        return rows
+
+    def _warn(self, name: str, problem: str) -> None:
+        if name not in self._damaged:
+            self._damaged.add(name)
+            console.warn(f"{self._log}/{name} {problem}.")
 
 
 class _Csv:
@@ -91,6 +122,14 @@ class _Csv:
         file, self._file = self._file, None
         if file is not None:
             file.close()
+
+
+def _is_number(text: str | None) -> bool:
+    try:
+        float(text or "")
+    except ValueError:
+        return False
+    return True
 
 
 def _segment_name(tag: str, number: int) -> str:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from timetrial.common import strict_json
 from timetrial.common.errors import UsageError
 from timetrial.runners import console
 from timetrial.runners.checkpoints import store
@@ -15,7 +16,7 @@ from timetrial.runners.checkpoints.codec import Unsavable
 from timetrial.runners.checkpoints.snapshot import RunnerState, Snapshots
 from timetrial.runners.checkpoints.writer import Writer
 from timetrial.runners.progress import Progress
-from timetrial.runners.records import dashboards, documents, resuming
+from timetrial.runners.records import dashboards, documents, reservation, resuming
 from timetrial.runners.records.measurements import Measurements, Row
 from timetrial.runners.records.ownership import Claim, Superseded, storage_errors
 from timetrial.runners.trial_setup import Setup
@@ -37,28 +38,46 @@ class TrialRecorder:
         self._checkpoints = Writer(self.claim, peers, options.save_intermediate_checkpoints)
         self._bar = console.ProgressBar(self.setup.rules.budget_sec, peers.is_leader)
         self._measurements: Measurements | None = None
-        self._dashboards: list[dashboards.Dashboard] = []
+        self._tensorboard: dashboards.TensorBoard | None = None
+        self._wandb: dashboards.WeightsAndBiases | None = None
+        self._described: str | None = None
+        self._saved_sources: set[str] = set()
         self._trace_is_wanted = options.traces
         self._trace: tempfile.TemporaryDirectory[str] | None = None
         self._trace_until = 0
 
-    def open(self, progress: Progress, segments: dict[str, int]) -> None:
+    def open(self, progress: Progress, saved: RunnerState | None = None) -> None:
         setup, options = self.setup, self.setup.job.options
+        self._progress = progress
         if not setup.backend.peers.is_leader:
             return
         with self._writing():
             self._remove_leftovers()
-            documents.write_start(
-                self.claim, options, setup.workload, setup.provenance, progress.non_standard
-            )
-            self._measurements = Measurements(self.claim, segments, progress.evals)
+            documents.write_start(self.claim, options, setup.provenance)
+            self._describe()
+            self.claim.folder.remove(reservation.FILE_NAME)
+            segments, sizes = (saved.segments, saved.segment_bytes) if saved else ({}, {})
+            evals = progress.evals
+            self._measurements = log = Measurements(self.claim, segments, evals, sizes)
             if dashboards.has_tensorboard():
-                first_step = progress.step + 1 if progress.step else 0
-                self._dashboards.append(dashboards.TensorBoard(self.claim, first_step))
+                step = saved.progress.step if saved else 0
+                self._tensorboard = dashboards.TensorBoard(self.claim, step, log.rows_from(step))
         if options.use_wandb:
-            self._dashboards.append(
-                dashboards.WeightsAndBiases(self.claim, setup.job.experiment, setup.provenance)
-            )
+            name = setup.job.experiment
+            self._wandb = dashboards.WeightsAndBiases(self.claim, name, setup.provenance)
+
+    def _describe(self) -> None:
+        """Keeps the record of a running trial true, since it is all that a kill leaves."""
+        setup, folder, attempt = self.setup, self.claim.folder, self.claim.attempt
+        for reason in setup.update_provenance():
+            self._progress.mark_non_standard(reason)
+        record = documents.meta_data(setup.workload, setup.provenance, self._progress.non_standard)
+        if (text := strict_json.dumps(record)) != self._described:
+            with self._writing():
+                folder.write_bytes(f"meta_data_{attempt}.json", text.encode())
+                for name in sorted(setup.sources.contents.keys() - self._saved_sources):
+                    folder.write_bytes(f"source_{attempt}/{name}", setup.sources.contents[name])
+            self._described, self._saved_sources = text, set(setup.sources.contents)
 
     def after_step(self, progress: Progress) -> bool:
         setup = self.setup
@@ -78,6 +97,8 @@ class TrialRecorder:
         return is_full or progress.step == self._trace_until
 
     def flush(self, progress: Progress) -> None:
+        if self.setup.backend.peers.is_leader:
+            self._describe()
         self._write(self.setup.metrics.take())
         if self._trace_is_wanted:
             self._trace_is_wanted, self._trace_until = False, progress.step + _TRACED_STEPS
@@ -88,6 +109,7 @@ class TrialRecorder:
 
     def add_eval(self, row: Row) -> None:
         if self.setup.backend.peers.is_leader:
+            self._describe()
             self._write(self.setup.metrics.take())
             self._write([row], is_eval=True)
             console.say(console.eval_line(row))
@@ -96,10 +118,12 @@ class TrialRecorder:
         if self.snapshots is None:
             return
         setup, files, problem = self.setup, {}, ""
-        segments = dict(self._measurements.segments) if self._measurements else {}
+        log = self._measurements
+        segments, sizes = (log.segments, log.sizes) if log else ({}, {})
+        progress.hyperparameters_read = sorted(setup.algorithm.point.read)
         conditions = resuming.conditions(setup.provenance)
         try:
-            runner = RunnerState(progress, setup.clock.totals(), segments, conditions)
+            runner = RunnerState(progress, setup.clock.totals(), segments, conditions, sizes)
             files = self.snapshots.capture(runner)
         except Unsavable as what:
             problem = (
@@ -132,7 +156,7 @@ class TrialRecorder:
             self._checkpoints.wait()
 
     def close(self, result: dict[str, Any]) -> None:
-        """Writes result.json, last of all."""
+        """Writes result.json, last of the files. Only then does it wait for W&B."""
         self._bar.close()
         if not self.setup.backend.peers.is_leader:
             return
@@ -143,6 +167,9 @@ class TrialRecorder:
         except Superseded:
             self._close_logs(still_owner=False)
             raise
+        finally:
+            if self._wandb is not None:
+                self._wandb.finish(failed=result.get("error") is not None)
 
     def _remove_leftovers(self) -> None:
         """Of writes that a kill cut short."""
@@ -153,8 +180,9 @@ class TrialRecorder:
                 folder.remove(name)
 
     def _close_logs(self, still_owner: bool) -> None:
-        while self._dashboards:
-            self._dashboards.pop().close(still_owner)
+        board, self._tensorboard = self._tensorboard, None
+        if board is not None:
+            board.close(still_owner)
         if self._measurements is not None:
             self._measurements.close(assemble=still_owner)
 
@@ -162,8 +190,9 @@ class TrialRecorder:
         if rows and self._measurements is not None:
             with self._writing():
                 self._measurements.write(rows, is_eval)
-                for dashboard in self._dashboards:
-                    dashboard.write(rows)
+                for dashboard in (self._tensorboard, self._wandb):
+                    if dashboard is not None:
+                        dashboard.write(rows)
 
     def _end_trace(self) -> None:
         scratch, self._trace = self._trace, None

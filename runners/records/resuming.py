@@ -1,5 +1,6 @@
 """Whether a command may continue the trial that a folder holds."""
 
+import contextlib
 import json
 from collections.abc import Iterator
 from typing import Any
@@ -31,13 +32,15 @@ _MAY_CHANGE = ("workload (data.dir)",)
 # These don't stop a trial from continuing, but its time then mixes two conditions.
 _CONDITIONS = {
     "plug-in": "submission.sha256",
+    "plug-in's helper files": "submission.helpers",
+    "number of threads": "devices.threads",
     "kind of device": "devices.kind",
     "package versions": "packages",
 }
 
 
 def finished_result(
-    trial: Folder, provenance: dict[str, Any], max_steps: int | None
+    trial: Folder, provenance: dict[str, Any], max_steps: int | None, same_plugin: bool = False
 ) -> dict[str, Any] | None:
     """The result, if the trial needs no more work. Refuses to continue another experiment."""
     with ownership.storage_errors(f"can't read {trial}"):
@@ -51,7 +54,14 @@ def finished_result(
             )
         return None
     _check_same_trial(before, provenance, trial)
-    for what in changes(conditions(before), conditions(provenance)):
+    changed = changes(conditions(before), conditions(provenance))
+    if same_plugin and is_edited(changed):
+        raise UsageError(
+            f"{trial} is a run of another baseline, or of another version of it: "
+            f"{before['submission']['path']}.\n"
+            "Choose another --experiment_name, or add --overwrite."
+        )
+    for what in changed:
         console.warn(f"the {what} changed since {trial} was started.")
     # A run can write its result just as another takes over, whose log then replaces its own.
     if result is None or trial.has(f"meta_data_{result['preemption_count'] + 1}.json"):
@@ -64,11 +74,25 @@ def finished_result(
 
 
 def conditions(provenance: dict[str, Any]) -> dict[str, Any]:
-    return {path: _at(provenance, path) for path in _CONDITIONS.values()}
+    """Without those that an earlier release didn't record."""
+    found = {}
+    for path in _CONDITIONS.values():
+        with contextlib.suppress(KeyError):
+            found[path] = _at(provenance, path)
+    return found
 
 
 def changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    return [what for what, path in _CONDITIONS.items() if before.get(path, now[path]) != now[path]]
+    """Of the helpers, only those that both have met so far are compared."""
+    return [
+        what
+        for what, path in _CONDITIONS.items()
+        if path in before and any(_differences(before[path], now[path], "helpers" not in path))
+    ]
+
+
+def is_edited(changed: list[str]) -> bool:
+    return any(what.startswith("plug-in") for what in changed)
 
 
 def _check_same_trial(before: dict[str, Any], now: dict[str, Any], trial: Folder) -> None:

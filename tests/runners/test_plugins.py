@@ -253,18 +253,3 @@ def test_a_precision_set_in_a_step_marks_the_run(run, framework, change):
         f"def step(workload, state, params, *_): {change}; return state, params", framework
     )
     assert "the plug-in changed the matmul precision during training" in result["non_standard"]
-
-
-def test_a_pmap_plugin_is_told_what_to_change(lab, capsys):
-    with_pmap = """
-        from flax import jax_utils
-        def step(workload, optimizer_state, params, batch, rng):
-            state, update = optimizer_state
-            mapped = jax.pmap(train_step, "batch", static_broadcasted_argnums=(0, 1, 6, 7))
-            keys = jax.random.split(rng, jax.local_device_count())
-            return mapped(workload, update, jax_utils.replicate(state), params, batch, keys, 0., 0.)
-    """
-    assert lab.run("jax", submission_path=plugin_kit.write(lab.path, "jax", with_pmap)) == 2
-    error = capsys.readouterr().err
-    assert "written for jax.pmap" in error
-    assert "Use jax.jit, and drop jax_utils.replicate" in error

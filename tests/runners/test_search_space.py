@@ -15,10 +15,10 @@ RANGES = {
 }
 
 
-def read(folder, text, trials=1):
+def read(folder, text):
     path = folder / "space.json"
     path.write_bytes((text if isinstance(text, str) else json.dumps(text)).encode())
-    return search_space.read(str(path), trials)
+    return search_space.read(str(path))
 
 
 def test_listed_points_are_used_in_order_with_their_types(tmp_path):
@@ -66,12 +66,13 @@ def test_a_file_saved_on_windows_or_in_capitals_reads_the_same(tmp_path):
         ({"lr": {"feasible": [1]}}, "'lr'.*Did you mean 'feasible_points'"),
         ({"lr": {"feasible_points": []}}, "of 'lr' must be a list"),
         ({"lr": {"feasible_points": [1], "min": 1}}, "'lr' has both"),
-        ({"lr": 0.1}, "'lr' must be.*put the whole object in a list"),
+        ([{"lr": {"min": 1}}], "'lr' of point 1 must be a finite number"),
+        ({"betas": [0.9, math.inf]}, "'betas' must be a finite number"),
+        ('{"lr": [[[[[[[[[1]]]]]]]]]}', "'lr' has lists more than 8 deep"),
         ([{"lr": 1, "wd": 1}, {"lr": 2}], "only one of points 1 and 2 has 'wd'"),
         ([{"lr": 1}, {"lr": math.nan}], "'lr' of point 2 must be a finite number"),
         ([{"learning-rate": 1}], "'learning-rate' can't name a hyperparameter"),
         ([{"lambda": 1}], "'lambda' can't name"),
-        ([{"lr": 1}], "lists 1 points, and --num_tuning_trials is 2"),
         ('[{"lr": 1, "lr": 2}]', "'lr' is given twice"),
         ("[]", "not empty"),
         ('{"lr": ', "not valid JSON"),
@@ -80,4 +81,4 @@ def test_a_file_saved_on_windows_or_in_capitals_reads_the_same(tmp_path):
 )
 def test_a_mistake_names_the_file_and_the_key(tmp_path, space, message):
     with pytest.raises(UsageError, match=f"space.json.*{message}"):
-        read(tmp_path, space, trials=2)
+        read(tmp_path, space)

@@ -76,7 +76,7 @@ def test_every_setting_in_a_shipped_search_space_changes_the_training(name, fram
         return models.by_name(workload, params)
 
     for file in (ROOT / "submissions" / name).glob("*.json"):
-        (point,) = search_space.read(str(file), 1).points(1, seed=0)
+        (point,) = search_space.read(str(file)).points(1, seed=0)
         usual = trained(point)
         halved = {key: trained(point | {key: value / 2}) for key, value in point.items()}
         assert [key for key in point if models.distance(halved[key], usual) == 0] == []

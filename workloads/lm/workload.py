@@ -41,11 +41,16 @@ class LmWorkload(spec.Workload):
             for mode in (execution.precision, execution.eval_precision)
         )
         self.micro_batch_size_was_read = False
+        #: Set by `model_fn`, for the runner to clear.
+        self.model_was_run = False
+        #: The attention kernels that `model_fn` has used, where that depends on its inputs.
+        self.kernels_used: set[str] = set()
 
         self.validation_target_value = definition.target
         self.max_allowed_runtime_sec = definition.budget_sec
         self.eval_period_time_sec = definition.eval_period_sec
         self.step_hint = definition.step_hint
+        self.step_hint_batch_size = definition.batch_size
         self.eval_batch_size = definition.eval_batch_size
         self.num_train_examples = definition.num_train_examples
         self.num_validation_examples = definition.num_validation_examples

@@ -1,6 +1,7 @@
 """A plug-in to copy: SGD with momentum, at a constant learning rate."""
 
 import functools
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -48,7 +49,15 @@ def _train_step(
     workload: spec.Workload, update: Any, state: Any, params: Any, batch: Any, rng: Any
 ) -> tuple[Any, Any, jax.Array]:
     loss, gradients = loss_and_gradients(workload, params, batch, rng)
-    updates, state = update(gradients, state, params)
+    extra = {}
+    if any(p.kind is p.VAR_KEYWORD for p in inspect.signature(update).parameters.values()):
+        # Line searches and Polyak steps need these, and other optimizers ignore them.
+        extra = {
+            "value": loss,
+            "grad": gradients,
+            "value_fn": lambda params: loss_and_gradients(workload, params, batch, rng)[0],
+        }
+    updates, state = update(gradients, state, params, **extra)
     return state, optax.apply_updates(params, updates), loss
 
 

@@ -107,3 +107,13 @@ def test_when_one_host_raises_both_end(lab):
     assert [host.returncode for host in hosts] == [1, 1], hosts[1].stdout
     result = trials.result(lab.trial("jax"))
     assert result["error"] == "rank 1 failed: RuntimeError: this rank gives up", hosts[0].stdout
+
+
+def test_a_compile_cache_that_the_hosts_do_not_share_gets_a_warning(lab):
+    flags = lab.flags("jax", reuse_compile_cache=True, max_global_steps=1, skip_evals=True)
+    own = "import os; os.environ['JAX_COMPILATION_CACHE_DIR'] += os.environ['RANK']"
+    (lab.path / "sitecustomize.py").write_text(own)
+    env = {"PYTHONPATH": str(lab.path), "JAX_COMPILATION_CACHE_DIR": f"{lab.path}/cache"}
+    hosts = cluster_kit.jax_hosts(flags, env=env)
+    assert [host.returncode for host in hosts] == [0, 0]
+    assert "to a folder that all hosts share" in hosts[0].stdout

@@ -1,15 +1,19 @@
 """Real signals to a real process, and what the clock and the logs make of them."""
 
+import contextlib
 import json
 import signal
+import textwrap
 
 import plugin_kit
 import pytest
 import resume_kit
 import trials
 
-from timetrial.runners import interrupts, planning, run_flags
+from timetrial.common import interrupts
+from timetrial.runners import planning, run_flags
 from timetrial.runners import trial as trial_runner
+from timetrial.runners.backends import pytorch as pytorch_backend
 from timetrial.runners.clock import Clock
 
 # Training goes on from what prepare_for_eval returns, so each extra call would show.
@@ -92,25 +96,57 @@ def prepare_for_eval(global_step, **arguments):
     assert resume_kit.ending(lab.trial("pytorch")) == unbroken
 
 
-def test_the_clock_continues_from_the_checkpoints(lab):
+@pytest.mark.parametrize(
+    ("compiling", "scores", "recompile"),
+    [
+        ([], [20, 24, 59], 0),
+        ([(0, 10), (2, 3), (9, 12)], [20, 24, 47], 12),
+        ([(0, 31)], [20, 24, 29], 30),
+    ],
+)
+def test_the_clock_continues_and_a_resume_is_spared_only_its_compiling(
+    lab, monkeypatch, compiling, scores, recompile
+):
+    @contextlib.contextmanager
+    def timing_compilation(self):
+        yield (spans := [])
+        spans += compiling
 
     def run(first_step_sec):
-        ticks = f"""
-            def on_step(workload, global_step):
-                seen.append(1 if seen else {first_step_sec})
-        """
+        monkeypatch.setenv("FIRST", str(first_step_sec))
+        ticks = "import os\ndef on_step(*_): seen.append(1 if seen else int(os.environ['FIRST']))"
         plugin = plugin_kit.write(lab.path, "pytorch", ticks)
         options = run_flags.parse(lab.flags("pytorch", submission_path=plugin, resume_last_run=1))
         (job,) = planning.plan(planning.Request.of(options))
         return trial_runner.run(job, Clock(lambda: 1000.0 + sum(plugin_kit.seen))).result
 
-    assert run(first_step_sec=20)["non_standard"] == ["tiny is a custom workload"]
+    monkeypatch.setattr(pytorch_backend.Backend, "timing_compilation", timing_compilation)
+    run(first_step_sec=20)
     resume_kit.rewind(lab.trial("pytorch"), 5)
     result = run(first_step_sec=31)
-    assert [float(row["score"]) for row in trials.rows(lab.trial("pytorch"))] == [20, 24, 29]
-    buckets = result["time_buckets_sec"]
-    assert (buckets["training"], buckets["recompile"], result["wall_time_sec"]) == (29, 30, 59)
-    assert "the plug-in changed during the trial" in result["non_standard"]
+    assert [float(row["score"]) for row in trials.rows(lab.trial("pytorch"))] == scores
+    assert (result["time_buckets_sec"]["recompile"], result["wall_time_sec"]) == (recompile, 59)
+
+
+@pytest.mark.parametrize(
+    ("framework", "source", "compiles"),
+    [
+        ("pytorch", "", False),
+        ("pytorch", "double = torch.compile(lambda x: 2 * x, backend='eager')", True),
+        ("jax", "", True),
+    ],
+)
+def test_each_framework_reports_when_it_compiles(lab, framework, source, compiles):
+    calls = """
+        def on_step(*unused):
+            with torch.compiler.set_stance("default"):
+                double(torch.ones(1))
+    """
+    source += textwrap.dedent(calls) * bool(source)
+    flags = {"submission_path": plugin_kit.write(lab.path, framework, source), "skip_evals": True}
+    for steps in (1, 2):
+        assert lab.run(framework, max_global_steps=steps, resume_last_run=True, **flags) == 0
+    assert (trials.result(lab.trial(framework))["time_buckets_sec"]["recompile"] > 0) == compiles
 
 
 def test_only_a_second_ctrl_c_some_time_later_gives_up(monkeypatch):

@@ -8,6 +8,7 @@ import textwrap
 import plugin_kit
 import pytest
 import resume_kit
+import trials
 
 # A case defines `start(model)`, which returns the state, and `apply(state, model)`.
 FRAME = """
@@ -206,6 +207,65 @@ CASES = {
             state["rates"].drawn += 1
             descend(model, next(state["rates"].source))
     """,
+    "tensors kept by id, address and name of id, with no state_dict": """
+        def start(model):
+            return {"decayed": {id(p) for p in model.parameters() if p.ndim > 1}}
+        def apply(state, model):
+            for p in model.parameters():
+                p *= 1 - 0.1 * (id(p) in state["decayed"])
+                for key in (id(p), ("at", p.data_ptr()), f"p{id(p)}_mean"):
+                    p -= 0.02 * state.setdefault(key, torch.zeros_like(p)).mul_(0.9).add_(p.grad)
+    """,
+    "keys that only load_state_dict can make, over bf16 tensors that it casts": """
+        class Momentum:
+            def __init__(self, model):
+                self.params, self.by_key = list(model.parameters()), {}
+            def state_dict(self):
+                return [self.by_key[hex(id(p))] for p in self.params]
+            def load_state_dict(self, saved):
+                pairs = reversed(list(zip(self.params, saved)))
+                self.by_key = {hex(id(p)): {"m": each["m"].float()} for p, each in pairs}
+        def start(model):
+            return {"momentum": Momentum(model)}
+        def apply(state, model):
+            for p in model.parameters():
+                fresh = {"m": torch.zeros_like(p, dtype=torch.bfloat16)}
+                p -= 0.1 * state["momentum"].by_key.setdefault(hex(id(p)), fresh)["m"].add_(p.grad)
+    """,
+    "an object that load_state_dict builds, which a generator and an alias hold": """
+        class Schedule:
+            def __init__(self):
+                self.load_state_dict([1])
+            def state_dict(self):
+                return list(self.counts)
+            def load_state_dict(self, saved):
+                self.counts = counts = list(saved)
+                self.rates = (1 / counts[0] for _ in range(99))
+        def start(model):
+            schedule = Schedule()
+            return {"schedule": schedule, "alias": (schedule.counts,)}
+        def apply(state, model):
+            state["alias"][0][0] += 1
+            descend(model, next(state["schedule"].rates))
+    """,
+    "an optimizer's group that a hook holds, and a global behind a state_dict": """
+        COUNT = 1
+        class Counter:
+            def state_dict(self):
+                return COUNT
+            def load_state_dict(self, saved):
+                global COUNT
+                COUNT = saved
+        def start(model):
+            optimizer = torch.optim.SGD(model.parameters(), 0.1)
+            group = optimizer.param_groups[0]
+            model.out_norm.weight.register_hook(lambda g: group.update(lr=1 / COUNT))
+            return {"optimizer": optimizer, "counter": Counter()}
+        def apply(state, model):
+            global COUNT
+            COUNT += 1
+            state["optimizer"].step()
+    """,
     "gradients that accumulate, and values hung on parameters": """
         def start(model):
             return {"count": 0}
@@ -265,22 +325,63 @@ def test_each_baseline_resumes_bit_for_bit(lab, baseline):
     resume_kit.assert_resumes_exactly(lab, "pytorch", submission_path=baseline, precision="bf16")
 
 
-def test_a_plugin_that_keeps_state_out_of_reach_does_not_resume_exactly(lab):
-    """The control for the tests above, and the limit that the docs state."""
-    hidden = """
+OUT_OF_REACH = {
+    "the global RATES of plugin.py": """
         RATES = iter(range(2, 99))
-        def start(model):
-            return {}
         def apply(state, model):
             descend(model, 1 / next(RATES))
-    """
-    plugin = plugin_kit.write(lab.path, "pytorch", FRAME + textwrap.dedent(hidden))
-    trial = lab.trial("pytorch")
+    """,
+    "the global Own of plugin.py": """
+        class Own:
+            total = torch.ones(())
+        def apply(state, model):
+            descend(model, 1 / Own.total.add_(1))
+    """,
+    "Own.rates": """
+        class Own:
+            def __init__(self):
+                self.rates = (1 / n for n in range(2, 99))
+            def state_dict(self): return {}
+            def load_state_dict(self, saved): pass
+        def apply(state, model):
+            descend(model, next(state["own"].rates))
+        def start(model):
+            return {"own": Own()}
+    """,
+    "Own, whose load_state_dict raised KeyError": """
+        class Own:
+            def state_dict(self): return {}
+            def load_state_dict(self, saved): saved["absent"]
+        def apply(state, model):
+            descend(model, 0.1)
+        def start(model):
+            return {"own": Own()}
+    """,
+    "the weights, which a load_state_dict changed": """
+        class Own:
+            def __init__(self, model): self.model = model
+            def state_dict(self): return {}
+            def load_state_dict(self, saved): self.model.out_norm.weight.data *= 2
+        def apply(state, model):
+            descend(model, 0.1)
+        def start(model):
+            return {"own": Own(model)}
+    """,
+}
+
+
+@pytest.mark.parametrize("part", OUT_OF_REACH)
+def test_state_that_does_not_come_back_marks_the_resumed_run(lab, part):
+    """Also the control for the tests above."""
+    source = FRAME + "def start(model): return {}" + textwrap.dedent(OUT_OF_REACH[part])
+    plugin, trial = plugin_kit.write(lab.path, "pytorch", source), lab.trial("pytorch")
     assert lab.run("pytorch", submission_path=plugin) == 0
+    assert trials.result(trial)["non_standard"][1:] == []
     unbroken = resume_kit.ending(trial)
     resume_kit.rewind(trial, 5)
     assert lab.run("pytorch", submission_path=plugin, resume_last_run=True) == 0
-    assert resume_kit.ending(trial)[1] != unbroken[1]
+    assert trials.result(trial)["non_standard"][1:] == [f"a resume didn't restore {part}"]
+    assert (resume_kit.ending(trial)[1] == unbroken[1]) == ("raised" in part)
 
 
 @pytest.mark.parametrize(

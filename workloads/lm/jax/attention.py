@@ -55,12 +55,13 @@ def attend(
 ) -> jax.Array:
     """Causal attention on a query that is already scaled."""
     q, k, v = (x.astype(operand_dtype(policy)) for x in (q_BTHK, k_BTHK, v_BTHK))
+    kernel = kernel_at(q.shape[1], kernel)
     if kernel == "cudnn":
         cudnn = functools.partial(
             jax.nn.dot_product_attention, scale=1.0, is_causal=True, implementation="cudnn"
         )
         return _on_each_device(cudnn, len(q), mesh)(q, k, v)
-    if kernel == "splash" and q.shape[1] % _SPLASH_MULTIPLE == 0:
+    if kernel == "splash":
         from timetrial.workloads.lm.jax import splash  # Pallas is slow to import.
 
         interpret = mesh.devices.flat[0].platform != "tpu"
@@ -107,6 +108,11 @@ def _on_each_device(kernel: _Kernel, batch_size: int, mesh: Mesh) -> _Kernel:
         return kernel
     rows = PartitionSpec() if batch_size % mesh.size else PartitionSpec("batch")
     return jax.shard_map(kernel, mesh=mesh, in_specs=rows, out_specs=rows, check_vma=False)
+
+
+def kernel_at(length: int, kernel: str) -> str:
+    """What runs when a plug-in gives the model sequences of another length than the context."""
+    return "xla" if kernel == "splash" and length % _SPLASH_MULTIPLE else kernel
 
 
 def kernel_name(shape: ModelShape, policy: Policy, platform: str, has_tf32: bool) -> str:

@@ -57,7 +57,12 @@ class Workload(LmWorkload):
         remat, for_gpu = self.execution.remat, self.platform == "gpu"
         return Transformer(Config(shape, policy, self.mesh, kernel, remat, self.fsdp, for_gpu))
 
-    def init_model_fn(self, rng: spec.RandomState) -> spec.ModelInitState:
+    def init_model_fn(
+        self,
+        rng: spec.RandomState,
+        dropout_rate: float | None = None,
+        aux_dropout_rate: float | None = None,
+    ) -> spec.ModelInitState:
         if isinstance(rng, jax.Array):
             rng = jax.random.key_data(rng)
         return self.place(weights.initial_weights(self.definition.model, rng)), None
@@ -83,6 +88,8 @@ class Workload(LmWorkload):
         dropout_rate: float = 0.0,
     ) -> tuple[spec.Tensor, None]:
         inputs = augmented_and_preprocessed_input_batch["inputs"]
+        self.model_was_run = True
+        self.kernels_used.add(attention.kernel_at(inputs.shape[-1], self.attention_kernel))
         return self.model.apply({"params": params}, inputs), None
 
     def loss_fn(

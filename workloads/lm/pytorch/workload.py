@@ -1,6 +1,7 @@
 """The plug-in API over the PyTorch model."""
 
-from collections.abc import Iterable, Mapping
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 import torch
@@ -47,7 +48,12 @@ class Workload(LmWorkload):
         heads_BHTK = (1, shape.heads, shape.context, shape.head_size)
         return attention.kernel_name(heads_BHTK, self.precision, self.device)
 
-    def init_model_fn(self, rng: spec.RandomState) -> spec.ModelInitState:
+    def init_model_fn(
+        self,
+        rng: spec.RandomState,
+        dropout_rate: float | None = None,
+        aux_dropout_rate: float | None = None,
+    ) -> spec.ModelInitState:
         model = self.place(weights.initial_weights(self.definition.model, rng))
         return self.distribute(model) if torch.distributed.is_initialized() else model, None
 
@@ -89,7 +95,10 @@ class Workload(LmWorkload):
         update_batch_norm: bool,
         dropout_rate: float = 0.0,
     ) -> tuple[torch.Tensor, None]:
-        needs_graph = mode == spec.ForwardPassMode.TRAIN and torch.is_grad_enabled()
+        self.model_was_run, trains = True, mode == spec.ForwardPassMode.TRAIN
+        if isinstance(params, nn.Module):
+            params.train(trains)
+        needs_graph = trains and torch.is_grad_enabled()
         # A plug-in's own autocast block must not change the mode that the run reports.
         with torch.set_grad_enabled(needs_graph), torch.autocast(self.device.type, enabled=False):
             return params(augmented_and_preprocessed_input_batch["inputs"]), None
@@ -146,8 +155,9 @@ class Workload(LmWorkload):
 
     @torch.no_grad()
     def window_losses(self, params: nn.Module, batch: dict[str, torch.Tensor]) -> torch.Tensor:
-        with torch.autocast(self.device.type, enabled=False):
-            logits_BTV = unwrap(params)(batch["inputs"], self.eval_precision)
+        model = unwrap(params)
+        with torch.autocast(self.device.type, enabled=False), _in_eval_mode(params):
+            logits_BTV = model(batch["inputs"], self.eval_precision)
             return loss.token_losses(logits_BTV, batch["targets"], compiled=self.compiled).sum(-1)
 
     def to_host(self, rows: torch.Tensor) -> np.ndarray:
@@ -164,6 +174,18 @@ def unwrap(params: nn.Module) -> Transformer:
             "workload's model, a copy of it, or a module that wraps exactly one."
         )
     return models[0]
+
+
+@contextlib.contextmanager
+def _in_eval_mode(model: nn.Module) -> Iterator[None]:
+    """Each module gets its mode back, so that training is the same with and without an eval."""
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, mode in modes.items():
+            module.training = mode
 
 
 def _setting(policy: Policy) -> str:

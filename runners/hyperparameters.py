@@ -1,0 +1,100 @@
+"""A search space's point as the namedtuple that plug-ins get, and which of its values they read."""
+
+import ast
+import collections
+import contextlib
+import copy
+import difflib
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any
+
+from timetrial.runners import plugin_source
+
+_AS_DICT = "_asdict"
+_DROPOUT_RATES = ("dropout_rate", "aux_dropout_rate")
+#: Names that go together although they aren't spelt alike.
+_SHORT_NAMES = {"lr": "learning_rate", "wd": "weight_decay", "eps": "epsilon"}
+
+
+class Point:
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self._values = values
+        self.read: set[str] = set()
+        #: The names that the plug-in asked for in vain.
+        self._missed: set[str] = set()
+        self.as_namedtuple = self._watching_class()(**copy.deepcopy(dict(values)))
+
+    def unread(self, sources: Iterable[bytes]) -> list[str]:
+        """Dropout rates are left to `idle_dropout`."""
+        read = {*self.read, *_DROPOUT_RATES}
+        if _AS_DICT in read:  # A plain dict can't tell what is read from it, but the source can.
+            strings, _, takes_all = _names_in_use(sources)
+            read |= set(self._values) if takes_all else strings
+            self._missed |= strings - set(self._values)
+        return [name for name in self._values if name not in read]
+
+    def never_named(self, sources: Collection[bytes]) -> list[str]:
+        """The unread ones that later steps are unlikely to read either."""
+        unread = self.unread(sources)
+        strings, attributes, _ = _names_in_use(sources if unread else ())
+        return [name for name in unread if name not in strings | attributes]
+
+    def complaint(self, name: str) -> str:
+        missed = {each.lower(): each for each in sorted(self._missed)}
+        related = [b for pair in _SHORT_NAMES.items() for a, b in (pair, pair[::-1]) if a == name]
+        near = [each for each in related if each in missed]
+        near += difflib.get_close_matches(name.lower(), missed, n=1)
+        hint = f" It looked for {missed[near[0]]!r}: did you mean that?" if near else ""
+        return f"the plug-in never read the hyperparameter {name!r}.{hint}"
+
+    def idle_dropout(self) -> list[str]:
+        return [name for name in _DROPOUT_RATES if self._values.get(name)]
+
+    def _watching_class(self) -> Any:
+        fields, read, missed = tuple(self._values), self.read, self._missed
+        plain: Any = collections.namedtuple("Hyperparameters", fields)  # type: ignore[misc]
+
+        def note(name: str) -> None:
+            (read if name in fields else missed).add(name)
+
+        def getter(name: str) -> Callable[[Any], Any]:
+            def get(point: Any) -> Any:
+                note(name)
+                with contextlib.suppress(AttributeError):  # From now on it is a plain field.
+                    delattr(Hyperparameters, name)
+                return getattr(point, name)
+
+            return get
+
+        class Hyperparameters(plain):
+            __slots__ = ()
+
+            def __getattr__(self, name: str) -> Any:
+                note(name)
+                raise AttributeError(f"the search space has no hyperparameter {name!r}")
+
+            def __getitem__(self, index: Any) -> Any:
+                read.update(fields[index] if isinstance(index, slice) else [fields[index]])
+                return tuple.__getitem__(self, index)
+
+            def __iter__(self) -> Iterator[Any]:
+                read.update(fields)
+                return tuple.__iter__(self)
+
+            def _asdict(self) -> dict[str, Any]:
+                read.add(_AS_DICT)
+                return dict(zip(fields, tuple.__iter__(self), strict=True))
+
+        for name in fields:
+            setattr(Hyperparameters, name, property(getter(name)))
+        return Hyperparameters
+
+
+def _names_in_use(sources: Iterable[bytes]) -> tuple[set[str], set[str], bool]:
+    """Its strings, its attributes' names, and whether it takes all of some dict's values."""
+    nodes = [node for source in sources for node in ast.walk(plugin_source.parse(source))]
+    constants = (node.value for node in nodes if isinstance(node, ast.Constant))
+    attributes = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
+    unpacks = any(isinstance(node, ast.keyword) and node.arg is None for node in nodes)
+    strings = {value for value in constants if isinstance(value, str) and value.isidentifier()}
+    return strings, attributes, unpacks or bool(attributes & {"items", "values", "update"})

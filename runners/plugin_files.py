@@ -1,0 +1,89 @@
+"""All the source that a plug-in is made of, with the helpers that it imports later."""
+
+import hashlib
+import os
+import sys
+import sysconfig
+import types
+from collections.abc import Sequence
+from pathlib import Path
+
+from timetrial.runners import plugin_source
+
+#: The stand-in package that a plug-in runs in.
+PACKAGE = "timetrial_plugin"
+_INSTALLED = ("stdlib", "platstdlib", "purelib", "platlib")
+
+
+def roots_of(path: Path) -> tuple[Path, Path]:
+    """Where a plug-in's imports are looked for."""
+    return path.parent, Path.cwd().resolve()
+
+
+def own_file(module: object, roots: Sequence[Path]) -> Path | None:
+    """The module's source, if it is the plug-in's own and not a library's."""
+    # Not getattr, which makes a lazy module load.
+    members = object.__getattribute__(module, "__dict__") if _is_module(module) else {}
+    origin = getattr(members.get("__spec__"), "origin", None)
+    if not isinstance(origin, str) or not origin.endswith(".py"):
+        return None
+    file, top_name = Path(origin).resolve(), members["__name__"].partition(".")[0]
+    if top_name == PACKAGE:
+        return file
+    on_own_path = any(file.is_relative_to(root / top_name) for root in roots)
+    is_sibling = file in (root / f"{top_name}.py" for root in roots)
+    return file if top_name != "timetrial" and (on_own_path or is_sibling) else None
+
+
+class Sources:
+    """Make it before the plug-in is loaded. Each file is read once, when it is first found."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._roots = path, [*roots_of(path)]
+        self._first_search_path = {*sys.path, *map(str, self._roots)}
+        self._looked_at = dict(sys.modules)
+        self._modules: dict[str, types.ModuleType] = {}
+        self._names: dict[Path, str] = {}
+        #: By a relative name, the plug-in's own file first.
+        self.contents: dict[str, bytes] = {}
+        self._add(path)
+
+    @property
+    def files(self) -> list[Path]:
+        return list(self._names)
+
+    def refresh(self) -> None:
+        """Adds what has been imported in ways that the source doesn't spell out."""
+        libraries = [Path(sysconfig.get_path(name)).resolve() for name in _INSTALLED]
+        for entry in set(sys.path) - self._first_search_path:
+            folder = Path(entry).resolve()
+            if folder not in self._roots and not any(map(folder.is_relative_to, libraries)):
+                self._roots.append(folder)
+        for name, module in list(sys.modules.items()):
+            if self._looked_at.get(name) is not module:
+                self._looked_at[name] = module
+                if (file := own_file(module, self._roots)) and file.is_file():
+                    self._modules[self._add(file)] = module
+
+    def modules(self) -> dict[str, types.ModuleType]:
+        self.refresh()
+        return self._modules
+
+    def digests(self, other_than: Sequence[Path]) -> dict[str, str]:
+        names = (name for file, name in self._names.items() if file not in other_than)
+        return {name: hashlib.sha256(self.contents[name]).hexdigest() for name in names}
+
+    def _add(self, file: Path) -> str:
+        if file not in self._names:
+            root = next(filter(file.is_relative_to, self._roots), self._path.parent)
+            name = os.path.relpath(file, root).replace("../", "up/")
+            while name in self.contents:
+                name = f"other/{name}"
+            self._names[file], self.contents[name] = name, file.read_bytes()
+            for helper in plugin_source.imported_files(file, self._roots):
+                self._add(helper)
+        return self._names[file]
+
+
+def _is_module(value: object) -> bool:
+    return issubclass(type(value), types.ModuleType)
