@@ -31,6 +31,21 @@ def test_a_stored_trial_resumes(lab, capsys, framework):
     )
 
 
+@pytest.mark.parametrize("framework", trials.FRAMEWORKS)
+@pytest.mark.parametrize("baseline", ["adamw", "nadamw", "muon", "schedule_free_adamw"])
+def test_so_does_a_stored_trial_of_each_baseline(lab, capsys, baseline, framework):
+    shutil.copytree(STORED / "baselines" / baseline, lab.path / "run")
+    flags = {"workload": STORED / "stored.toml", "submission_path": baseline, "eval_every_steps": 5}
+    assert lab.run(framework, resume_last_run=True, **flags) == 0
+    assert "Resuming at step 5," in capsys.readouterr().out
+    unbroken = json.loads((STORED / "unbroken_baseline_losses.json").read_text())[baseline]
+    trial = lab.trial(framework, workload="stored")
+    assert trials.losses(trial) == pytest.approx(
+        {int(step): loss for step, loss in unbroken[framework].items()}, rel=1e-5
+    )
+    assert not [mark for mark in trials.result(trial)["non_standard"] if "restore" in mark]
+
+
 def test_stored_trials_are_scored(tmp_path):
     targets = tmp_path / "targets.json"
     easy = {"target_metric_name": "ppl", "validation_target_value": 200}
