@@ -1,0 +1,35 @@
+"""A figure that evals measure, and what it takes for one to meet a target."""
+
+import dataclasses
+import math
+
+
+@dataclasses.dataclass(frozen=True)
+class Metric:
+    """What a workload's target is set in.
+
+    Attributes:
+        name: its key among an eval's figures, such as `accuracy`. The CSV files have it as
+            `validation/<name>`.
+        higher_is_better: True for an accuracy, False for a loss or an error rate.
+    """
+
+    name: str
+    higher_is_better: bool
+
+    @property
+    def column(self) -> str:
+        return f"validation/{self.name}"
+
+    def shortfall(self, value: float, target: float) -> float:
+        """How far `value` is from meeting the target: zero or less once it does."""
+        if not math.isfinite(value):
+            return math.inf
+        return target - value if self.higher_is_better else value - target
+
+    def meets(self, value: float, target: float | None) -> bool:
+        return target is not None and self.shortfall(value, target) <= 0
+
+
+#: A record that names no metric has this one.
+PERPLEXITY = Metric("ppl", higher_is_better=False)
