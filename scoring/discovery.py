@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 
 from timetrial.common.errors import UsageError
 from timetrial.common.storage import Folder
-from timetrial.scoring import eval_log, records
+from timetrial.scoring import eval_log, trial_facts
 
 MAX_DEPTH = 24
 
@@ -49,7 +49,7 @@ def find_trials(root: Folder) -> tuple[list[TrialFolder], list[str]]:
 
 def _walk(folder: Folder, depth: int) -> Iterator[tuple[Folder, list[str]]]:
     names = _names(folder)
-    if any(name == eval_log.FILE_NAME or records.is_record(name) for name in names):
+    if any(name == eval_log.FILE_NAME or trial_facts.is_record(name) for name in names):
         if _TRIAL.fullmatch(folder.name):
             yield folder, names
             return

@@ -5,11 +5,11 @@ import math
 from collections.abc import Sequence
 
 from timetrial.common.errors import UsageError, unknown
-from timetrial.scoring import eval_log, records
+from timetrial.scoring import eval_log, trial_facts
 from timetrial.scoring.discovery import TrialFolder
 from timetrial.scoring.eval_log import Eval, EvalLog
-from timetrial.scoring.records import Record
 from timetrial.scoring.targets import Target, TargetsFile
+from timetrial.scoring.trial_facts import Record
 
 # Outcomes that say nothing about the algorithm: the trial might yet have reached the target.
 INCOMPLETE = (
@@ -58,14 +58,14 @@ class Trial:
 
 def load_trials(places: Sequence[TrialFolder], given: TargetsFile) -> tuple[list[Trial], list[str]]:
     """The trials that have a target, and a warning for each that has none."""
-    found = [(place, records.read_record(place.folder, place.file_names)) for place in places]
+    found = [(place, trial_facts.read_record(place.folder, place.file_names)) for place in places]
     trials, warnings = [], []
     for place, record in found:
         has_log = eval_log.FILE_NAME in place.file_names
         model = record if record or has_log else _sibling_record(place, found)
         workload = model.workload if model else place.workload
         target = given.targets.get(workload) or _own_target(model)
-        started = None if model else records.read_started_target(place.folder, place.file_names)
+        started = None if model else trial_facts.read_started_target(place.folder, place.file_names)
         if target := target or (Target("ppl", started) if started else None):
             facts = {"target": str(target), "framework": place.framework}
             if model:
@@ -108,7 +108,7 @@ def _sibling_record(
 def _judge(
     place: TrialFolder, record: Record | None, workload: str, target: Target, facts: dict[str, str]
 ) -> Trial:
-    finished = record is not None and record.status in records.FINAL_STATUSES
+    finished = record is not None and record.status in trial_facts.FINAL_STATUSES
     log = EvalLog()
     if eval_log.FILE_NAME in place.file_names:
         log = eval_log.read_eval_log(place.folder, target.metric, finished)
