@@ -9,7 +9,10 @@ from timetrial.scoring.results import Result
 from timetrial.scoring.trials import Trial
 
 NOT_RECORDED = "not recorded"
-PROBLEM_FACTS = ("target", "data", "model", "validation windows")
+PROBLEM_FACTS = (
+    *("target", "metric", "file", "data", "model"),
+    *("validation windows", "validation examples"),
+)
 
 # These hold for a whole entry. Others, such as the batch size, may differ between its workloads.
 _ENTRY_FACTS = ("framework", "precision", "device", "plug-in", "tuning_ruleset")

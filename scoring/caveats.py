@@ -33,8 +33,8 @@ def _about_board(board: Board) -> Iterator[str]:
     for name, count in Counter(column.workload for column in board.columns).items():
         if count > 1:
             yield (
-                f"{name} was run with different targets, data or models, so it counts as {count} "
-                "workloads. Compare times within each; the scores mix them."
+                f"{name} was run with different targets, metrics, files, data or models, so it "
+                f"counts as {count} workloads. Compare times within each; the scores mix them."
             )
     trials = [t for e in board.entries for result in e.results.values() for t in result.trials]
     if count := sum(not trial.record and bool(trial.log.evals) for trial in trials):
@@ -82,7 +82,7 @@ def _about_result(result: Result) -> Iterator[str]:
         if trial.outcome == "past the budget":
             yield f"{trial.place.path} met the target only past the budget, which is a miss."
         if trial.log.evals and math.isnan(trial.best_value) and trial.outcome != "diverged":
-            yield f"{trial.place.path} has no number under validation/{trial.target.metric}."
+            yield f"{trial.place.path} has no number under {trial.target.metric.column}."
         if trial.log.cut_line:
             yield (
                 f"line {trial.log.cut_line} of {trial.place.path}/{eval_log.FILE_NAME} looks cut "

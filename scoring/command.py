@@ -57,7 +57,8 @@ def _parse(argv: list[str]) -> flags.FlagValues:
         "submission_directory": "A folder of experiments, or one experiment: a path or a URL.",
         "output_dir": "Where to write the results: a path or a URL.",
         "workload_targets": "AlgoPerf's workload_targets.json, for logs that don't record their "
-        "target. A target in it replaces a run's own.",
+        "target. A target in it replaces a run's own. A metric that neither AlgoPerf nor the "
+        "workload's records know needs higher_is_better beside its name.",
         "baseline": "The entry that speedups are measured against. By default a name that starts "
         "with nadamw, else adamw, else any, in the highest precision.",
     }

@@ -10,6 +10,7 @@ import io
 import math
 
 from timetrial.common.errors import UsageError
+from timetrial.common.metrics import Metric
 from timetrial.common.storage import Folder
 from timetrial.scoring import files
 
@@ -34,7 +35,7 @@ class EvalLog:
     cut_line: int | None = None
 
 
-def read_eval_log(folder: Folder, metric: str, writer_finished: bool = False) -> EvalLog:
+def read_eval_log(folder: Folder, metric: Metric, writer_finished: bool = False) -> EvalLog:
     """Reads a log. With `writer_finished`, a missing final line break is no sign of a crash."""
     path = str(folder / FILE_NAME)
     text = files.read_text(folder, FILE_NAME)
@@ -42,8 +43,8 @@ def read_eval_log(folder: Folder, metric: str, writer_finished: bool = False) ->
     ends_mid_line = not writer_finished and not text.endswith(("\n", "\r"))
     if not rows:
         return EvalLog()
-    header = [cell.lower().replace(" ", "_") for cell in rows.pop(0)[1]]
-    columns = ("score", "global_step", "tokens", f"validation/{metric}")
+    header = _header(rows.pop(0)[1], metric.column)
+    columns = ("score", "global_step", "tokens", metric.column)
     if not rows and ends_mid_line:
         return EvalLog()
     _check_header(path, header, columns)
@@ -73,6 +74,15 @@ def _rows(path: str, text: str) -> list[tuple[int, list[str]]]:
             f"{path}, line {reader.line_num}: not comma-separated values ({error})."
         ) from None
     return [(line, cells) for line, cells in rows if any(cells)]
+
+
+def _header(cells: list[str], column: str) -> list[str]:
+    """A spreadsheet may have changed the case, and yet `F1` and `f1` may be two metrics."""
+    folded = [cell.lower().replace(" ", "_") for cell in cells]
+    return [
+        name if name != column.lower() else cell if column in cells else column
+        for cell, name in zip(cells, folded, strict=True)
+    ]
 
 
 def _check_header(path: str, header: list[str], columns: tuple[str, ...]) -> None:

@@ -8,10 +8,12 @@ from pathlib import Path
 
 import jinja2
 
+from timetrial.common.metrics import PERPLEXITY
 from timetrial.scoring import plots, speedups, text
 from timetrial.scoring.board import Board, Column, Entry
 from timetrial.scoring.results import Result
 from timetrial.scoring.scores import Profile
+from timetrial.scoring.trials import Trial
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Section:
 
     column: Column
     rows: list[Row]
+    unit: str
     curves_svg: str
     longest_sec: float
     modes: list[dict[str, list[Row]]]
@@ -67,14 +70,22 @@ def _section(board: Board, column: Column, baseline: Entry, pens: dict[str, plot
     rows = [_row(entry, baseline, column) for entry, _ in board.on(column)]
     ends = [end for row in rows for bracket in row.result.brackets_sec for end in bracket]
     modes = _modes([row.entry for row in rows], baseline, column)
+    unit = _unit([trial for row in rows for trial in row.result.trials])
     return Section(
         column=column,
         rows=rows,
-        curves_svg=plots.curves([(pens[row.entry.name], row.result) for row in rows]),
+        unit=unit,
+        curves_svg=plots.curves([(pens[row.entry.name], row.result) for row in rows], unit),
         longest_sec=max(filter(math.isfinite, ends)) or 1.0,
         modes=modes,
         mode_names=[mode for mode in speedups.PRECISIONS if any(mode in row for row in modes)],
     )
+
+
+def _unit(trials: Sequence[Trial]) -> str:
+    """What the logs' `tokens` count. Without any record, only the metric can tell."""
+    otherwise = "tokens" if trials[0].target.metric == PERPLEXITY else "examples"
+    return next((trial.record.unit for trial in trials if trial.record), otherwise)
 
 
 def _row(entry: Entry, reference: Entry, column: Column) -> Row:

@@ -106,7 +106,7 @@ class Result:
         for trial in self.trials:
             if record := trial.record:
                 reasons.update(set(record.non_standard))
-                if (trial.target.metric, trial.target.value) != ("ppl", record.target):
+                if trial.target != record.target:
                     reasons["scored against the given target, not the run's own"] += 1
         return reasons
 

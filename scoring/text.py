@@ -51,6 +51,11 @@ def ratio(value: float) -> str:
     return "-" if math.isnan(value) else f"{value:.2f}x"
 
 
+def share(value: float) -> str:
+    """Rounded down, so that only the whole is 100%."""
+    return f"{math.floor(round(value * 1000, 9)) / 10:g}%"
+
+
 def time_range(interval: Interval) -> str:
     if math.isinf(interval.high):
         return f"over {number(interval.low)}" if interval.low else "unknown"

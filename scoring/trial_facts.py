@@ -8,8 +8,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from timetrial.common.errors import UsageError, unknown
+from timetrial.common.metrics import PERPLEXITY, Metric
 from timetrial.common.storage import Folder
 from timetrial.scoring import files
+from timetrial.scoring.targets import Target
 
 FORMAT_VERSION = 1
 FINAL_STATUSES = ("reached", "out_of_time", "stopped", "diverged")
@@ -34,7 +36,10 @@ class Record:
     error: str | None
     non_standard: tuple[str, ...]
     workload: str
-    target: float | None
+    #: What the `tokens` of its log and its result count: `tokens` or `examples`.
+    unit: str
+    metric: Metric
+    target: Target | None
     budget_sec: float | None
     problem: dict[str, str]
     conditions: dict[str, str]
@@ -48,20 +53,19 @@ class Record:
     first_step_sec: float | None
     peak_memory_bytes: float | None
     matmul_error: float | None
+    share_in_mode: float | None
 
 
 def is_record(name: str) -> bool:
     return name == _RESULT or bool(_META_DATA.fullmatch(name))
 
 
-def read_started_target(folder: Folder, names: Sequence[str]) -> float | None:
+def read_started_target(folder: Folder, names: Sequence[str]) -> Target | None:
     """The target of a trial that has noted its start, and nothing else."""
-    with contextlib.suppress(UsageError, TypeError):  # A kill may have cut the note short.
-        return (
-            _number(files.read_json_object(folder, _STARTED), "target")
-            if _STARTED in names
-            else None
-        )
+    if _STARTED in names:
+        with contextlib.suppress(UsageError, KeyError, TypeError):  # A kill may have cut it short.
+            note = files.read_json_object(folder, _STARTED)
+            return _target(_metric(note), note)
     return None
 
 
@@ -121,18 +125,24 @@ def _record(status: str, content: dict[str, Any], provenance: dict[str, Any]) ->
     environment = provenance["precision"].get("environment") or {}
     threads = provenance["devices"]["platform"] == "cpu" and provenance["devices"].get("threads")
     git = provenance.get("git") or {}
+    metric, is_lm = _metric(workload), workload.get("family", "lm") == "lm"
+    validation = "validation windows" if is_lm else "validation examples"
     return Record(
         status=status,
         hit_step_limit=status == "stopped" and content.get("completed_by_plugin") is False,
         error=str(content["error"]) if content.get("error") else None,
         non_standard=tuple(map(str, content["non_standard"])),
         workload=str(workload["name"]),
-        target=_number(rules, "target"),
+        unit="tokens" if is_lm else "examples",
+        metric=metric,
+        target=_target(metric, rules),
         budget_sec=_number(rules, "budget_sec"),
         problem={
+            "metric": f"{'rising' if metric.higher_is_better else 'falling'} {metric.name}",
+            **({"file": _text(workload["file"]["sha256"])} if workload.get("file") else {}),
             "data": _text(provenance["data"]["fingerprint"]),
-            "model": _text(workload["model"]),
-            "validation windows": _text(workload["num_validation_examples"]),
+            **({"model": _text(workload["model"])} if workload["model"] else {}),
+            validation: _text(workload["num_validation_examples"]),
         },
         conditions=_conditions(provenance),
         software={
@@ -149,6 +159,7 @@ def _record(status: str, content: dict[str, Any], provenance: dict[str, Any]) ->
         first_step_sec=_number(content, "first_step_sec"),
         peak_memory_bytes=_number(content, "peak_memory_bytes"),
         matmul_error=_number(provenance["precision"], "matmul_error"),
+        share_in_mode=_number(provenance["precision"], "share_in_mode"),
     )
 
 
@@ -172,6 +183,20 @@ def _conditions(provenance: dict[str, Any]) -> dict[str, str]:
         "version": provenance["packages"].get(_FRAMEWORK_PACKAGES.get(framework)),
     }
     return {key: _text(value) for key, value in values.items()}
+
+
+def _metric(fields: dict[str, Any]) -> Metric:
+    if (stated := fields.get("metric")) is None:
+        return PERPLEXITY
+    name, higher_is_better = stated["name"], stated["higher_is_better"]
+    if not (isinstance(name, str) and name.isidentifier() and isinstance(higher_is_better, bool)):
+        raise TypeError(f"'metric' is {stated!r}, not a name and a direction")
+    return Metric(name, higher_is_better)
+
+
+def _target(metric: Metric, fields: dict[str, Any]) -> Target | None:
+    value = _number(fields, "target")
+    return None if value is None else Target(metric, value)
 
 
 def _number(fields: dict[str, Any], key: str) -> float | None:

@@ -59,19 +59,23 @@ class Trial:
 def load_trials(places: Sequence[TrialFolder], given: TargetsFile) -> tuple[list[Trial], list[str]]:
     """The trials that have a target, and a warning for each that has none."""
     found = [(place, trial_facts.read_record(place.folder, place.file_names)) for place in places]
+    records = [record for _, record in found if record]
     trials, warnings = [], []
     for place, record in found:
         has_log = eval_log.FILE_NAME in place.file_names
         model = record if record or has_log else _sibling_record(place, found)
         workload = model.workload if model else place.workload
-        target = given.targets.get(workload) or _own_target(model)
         started = None if model else trial_facts.read_started_target(place.folder, place.file_names)
-        if target := target or (Target("ppl", started) if started else None):
+        target = model.target if model else started
+        if stated := given.targets.get(workload):
+            metrics = {other.metric for other in records if other.workload == workload}
+            target = stated.resolve(metrics | {started.metric} if started else metrics)
+        if target:
             facts = {"target": str(target), "framework": place.framework}
             if model:
                 facts |= model.problem | model.conditions
             elif started:  # Its entry has no record at all, so it joins the others' column.
-                alike = (r for _, r in found if r and (r.workload, r.target) == (workload, started))
+                alike = (r for r in records if (r.workload, r.target) == (workload, started))
                 facts |= next((record.problem for record in alike), {})
             trials.append(_judge(place, record, workload, target, facts))
         elif record or not has_log:
@@ -90,10 +94,6 @@ def load_trials(places: Sequence[TrialFolder], given: TargetsFile) -> tuple[list
             f"no trial can be scored. {warnings[0]}\nGive targets with --workload_targets=FILE."
         )
     return trials, warnings
-
-
-def _own_target(record: Record | None) -> Target | None:
-    return Target("ppl", record.target) if record and record.target is not None else None
 
 
 def _sibling_record(
@@ -124,7 +124,7 @@ def _judge(
 
 
 def _first_hit(evals: Sequence[Eval], target: Target) -> Eval | None:
-    return next((row for row in evals if target.shortfall(row.value) <= 0), None)
+    return next((row for row in evals if target.metric.meets(row.value, target.value)), None)
 
 
 def _why_missed(record: Record | None, target: Target, log: EvalLog) -> str:
@@ -149,7 +149,7 @@ def _check_agreement(
     in_time: Sequence[Eval],
 ) -> None:
     """A log that was rounded, edited or lost must not quietly change a recorded result."""
-    own = _own_target(record)
+    own = record.target
     if own is None or own.metric != target.metric:
         return
     hits = [_first_hit(rows, own) for rows in (in_time, evals)]

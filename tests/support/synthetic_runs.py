@@ -19,6 +19,25 @@ def log_text(evals):
     return HEADER + "".join(rows)
 
 
+def metric_log_text(evals, name):
+    """The log of a user's workload, from (seconds, value) pairs."""
+    header = f"global_step,score,validation/loss,validation/{name},tokens\n"
+    return header + "".join(f"{round(t * 10)},{t},1.5,{v},{round(t * 1000)}\n" for t, v in evals)
+
+
+def user_workload(name="accuracy", higher_is_better=True, target=0.9, sha256="f" * 64):
+    """The options of `write_trial` for a run of a user's file."""
+    return {
+        "workload": "digits",
+        "workload__family": "user",
+        "workload__file": {"path": "digits.py", "sha256": sha256},
+        "workload__metric": {"name": name, "higher_is_better": higher_is_better},
+        "workload__model": {},
+        "precision__attention_kernel": None,
+        "rules__target": target,
+    }
+
+
 def hit_at(seconds, bracket=1.0):
     return [(0.1, 200.0), (seconds - bracket, 11.0), (seconds, 9.5)]
 
@@ -64,7 +83,9 @@ def write_trial(
     level = "" if study is None else f"study_{study}"
     folder = Path(experiment, level, f"{workload}_{framework}", f"trial_{trial}")
     folder.mkdir(parents=True)
-    (folder / "eval_measurements.csv").write_text(log_text(evals))
+    metric = changes.get("workload__metric")
+    log = metric_log_text(evals, metric["name"]) if metric else log_text(evals)
+    (folder / "eval_measurements.csv").write_text(log, encoding="utf-8")
     record = {
         "format_version": 1,
         "non_standard": changes.pop("non_standard", []),
@@ -79,8 +100,9 @@ def write_trial(
     (folder / "meta_data_0.json").write_text(json.dumps(record))
     if status != "unfinished":
         rules = record["provenance"]["rules"]
-        in_time = [(t, ppl) for t, ppl in evals if t < rules["budget_sec"]]
-        hit = next((t for t, ppl in in_time if ppl <= (rules["target"] or 0)), None)
+        sign = -1 if metric and metric["higher_is_better"] else 1
+        in_time = [(t, value) for t, value in evals if t < rules["budget_sec"]]
+        hit = next((t for t, v in in_time if sign * v <= sign * (rules["target"] or 0)), None)
         record |= {
             "status": status or ("out_of_time" if hit is None else "reached"),
             "error": "ValueError: bad rate" if status == "failed" else None,
@@ -110,7 +132,7 @@ def write_bare_log(experiment, content, study=0, workload="lm"):
 
 def load(root, value=None, base_workloads=None):
     """The board of a folder. `value` is a target for `lm` that replaces the runs' own."""
-    given = {} if value is None else {"lm": targets.Target("ppl", value)}
+    given = {} if value is None else {"lm": targets.GivenTarget("test", "ppl", value)}
     places, _ = discovery.find_trials(Folder.at(root))
     judged, _ = trials.load_trials(places, targets.TargetsFile(given))
     return build_board(judged, base_workloads)
