@@ -1,12 +1,12 @@
 """What a case's command measured, in one shape for every command, and the export of it."""
 
 import operator
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from timetrial.benchmarks import records
 from timetrial.benchmarks.suite_case import Case
-from timetrial.common import strict_json
+from timetrial.common import strict_json, trial_folders
 from timetrial.common.errors import unknown
 from timetrial.common.storage import Folder
 from timetrial.runners.records import documents
@@ -26,7 +26,11 @@ _BOUNDS = {"at_least": (operator.ge, "under"), "at_most": (operator.le, "over")}
 def collect(case: Case, folder: Folder) -> list[Result]:
     """One for each trial or record in the case's folder."""
     if case.command == "run":
-        return [_of_trial(path, result) for path, result in _trials(folder, "")]
+        return [
+            _of_trial(trial.folder.path.removeprefix(f"{folder.path}/"), result)
+            for trial in trial_folders.under(folder, trial_folders.EXPERIMENT_LEVELS)
+            if trial.number is not None and (result := documents.read_result(trial.folder))
+        ]
     # bench --other_python writes one folder for each side.
     places = {"": folder} | {f"{name}/": folder / name for name in folder.names()}
     return [
@@ -67,15 +71,6 @@ def export(case_records: Iterable[Mapping[str, Any]]) -> bytes:
             line = {"metrics": record["metrics"] | result["metrics"], "dimensions": dimensions}
             lines.append(strict_json.dumps(line, indent=None))
     return "".join(lines).encode()
-
-
-def _trials(folder: Folder, prefix: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    for name in folder.names():
-        if not name.startswith("trial_") or not name.removeprefix("trial_").isdigit():
-            if prefix.count("/") < 2:  # study_<k>/<workload>_<framework>/
-                yield from _trials(folder / name, f"{prefix}{name}/")
-        elif result := documents.read_result(folder / name):
-            yield prefix + name, result
 
 
 def _of_trial(path: str, result: dict[str, Any]) -> Result:

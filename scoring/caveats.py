@@ -4,7 +4,8 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from timetrial.scoring import eval_log, text
+from timetrial.common.trial_folders import EVAL_LOG
+from timetrial.scoring import text
 from timetrial.scoring.board import Board, Column
 from timetrial.scoring.results import Result
 from timetrial.scoring.trials import INCOMPLETE
@@ -85,7 +86,7 @@ def _about_result(result: Result) -> Iterator[str]:
             yield f"{trial.place.path} has no number under {trial.target.metric.column}."
         if trial.log.cut_line:
             yield (
-                f"line {trial.log.cut_line} of {trial.place.path}/{eval_log.FILE_NAME} looks cut "
+                f"line {trial.log.cut_line} of {trial.place.path}/{EVAL_LOG} looks cut "
                 "short and is left out. If it is whole, end it with a line break."
             )
     for study in result.repeats:

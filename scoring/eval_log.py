@@ -12,9 +12,8 @@ import math
 from timetrial.common.errors import UsageError
 from timetrial.common.metrics import Metric
 from timetrial.common.storage import Folder
+from timetrial.common.trial_folders import EVAL_LOG
 from timetrial.scoring import files
-
-FILE_NAME = "eval_measurements.csv"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,8 +36,8 @@ class EvalLog:
 
 def read_eval_log(folder: Folder, metric: Metric, writer_finished: bool = False) -> EvalLog:
     """Reads a log. With `writer_finished`, a missing final line break is no sign of a crash."""
-    path = str(folder / FILE_NAME)
-    text = files.read_text(folder, FILE_NAME)
+    path = str(folder / EVAL_LOG)
+    text = files.read_text(folder, EVAL_LOG)
     rows = _rows(path, text)
     ends_mid_line = not writer_finished and not text.endswith(("\n", "\r"))
     if not rows:

@@ -3,13 +3,13 @@
 import contextlib
 import dataclasses
 import hashlib
-import re
 from collections.abc import Sequence
 from typing import Any
 
 from timetrial.common.errors import UsageError, unknown
 from timetrial.common.metrics import PERPLEXITY, Metric
 from timetrial.common.storage import Folder
+from timetrial.common.trial_folders import META_DATA, RESULT
 from timetrial.scoring import files
 from timetrial.scoring.targets import Target
 
@@ -17,9 +17,7 @@ FORMAT_VERSION = 1
 FINAL_STATUSES = ("reached", "out_of_time", "stopped", "diverged")
 
 _STATUSES = (*FINAL_STATUSES, "interrupted", "failed")
-_RESULT = "result.json"
 _STARTED = "started.json"
-_META_DATA = re.compile(r"meta_data_(\d+)\.json")
 _FRAMEWORK_PACKAGES = {"pytorch": "torch", "jax": "jax"}
 
 
@@ -56,10 +54,6 @@ class Record:
     share_in_mode: float | None
 
 
-def is_record(name: str) -> bool:
-    return name == _RESULT or bool(_META_DATA.fullmatch(name))
-
-
 def read_started_target(folder: Folder, names: Sequence[str]) -> Target | None:
     """The target of a trial that has noted its start, and nothing else."""
     if _STARTED in names:
@@ -71,15 +65,15 @@ def read_started_target(folder: Folder, names: Sequence[str]) -> Target | None:
 
 def read_record(folder: Folder, names: Sequence[str]) -> Record | None:
     """The trial's latest record. AlgoPerf's own logs have none."""
-    starts = sorted((int(m[1]), m[0]) for name in names if (m := _META_DATA.fullmatch(name)))
+    starts = sorted((int(m[1]), m[0]) for name in names if (m := META_DATA.fullmatch(name)))
     contents = {name: files.read_json_object(folder, name) for _, name in starts}
     contents = {name: value for name, value in contents.items() if "format_version" in value}
-    if _RESULT in names:
-        result = files.read_json_object(folder, _RESULT)
+    if RESULT in names:
+        result = files.read_json_object(folder, RESULT)
         count = result.get("preemption_count")
         resumed_since = contents and isinstance(count, int) and count < starts[-1][0]
         if not resumed_since:
-            contents[_RESULT] = result
+            contents[RESULT] = result
     if not contents:
         return None
     *earlier, record = (_parse(folder, name, value) for name, value in contents.items())
@@ -108,8 +102,8 @@ def _parse(folder: Folder, name: str, content: dict[str, Any]) -> Record:
         )
     if version != FORMAT_VERSION:
         raise UsageError(f"{path} is not a trial's record: its format_version is {version!r}.")
-    status = content.get("status") if name == _RESULT else "unfinished"
-    if name == _RESULT and status not in _STATUSES:
+    status = content.get("status") if name == RESULT else "unfinished"
+    if name == RESULT and status not in _STATUSES:
         raise UsageError(f"{path}: {unknown('status', status, _STATUSES)}")
     try:
         return _record(str(status), content, content["provenance"])

@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 
 from timetrial.common.errors import UsageError, unknown
+from timetrial.common.trial_folders import EVAL_LOG
 from timetrial.scoring import eval_log, trial_facts
 from timetrial.scoring.discovery import TrialFolder
 from timetrial.scoring.eval_log import Eval, EvalLog
@@ -62,7 +63,7 @@ def load_trials(places: Sequence[TrialFolder], given: TargetsFile) -> tuple[list
     records = [record for _, record in found if record]
     trials, warnings = [], []
     for place, record in found:
-        has_log = eval_log.FILE_NAME in place.file_names
+        has_log = EVAL_LOG in place.file_names
         model = record if record or has_log else _sibling_record(place, found)
         workload = model.workload if model else place.workload
         started = None if model else trial_facts.read_started_target(place.folder, place.file_names)
@@ -110,7 +111,7 @@ def _judge(
 ) -> Trial:
     finished = record is not None and record.status in trial_facts.FINAL_STATUSES
     log = EvalLog()
-    if eval_log.FILE_NAME in place.file_names:
+    if EVAL_LOG in place.file_names:
         log = eval_log.read_eval_log(place.folder, target.metric, finished)
     budget_sec = record.budget_sec if record and record.budget_sec else math.inf
     in_time = [row for row in log.evals if row.time_sec < budget_sec]
@@ -158,6 +159,6 @@ def _check_agreement(
     if not any(math.isclose(recorded, time_sec, rel_tol=1e-6) for time_sec in logged):
         in_result, in_log = (f"{t} s" if t < math.inf else "a miss" for t in (recorded, logged[0]))
         raise UsageError(
-            f"{place.folder}: result.json gives {in_result}, but {eval_log.FILE_NAME} gives "
+            f"{place.folder}: result.json gives {in_result}, but {EVAL_LOG} gives "
             f"{in_log}.\nThe log was edited, rounded or lost. Restore it, or move the trial away."
         )

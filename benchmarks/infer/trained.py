@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from timetrial.common import trial_folders
 from timetrial.common.errors import CommandError, UsageError
 from timetrial.common.storage import Folder
 from timetrial.datasets import shards
@@ -21,8 +22,6 @@ from timetrial.runners.records.ownership import storage_errors
 from timetrial.workloads.lm.definition import DataChoice, Definition, ModelShape
 from timetrial.workloads.lm.weights import tensor_specs
 
-# An experiment holds study_<k>/<workload>_<framework>/trial_<n>.
-_LEVELS_ABOVE_A_TRIAL = 3
 _WEIGHTS_FILES = "weights."
 
 
@@ -106,21 +105,13 @@ def _only_trial(folder: Folder) -> Folder:
     if re.fullmatch(r"checkpoint_\d+", folder.name):
         step = folder.name.removeprefix("checkpoint_")
         raise UsageError(f"give the folder above {folder.name}, and --checkpoint_step={step}.")
-    trials = list(_trials_under(folder, _LEVELS_ABOVE_A_TRIAL))
+    found = trial_folders.under(folder, trial_folders.EXPERIMENT_LEVELS)
+    trials = [one.folder for one in found if one.has_meta_data]
     if not trials:
         raise UsageError(f"there is no trial in {folder}. Give a trial_<n> folder of a run.")
-    if len(trials) > 1:
+    if len(trials) > 1 and trials[0] != folder:
         raise UsageError(f"{folder} holds {len(trials)} trials. Give one, such as {trials[0]}.")
     return trials[0]
-
-
-def _trials_under(folder: Folder, levels: int) -> Iterator[Folder]:
-    names = folder.names()
-    if any(re.fullmatch(r"meta_data_\d+\.json", name) for name in names):
-        yield folder
-    elif levels:
-        for name in names:
-            yield from _trials_under(folder / name, levels - 1)
 
 
 def _checkpoint(folder: Folder, step: int | None) -> store.Checkpoint:

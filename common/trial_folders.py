@@ -1,0 +1,51 @@
+"""Finding the trials under a folder, for every command that reads them."""
+
+import dataclasses
+import re
+from collections.abc import Iterator
+
+from timetrial.common.errors import UsageError
+from timetrial.common.storage import Folder
+
+EVAL_LOG = "eval_measurements.csv"
+RESULT = "result.json"
+META_DATA = re.compile(r"meta_data_(\d+)\.json")
+#: An experiment holds study_<k>/<workload>_<framework>/trial_<n>.
+EXPERIMENT_LEVELS = 3
+
+_MAX_DEPTH = 24
+_TRIAL = re.compile(r"trial_(\d+)", re.IGNORECASE)
+
+
+@dataclasses.dataclass(frozen=True)
+class Found:
+    folder: Folder
+    names: tuple[str, ...]
+    #: The n of trial_<n>. None for a trial that was copied or moved to another name.
+    number: int | None
+
+    @property
+    def has_meta_data(self) -> bool:
+        return any(map(META_DATA.fullmatch, self.names))
+
+
+def under(folder: Folder, levels: int | None = None, depth: int = 0) -> Iterator[Found]:
+    """The folders with a trial's files or a trial's name, at most `levels` below this one."""
+    try:
+        names = tuple(folder.names())
+    except OSError as error:
+        raise UsageError(f"can't list {folder}: {error.strerror or error!r}.") from None
+    match = _TRIAL.fullmatch(folder.name)
+    here = Found(folder, names, int(match[1]) if match else None)
+    if here.has_meta_data or EVAL_LOG in names or RESULT in names:
+        yield here
+        if match:
+            return
+    if names and depth == _MAX_DEPTH:
+        raise UsageError(f"{folder} is over {_MAX_DEPTH} folders deep. Is there a loop of links?")
+    below = () if depth == levels else names
+    inside = [found for name in below for found in under(folder / name, levels, depth + 1)]
+    yield from inside
+    # A trial that was killed before it wrote anything still counts.
+    if match and not inside and folder.fs.isdir(folder.path):
+        yield here
