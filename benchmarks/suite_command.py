@@ -7,9 +7,10 @@ from collections.abc import Sequence
 
 from absl import flags
 
-from timetrial.benchmarks import suite_file, suite_needs, suite_process, suite_results
+from timetrial.benchmarks import suite_file, suite_needs, suite_results
 from timetrial.benchmarks.suite_run import Record, Run
 from timetrial.common import flags as common_flags
+from timetrial.common import processes
 from timetrial.common.errors import UsageError
 from timetrial.common.storage import Folder
 from timetrial.runners import console
@@ -53,7 +54,7 @@ def _list(run: Run) -> None:
 
 
 def _execute(run: Run) -> int:
-    cases, stop = run.suite.cases, suite_process.Stop()
+    cases, stop = run.suite.cases, processes.Stop()
     counts: collections.Counter[str] = collections.Counter()
     kept = []
     console.say(f"{run.suite.name}, run {run.id}, in {run.folder}")

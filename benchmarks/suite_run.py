@@ -10,6 +10,7 @@ from typing import Any
 from timetrial.benchmarks import records, suite_needs, suite_process, suite_results
 from timetrial.benchmarks.suite_case import Case
 from timetrial.benchmarks.suite_file import Suite
+from timetrial.common import processes
 from timetrial.common.errors import CommandError, UsageError
 from timetrial.common.storage import Folder
 from timetrial.runners import provenance
@@ -45,7 +46,7 @@ class Run:
                 trial_dir += f"/{result['path']}"
         return case.command_line(python, parent or str(self.folder), trial_dir)
 
-    def execute(self, case: Case, stop: suite_process.Stop) -> Record:
+    def execute(self, case: Case, stop: processes.Stop) -> Record:
         """Runs or skips the case, and brings its record and the export up to date."""
         start = time.monotonic()
         status, reason = self._obstacle(case)
@@ -98,7 +99,7 @@ class Run:
             self.folder.remove(case.id)
 
     def _launch(
-        self, case: Case, log: str, stop: suite_process.Stop
+        self, case: Case, log: str, stop: processes.Stop
     ) -> tuple[str | None, list[suite_results.Result]]:
         with self._on_disk() as local:
             # A trial's checkpoints must reach the bucket as it goes.

@@ -2,11 +2,11 @@
 
 import contextlib
 import dataclasses
+import functools
 
-from timetrial.common import interrupts
+from timetrial.common import interrupts, processes
 from timetrial.runners import (
     console,
-    isolation,
     mishaps,
     planning,
     plugin_source,
@@ -30,20 +30,18 @@ def run(request: Request) -> int:
     if len(request.trials) * (request.options.num_studies or 1) == 1:
         outcome = _run_only_trial(request) if has_peers else trial.run(planning.plan(request)[0])
         return 128 + outcome.signal if outcome.signal else 0
+    # So that a trial inherits no module state, compiled code or memory from the one before.
+    apart = functools.partial(processes.call, name="the trial's process", stop=stop)
     # JAX can join a cluster only once in a process.
-    jobs, leads = (
-        isolation.call(_plan_apart, request, stop=stop)
-        if has_peers
-        else (planning.plan(request), True)
-    )
+    jobs, leads = apart(_plan_apart, request) if has_peers else (planning.plan(request), True)
     failed = []
     for job in jobs:
         if stop.signal:
             break
         try:
             with reservation.held(job) if leads else contextlib.nullcontext():
-                stop.signal = isolation.call(trial.run, job, stop=stop).signal or stop.signal
-        except (isolation.ChildFailed, mishaps.TrialFailed) as failure:
+                stop.signal = apart(trial.run, job).signal or stop.signal
+        except (processes.ChildFailed, mishaps.TrialFailed) as failure:
             if has_peers:  # The other ranks have exited, and the launcher must know.
                 raise
             if not stop.signal:

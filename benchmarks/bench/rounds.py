@@ -1,7 +1,6 @@
 """Takes the samples: each round gives every row one fresh process, one process at a time."""
 
 import dataclasses
-import math
 import sys
 import tempfile
 import time
@@ -53,7 +52,7 @@ def _sample(row: Row, round_number: int, scratch: Path, schedule: Schedule) -> N
     # A row's first process compiles from nothing. Its later ones read what that one compiled.
     cache = None if schedule.reuse_compile_cache else scratch / "cache"
     start = time.monotonic()
-    limit_sec = schedule.deadline - start if math.isfinite(schedule.deadline) else None
+    limit_sec = schedule.deadline - start
     folder = scratch / f"round_{round_number}"
     ending = launching.run(row.python, task, schedule.platform, folder, cache, limit_sec)
     row.add(ending, round_number, cold=is_first and cache is not None)

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from timetrial.benchmarks.bench import contenders
+from timetrial.benchmarks.bench import contenders, endings
 from timetrial.benchmarks.bench.task import Task
 from timetrial.common.errors import CommandError
 from timetrial.common.storage import Folder
@@ -170,7 +170,8 @@ def _trace(setup: Setup, trial: _Trial, folder: Path) -> None:
 def main(argv: list[str]) -> int:
     folder = Path(argv[0])
     try:
-        measure(Task.loads((folder / "task.json").read_text()), folder)
+        with endings.noted(folder):
+            measure(Task.loads((folder / "task.json").read_text()), folder)
     except (CommandError, KeyboardInterrupt) as error:
         return session.report(error)
     return 0

@@ -22,8 +22,8 @@ def main(arguments: list[str], now: Callable[[], float] = time.monotonic) -> int
     if missing := missing + ["torch or jax"] * (not frameworks):
         print(f"error: {sys.executable} lacks {', '.join(missing)}. Set PYTHON.", file=sys.stderr)
         return 2
-    from timetrial.benchmarks import suite_process
     from timetrial.benchmarks.gpu_check import checks, verdict
+    from timetrial.common import processes
 
     stamp = time.strftime("%Y%m%d-%H%M%S", time.gmtime())
     folder = Path(*arguments[:1] or ["experiments", "gpu_check"], stamp).expanduser().resolve()
@@ -32,7 +32,7 @@ def main(arguments: list[str], now: Callable[[], float] = time.monotonic) -> int
     except OSError as error:
         print(f"error: can't make {folder}: {error.strerror}.", file=sys.stderr)
         return 2
-    stop = suite_process.Stop()
+    stop = processes.Stop()
     bed = checks.Bed(folder, lambda: start + _CHECKS_SEC - now(), stop)
     outcomes = [checks.gpu()]
     if outcomes[0].passed:

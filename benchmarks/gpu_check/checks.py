@@ -13,7 +13,7 @@ import tomli_w
 
 from timetrial.benchmarks import records, suite_process
 from timetrial.benchmarks.gpu_check.verdict import Outcome
-from timetrial.common import nvidia
+from timetrial.common import nvidia, processes
 from timetrial.common.errors import CommandError
 from timetrial.common.storage import Folder
 
@@ -42,7 +42,7 @@ class Bed:
 
     folder: Path
     seconds_left: Callable[[], float]
-    stop: suite_process.Stop
+    stop: processes.Stop
 
     def run(self, log: str, module: str, *arguments: object, **env: str) -> str | None:
         """Runs a module in the folder of its log. Returns why it failed, or None."""

@@ -13,7 +13,8 @@ import pytest
 import tomli_w
 from trials import command
 
-from timetrial.benchmarks import records, suite_needs, suite_process
+from timetrial.benchmarks import records, suite_needs
+from timetrial.common import processes
 from timetrial.common.storage import Folder
 from timetrial.runners import dispatch, provenance
 
@@ -197,8 +198,8 @@ def test_a_time_limit_ends_every_process_of_the_case(desk, monkeypatch):
         def monotonic():
             return 100.0 * (desk.path / "pids").exists()
 
-    monkeypatch.setattr(suite_process, "time", Clock)
-    monkeypatch.setattr(suite_process, "GRACE_SEC", 0.2)
+    monkeypatch.setattr(processes, "time", Clock)
+    monkeypatch.setattr(processes, "GRACE_SEC", 0.2)
     assert desk.run(case("stuck", "hang", time_limit_sec=7), case("next")) == 1
     assert desk.outcomes() == {
         "stuck": ("failed", "over its time limit of 7 s"),

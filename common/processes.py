@@ -1,0 +1,231 @@
+"""Child processes: `run` starts a program, and `call` a function. Neither leaves it running."""
+
+import contextlib
+import math
+import multiprocessing
+import os
+import pickle
+import re
+import signal
+import subprocess
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from multiprocessing import resource_tracker
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, TypeVar
+
+import psutil
+
+from timetrial.common import interrupts
+from timetrial.common.errors import CommandError
+
+T = TypeVar("T")
+#: Between SIGTERM and SIGKILL, for a trial to save a checkpoint and `bench` its records.
+GRACE_SEC = 30.0
+_POLL_SEC = 0.1
+_TAIL_BYTES = 2**16
+_ERROR_LINE = re.compile(
+    r"^(?:\[rank\d+\]: )?(?:error: (.+)|([\w.]*(?:Error|Exception|Failed)\b.*))", re.M
+)
+
+
+class Stop:
+    """The signal that asked for the programs to be stopped, or 0."""
+
+    signal = 0
+
+    def __call__(self, number: int, frame: object = None) -> None:
+        self.signal = self.signal or number
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        """For a hang-up too, which doesn't reach a program in a session of its own."""
+        hangs_up = signal.getsignal(signal.SIGHUP) == signal.SIG_DFL  # Not under nohup.
+        with interrupts.handled_by(self), contextlib.ExitStack() as stack:
+            if hangs_up and signal.getsignal(signal.SIGTERM) is self:
+                stack.callback(signal.signal, signal.SIGHUP, signal.signal(signal.SIGHUP, self))
+            yield
+
+
+class ChildFailed(CommandError):
+    """The child has printed its own traceback, if it had one."""
+
+    def __init__(self, name: str, exit_code: int) -> None:
+        super().__init__(name, exit_code)  # From which pickle builds it again, in a grandparent.
+        self.exit_code = exit_code
+        self.exit_status = 128 - exit_code if exit_code < 0 else exit_code or 1
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} {describe(self.exit_code)}."
+
+
+def describe(exit_code: int) -> str:
+    """How a process ended, to follow its name in a sentence."""
+    if exit_code >= 0:
+        return f"ended with exit status {exit_code}"
+    names = {each.value: each.name for each in signal.Signals}
+    return f"was killed by {names.get(-exit_code, f'signal {-exit_code}')}"
+
+
+def run(
+    command: Sequence[str],
+    log: Path,
+    env: Mapping[str, str],
+    limit_sec: float = math.inf,
+    cwd: Path | None = None,
+    stop: Stop | None = None,
+) -> int | None:
+    """Returns the exit code, or None if the limit or `stop` came first.
+
+    With a `stop`, the program has a session of its own, and SIGTERM comes before the kill.
+    Without, it stays in this process group, so that what ends or suspends the group reaches it.
+    """
+    with log.open("wb") as output:
+        process = subprocess.Popen(
+            command,
+            cwd=cwd,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=stop is not None,
+        )
+    try:
+        deadline = time.monotonic() + limit_sec
+        while process.poll() is None and time.monotonic() < deadline and not (stop and stop.signal):
+            time.sleep(_POLL_SEC)
+        return process.poll()
+    finally:
+        _end(process, leads_group=stop is not None)
+
+
+def tail(log: Path) -> tuple[list[str], str]:
+    """The error lines near the end of a program's log, and its last line."""
+    with log.open("rb") as file:
+        file.seek(max(0, log.stat().st_size - _TAIL_BYTES))
+        text = file.read().decode(errors="replace")
+    errors = ("".join(parts).strip() for parts in _ERROR_LINE.findall(text))
+    # torchrun adds an error of its own, which names no cause.
+    causes = [line for line in errors if "ChildFailedError" not in line]
+    return causes, text.strip().rpartition("\n")[2].strip()
+
+
+def call(
+    function: Callable[..., T],
+    *arguments: Any,
+    name: str = "the child process",
+    stop: interrupts.StopRequest | None = None,
+    wait: Callable[[Connection], object] | None = None,
+    abrupt: bool = False,
+) -> T:
+    """Calls in a fresh process, and returns the value or raises the CommandError or ChildFailed.
+
+    Signals reach both `stop` and the child. `wait` returns once the connection can be read, or
+    raises to have the child killed. An `abrupt` child runs no destructor once it has replied.
+    """
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    child = context.Process(target=_serve, args=(theirs, function, abrupt))
+    # Not among the process's arguments: if it died before reading them, `start` would never return.
+    sender = threading.Thread(target=_send, args=(ours, pickle.dumps(arguments)), daemon=True)
+
+    def pass_on(number: int, frame: object = None) -> None:
+        assert stop is not None
+        stop.signal = number
+        if child.pid is not None and child.is_alive():
+            os.kill(child.pid, number)
+
+    with interrupts.handled_by(pass_on) if stop else contextlib.nullcontext():
+        try:
+            with theirs, _holding_back_ctrl_c():
+                child.start()
+                sender.start()
+            if stop and stop.signal:
+                pass_on(stop.signal)
+            if wait:
+                wait(ours)
+            try:
+                replies = [ours.recv()]
+            except (EOFError, ConnectionError):
+                replies = []
+            child.join()
+        finally:
+            if child.is_alive():
+                child.kill()
+                child.join()
+    if not replies:
+        raise ChildFailed(name, child.exitcode or 0)
+    if isinstance(replies[0], CommandError):
+        raise replies[0]
+    return replies[0]
+
+
+def _end(process: "subprocess.Popen[bytes]", leads_group: bool) -> None:
+    """With its descendants, which would slow the next program down. torchrun's leave the group."""
+    descendants = []
+    if process.poll() is None:
+        with contextlib.suppress(psutil.Error):
+            descendants = psutil.Process(process.pid).children(recursive=True)
+        if leads_group:
+            _signal_group(process.pid, signal.SIGTERM)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(GRACE_SEC)
+    if leads_group:
+        _signal_group(process.pid, signal.SIGKILL)
+    process.kill()
+    for descendant in descendants:
+        with contextlib.suppress(psutil.Error):
+            descendant.kill()
+    process.wait()
+
+
+def _signal_group(group: int, number: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):  # It has ended already.
+        os.killpg(group, number)
+
+
+@contextlib.contextmanager
+def _holding_back_ctrl_c() -> Iterator[None]:
+    """A child inherits the mask, and lifts it once it can end without a traceback."""
+    resource_tracker.ensure_running()  # Starting it would lift the mask.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _send(connection: Connection, arguments: bytes) -> None:
+    with contextlib.suppress(OSError):  # The child has gone, which `call` reports.
+        connection.send_bytes(arguments)
+
+
+def _serve(connection: Connection, function: Callable[..., Any], abrupt: bool) -> None:
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+    try:
+        try:
+            arguments = connection.recv()
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+            reply = function(*arguments)
+        except CommandError as error:
+            reply = error
+        finally:
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    except Exception:
+        sys.exit(traceback.format_exc().rstrip())
+    connection.send(reply)
+    if abrupt:
+        os._exit(0)
+
+
+def _die_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
