@@ -18,7 +18,7 @@ _COMMANDS = {
         "benchmarks.plan.command",
         "Will it fit? Size a run for GPUs or a TPU slice without them",
     ),
-    "compare": ("benchmarks.compare_command", "Is B slower than A, and what changed?"),
+    "compare": ("benchmarks.compare.command", "Is B slower than A, and what changed?"),
     "suite": ("benchmarks.suite_command", "Run a file of cases and keep one record each"),
     "infer": ("benchmarks.infer.command", "MLPerf LoadGen on a trained checkpoint"),
 }

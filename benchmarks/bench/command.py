@@ -5,9 +5,9 @@ import time
 from collections.abc import Sequence
 from types import FrameType
 
-from timetrial.benchmarks import compare_command
 from timetrial.benchmarks.bench import bench_flags, lineup, rounds, table
 from timetrial.benchmarks.bench.rows import Row
+from timetrial.benchmarks.compare import command as compare_command
 from timetrial.common import interrupts
 from timetrial.common.errors import CommandError, UsageError
 

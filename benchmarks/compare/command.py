@@ -7,9 +7,9 @@ from typing import Any
 
 from absl import flags
 
-from timetrial.benchmarks import compare_changes, compare_sets, compare_statistics
 from timetrial.benchmarks.bench import table
-from timetrial.benchmarks.compare_sets import Series
+from timetrial.benchmarks.compare import changes, ratios, sets
+from timetrial.benchmarks.compare.sets import Series
 from timetrial.common import flags as common_flags
 from timetrial.common.errors import UsageError
 
@@ -32,14 +32,14 @@ def main(argv: Sequence[str]) -> int:
     a, b = common_flags.parse(values, argv, _USAGE, positional=("A", "B"))
     if not 0 <= tolerance.value < 1:
         raise UsageError(f"--tolerance is a share, such as 0.03 for 3%, not {tolerance.value:g}.")
-    return report(compare_sets.read(a), compare_sets.read(b), tolerance.value)
+    return report(sets.read(a), sets.read(b), tolerance.value)
 
 
 def report(
     a: Sequence[Mapping[str, Any]], b: Sequence[Mapping[str, Any]], tolerance: float = _TOLERANCE
 ) -> int:
     """Prints the comparison, and returns the exit status."""
-    pairs = compare_sets.pair(a, b)
+    pairs = sets.pair(a, b)
     several_sizes = len({str(s.size) for pair in pairs for s in pair if s}) > 1
     names = [_name(next(filter(None, pair)), several_sizes) for pair in pairs]
     measured = {
@@ -77,7 +77,7 @@ def _shared_rounds(one: Series, other: Series) -> list[tuple[str, int]]:
 def _cells(one: Series, other: Series, confidence: float, tolerance: float) -> dict[str, str]:
     rounds = _shared_rounds(one, other)
     a, b = ([side.speeds[key] for key in rounds or side.speeds] for side in (one, other))
-    ratio = compare_statistics.speed_ratio(a, b, confidence, paired=bool(rounds))
+    ratio = ratios.speed_ratio(a, b, confidence, paired=bool(rounds))
     interval = "unknown"
     if ratio.high < 1000:
         # Rounded outwards, so that it never looks narrower than it is.
@@ -87,7 +87,7 @@ def _cells(one: Series, other: Series, confidence: float, tolerance: float) -> d
         "processes": f"{len(a)} + {len(b)}",
         "speed of B / A": f"{ratio.estimate:.3f}",
         "interval": interval,
-        "verdict": compare_statistics.verdict(ratio, tolerance),
+        "verdict": ratios.verdict(ratio, tolerance),
     }
 
 
@@ -118,9 +118,9 @@ def _notes(measured: Mapping[str, tuple[Series, Series]], tolerance: float) -> s
 def _changes(measured: Mapping[str, tuple[Series, Series]]) -> str:
     rows_by_change, steps = collections.defaultdict(list), []
     for name, (one, other) in measured.items():
-        for change in compare_changes.between(one.record, other.record):
+        for change in changes.between(one.record, other.record):
             rows_by_change[change].append(name)
-        found = compare_changes.in_fingerprint(one.record, other.record)
+        found = changes.in_fingerprint(one.record, other.record)
         summary = ["no fingerprint"] if found is None else found or ["unchanged"]
         steps += [f"  {name}: {line}" for line in summary]
     settings = [

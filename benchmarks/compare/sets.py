@@ -5,7 +5,8 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from timetrial.benchmarks import compare_changes, records
+from timetrial.benchmarks import records
+from timetrial.benchmarks.compare import changes
 from timetrial.common.errors import UsageError
 from timetrial.common.storage import Folder
 from timetrial.runners.records.ownership import storage_errors
@@ -84,8 +85,8 @@ def _is_sound(record: Mapping[str, Any]) -> bool:
     try:
         _key(record), record["status"], record["reason"], record["fingerprint"]
         if speeds := _speeds(record):
-            compare_changes.settings(record)
-            compare_changes.conditions(record)
+            changes.settings(record)
+            changes.conditions(record)
         return all(0 < speed < math.inf for speed in speeds.values())
     except (KeyError, TypeError, AttributeError, ZeroDivisionError, RecursionError):
         return False
@@ -105,7 +106,7 @@ def _pool(side: Sequence[Mapping[str, Any]], label: str) -> dict[tuple[str, ...]
     for record in side:
         new, old = Series(record, _speeds(record)), pooled.get(_key(record))
         if old and old.speeds and new.speeds:
-            mixed = _unlike(old, new) + compare_changes.between(old.record, record)
+            mixed = _unlike(old, new) + changes.between(old.record, record)
             if mixed:
                 raise UsageError(
                     f"{label} holds unlike records of {new.name} ({mixed[0]}). Give a folder or a "
@@ -118,8 +119,8 @@ def _pool(side: Sequence[Mapping[str, Any]], label: str) -> dict[tuple[str, ...]
 
 
 def _unlike(one: Series, other: Series) -> list[str]:
-    unlike = compare_changes.differences(one.size, other.size)
+    unlike = changes.differences(one.size, other.size)
     if one.speeds and other.speeds and not unlike:
-        conditions = (compare_changes.conditions(series.record) for series in (one, other))
-        return compare_changes.differences(*conditions)
+        conditions = (changes.conditions(series.record) for series in (one, other))
+        return changes.differences(*conditions)
     return unlike
