@@ -19,7 +19,7 @@ _COMMANDS = {
         "Will it fit? Size a run for GPUs or a TPU slice without them",
     ),
     "compare": ("benchmarks.compare.command", "Is B slower than A, and what changed?"),
-    "suite": ("benchmarks.suite_command", "Run a file of cases and keep one record each"),
+    "suite": ("benchmarks.suite.command", "Run a file of cases and keep one record each"),
     "infer": ("benchmarks.infer.command", "MLPerf LoadGen on a trained checkpoint"),
 }
 

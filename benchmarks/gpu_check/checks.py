@@ -11,8 +11,9 @@ from xml.etree import ElementTree
 
 import tomli_w
 
-from timetrial.benchmarks import records, suite_process
+from timetrial.benchmarks import records
 from timetrial.benchmarks.gpu_check.verdict import Outcome
+from timetrial.benchmarks.suite import launching
 from timetrial.common import nvidia, processes
 from timetrial.common.errors import CommandError
 from timetrial.common.storage import Folder
@@ -50,7 +51,7 @@ class Bed:
         command = [sys.executable, "-P", "-m", module, *map(str, arguments)]
         path.parent.mkdir(exist_ok=True)
         seconds = round(max(self.seconds_left(), 0))
-        return suite_process.run(command, path.parent, env, path, seconds, self.stop)
+        return launching.run(command, path.parent, env, path, seconds, self.stop)
 
 
 def gpu() -> Outcome:

@@ -9,8 +9,8 @@ import sys
 import pytest
 from trials import ROOT
 
-from timetrial.benchmarks import suite_process
 from timetrial.benchmarks.gpu_check import checks
+from timetrial.benchmarks.suite import launching
 from timetrial.common import processes
 
 
@@ -47,7 +47,7 @@ def test_with_a_gpu_that_cant_be_used_every_check_runs_and_says_why(tmp_path, nv
 
 def test_bench_gets_the_time_that_is_left(tmp_path, monkeypatch):
     calls = []
-    monkeypatch.setattr(suite_process, "run", lambda *arguments: calls.append(arguments))
+    monkeypatch.setattr(launching, "run", lambda *arguments: calls.append(arguments))
     assert checks.bench(checks.Bed(tmp_path, lambda: 215, processes.Stop())).passed
     assert not checks.bench(checks.Bed(tmp_path, lambda: 9, processes.Stop())).passed
     ((command, *_, limit_sec, _),) = calls

@@ -3,7 +3,7 @@
 import pytest
 from trials import ROOT
 
-from timetrial.benchmarks import suite_file
+from timetrial.benchmarks.suite import toml_file
 from timetrial.common.errors import UsageError
 
 RUN = """
@@ -23,7 +23,7 @@ def read(tmp_path):
     def read(content):
         path = tmp_path / "my suite.toml"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return suite_file.read(str(path))
+        return toml_file.read(str(path))
 
     return read
 
@@ -120,11 +120,11 @@ def test_a_mistake_is_named(read, content, message):
 @pytest.mark.parametrize("path", sorted(ROOT.glob("examples/suites/*.toml")), ids=lambda p: p.name)
 def test_the_real_commands_accept_the_shipped_files_flags(path):
     # Reading a file passes every case through its command's parser, as the mistakes above show.
-    assert {case.command for case in suite_file.read(str(path)).cases} >= {"run", "bench", "infer"}
+    assert {case.command for case in toml_file.read(str(path)).cases} >= {"run", "bench", "infer"}
 
 
 def test_the_nightly_file_trains_sotu_lm_and_serves_each_result_offline():
-    cases = suite_file.read(str(ROOT / "examples/suites/nightly.toml")).cases
+    cases = toml_file.read(str(ROOT / "examples/suites/nightly.toml")).cases
     trained = [c.id for c in cases if c.command == "run" and c.flags["workload"] == "sotu_lm"]
     assert trained
     assert [c.trial for c in cases if c.flags.get("scenario") == "offline"] == trained

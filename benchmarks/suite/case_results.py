@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from timetrial.benchmarks import records
-from timetrial.benchmarks.suite_case import Case
+from timetrial.benchmarks.suite.case import Case
 from timetrial.common import strict_json, trial_folders
 from timetrial.common.errors import unknown
 from timetrial.common.storage import Folder

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
-from timetrial.benchmarks.suite_case import Case
+from timetrial.benchmarks.suite.case import Case
 from timetrial.common import nvidia
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")

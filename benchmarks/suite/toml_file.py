@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from timetrial.benchmarks.suite_case import COMMANDS, RESERVED_FLAGS, Case, as_text
+from timetrial.benchmarks.suite.case import COMMANDS, RESERVED_FLAGS, Case, as_text
 from timetrial.common.errors import UsageError, unknown
 
 FORMAT_VERSION = 1

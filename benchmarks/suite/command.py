@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from absl import flags
 
-from timetrial.benchmarks import suite_file, suite_needs, suite_results
-from timetrial.benchmarks.suite_run import Record, Run
+from timetrial.benchmarks.suite import case_results, needs, toml_file
+from timetrial.benchmarks.suite.run import Record, Run
 from timetrial.common import flags as common_flags
 from timetrial.common import processes
 from timetrial.common.errors import UsageError
@@ -32,9 +32,9 @@ def main(argv: Sequence[str]) -> int:
     flags.DEFINE_bool("dry_run", False, "Check the file, and list its cases.", flag_values=values)
     (location,) = common_flags.parse(values, argv, _USAGE, ["FILE.toml"])
     run_id = values.run_id or time.strftime("%Y-%m-%d", time.gmtime())
-    if not suite_file.NAME.fullmatch(run_id):
+    if not toml_file.NAME.fullmatch(run_id):
         raise UsageError(f"--run_id takes up to 60 letters, digits, _ and -, not {run_id!r}.")
-    run = Run(suite_file.read(location), Folder.at(values.output_dir or _OUTPUT_DIR), run_id)
+    run = Run(toml_file.read(location), Folder.at(values.output_dir or _OUTPUT_DIR), run_id)
     if values.dry_run:
         _list(run)
         return 0
@@ -46,7 +46,7 @@ def main(argv: Sequence[str]) -> int:
 def _list(run: Run) -> None:
     console.say(f"cd {shlex.quote(str(run.suite.folder))}")
     for case in run.suite.cases:
-        lack = suite_needs.lacking(case, run.suite.folder)
+        lack = needs.lacking(case, run.suite.folder)
         note = ": passed already" if run.has_passed(case) else f": skipped, {lack}" if lack else ""
         variables = [f"{name}={shlex.quote(value)}" for name, value in case.env.items()]
         console.say(f"# {case.id}{note}")
@@ -72,7 +72,7 @@ def _execute(run: Run) -> int:
     tally = [f"{counts[status]} {status}" for status in ("ok", "failed", "skipped")]
     if left := len(cases) - counts.total():
         tally.append(f"{left} not started")
-    console.say(f"{', '.join(tally)}. Export: {run.folder}/{suite_results.EXPORT}")
+    console.say(f"{', '.join(tally)}. Export: {run.folder}/{case_results.EXPORT}")
     if any(record["provenance"] != run.provenance for record in kept):
         console.warn(
             "the packages or the commit have changed since some of these cases passed. "

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from timetrial.benchmarks import records, suite_needs, suite_process, suite_results
-from timetrial.benchmarks.suite_case import Case
-from timetrial.benchmarks.suite_file import Suite
+from timetrial.benchmarks import records
+from timetrial.benchmarks.suite import case_results, launching, needs
+from timetrial.benchmarks.suite.case import Case
+from timetrial.benchmarks.suite.toml_file import Suite
 from timetrial.common import processes
 from timetrial.common.errors import CommandError, UsageError
 from timetrial.common.storage import Folder
@@ -37,7 +38,7 @@ class Run:
         return case.id in self.records and self.records[case.id]["status"] == "ok"
 
     def command_line(self, case: Case, parent: str | None = None) -> list[str]:
-        python = suite_needs.python_of(case, self.suite.folder) or str(case.python)
+        python = needs.python_of(case, self.suite.folder) or str(case.python)
         trial_dir = case.trial_dir
         if case.trial:
             trial_dir = str(self.folder / case.trial)
@@ -50,7 +51,7 @@ class Run:
         """Runs or skips the case, and brings its record and the export up to date."""
         start = time.monotonic()
         status, reason = self._obstacle(case)
-        results: list[suite_results.Result] = []
+        results: list[case_results.Result] = []
         log = None if reason else f"{case.id}.log"
         with storage_errors(f"can't write to {self.folder}"):
             if log:
@@ -67,7 +68,7 @@ class Run:
 
     def export(self) -> None:
         kept = (self.records[case.id] for case in self.suite.cases if case.id in self.records)
-        self.folder.write_bytes(suite_results.EXPORT, suite_results.export(kept))
+        self.folder.write_bytes(case_results.EXPORT, case_results.export(kept))
 
     def _check_earlier(self, case: Case, record: Record) -> None:
         path = f"{self.folder}/{case.id}{records.SUFFIX}"
@@ -82,7 +83,7 @@ class Run:
     def _obstacle(self, case: Case) -> tuple[str, str | None]:
         """The status and the reason of a case that can't start."""
         try:
-            reason = suite_needs.lacking(case, self.suite.folder)
+            reason = needs.lacking(case, self.suite.folder)
         except CommandError as error:
             return "failed", str(error)
         if not reason and case.trial and (status := self.records[case.trial]["status"]) != "ok":
@@ -100,18 +101,18 @@ class Run:
 
     def _launch(
         self, case: Case, log: str, stop: processes.Stop
-    ) -> tuple[str | None, list[suite_results.Result]]:
+    ) -> tuple[str | None, list[case_results.Result]]:
         with self._on_disk() as local:
             # A trial's checkpoints must reach the bucket as it goes.
             command = self.command_line(case, None if case.command == "run" else str(local))
-            reason = suite_process.run(
+            reason = launching.run(
                 command, self.suite.folder, case.env, local / log, case.time_limit_sec, stop
             )
         try:
-            results = suite_results.collect(case, self.folder / case.id)
+            results = case_results.collect(case, self.folder / case.id)
         except (UsageError, KeyError, TypeError) as error:
             return reason or f"its results can't be read: {error}", []
-        return reason or suite_results.problem(case, results), results
+        return reason or case_results.problem(case, results), results
 
     @contextlib.contextmanager
     def _on_disk(self) -> Iterator[Path]:

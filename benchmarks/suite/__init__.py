@@ -1,0 +1,1 @@
+"""Running a file of cases, with one record for each."""
