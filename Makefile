@@ -10,14 +10,14 @@ OUTPUT_DIR ?= experiments/gpu_check
 BIN := .venv/bin
 PINS := constraints.txt setup.cfg
 QUICKSTART := experiments/quickstart
-ALL_EXTRAS := pytorch,jax,data,loadgen,s3,gcs,tensorboard,wandb,peer,dev
+ALL_EXTRAS := pytorch,jax,data,loadgen,s3,gcs,tensorboard,wandb,dev
 WITH_IMPORT_NAME = scratch=$$(mktemp -d) && trap 'rm -r "$$scratch"' EXIT && ln -s "$$PWD" "$$scratch/timetrial"
 
 ifeq ($(filter pytorch jax,$(FRAMEWORK)),)
 $(error FRAMEWORK must be pytorch or jax, not '$(FRAMEWORK)')
 endif
 
-.PHONY: run install test test-all test-gpu gpu-check lint gpu-env tpu-env image-check
+.PHONY: run install test test-all test-gpu gpu-check lint gpu-env tpu-env peer-env image-check
 
 # Trains the AdamW baseline to the target, and writes a report of every such run so far.
 run: .venv/.has-$(FRAMEWORK)
@@ -31,7 +31,7 @@ install: .venv/.has-all
 test: .venv/.has-all
 	$(BIN)/pytest -n $(TEST_WORKERS) --dist=worksteal -m 'not slow'
 
-test-all: .venv/.has-all
+test-all: .venv/.has-all peer-env
 	$(BIN)/pytest -n $(TEST_WORKERS) --dist=worksteal
 
 test-gpu: .venv/.has-all
@@ -52,6 +52,9 @@ lint: .venv/.has-all
 gpu-env: .venv-gpu/.has-gpu
 tpu-env: .venv-tpu/.has-tpu
 
+# transformers allows only an old tokenizers, with which `prepare` is many times slower.
+peer-env: .venv-peer/.has-peer
+
 image-check:
 	docker/check-image
 
@@ -69,8 +72,15 @@ image-check:
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[$*]'
 	touch $@
 
+.venv-gpu/.has-gpu: PACKAGES := -e '.[gpu]'
+.venv-tpu/.has-tpu: PACKAGES := -e '.[tpu]'
+.venv-peer/.has-peer: PACKAGES := -e '.[pytorch,peer]' hypothesis pytest
+.venv-peer/.has-peer: OWN_PINS := constraints-peer.txt
+.venv-peer/.has-peer: constraints-peer.txt
+
 # A first install that fails leaves nothing. An update that fails leaves what worked before.
-.venv-gpu/.has-gpu .venv-tpu/.has-tpu: $(PINS)
+.venv-gpu/.has-gpu .venv-tpu/.has-tpu .venv-peer/.has-peer: $(PINS)
 	trap 'test -f $@ || rm -rf $(@D)' EXIT && trap 'exit 1' HUP INT TERM \
 		&& $(MAKE) --no-print-directory $(@D)/bin/python \
-		&& $(@D)/bin/pip install --quiet -c constraints.txt -e '.[$(@D:.venv-%=%)]' && touch $@
+		&& awk -F= '!pinned[$$1]++' $(OWN_PINS) constraints.txt >$(@D)/constraints.txt \
+		&& $(@D)/bin/pip install --quiet -c $(@D)/constraints.txt $(PACKAGES) && touch $@

@@ -22,7 +22,7 @@ ARG PIP_INDEX_URL
 ARG TORCH_CPU_INDEX_URL=https://download.pytorch.org/whl/cpu
 
 # The dependencies have a layer of their own, which a change to the code doesn't rebuild.
-COPY setup.cfg constraints.txt docker/install /opt/timetrial/
+COPY setup.cfg constraints.txt constraints-peer.txt docker/install /opt/timetrial/
 RUN --mount=type=bind,from=wheels,target=/run/wheels --mount=type=secret,id=pip_cert \
     sh /opt/timetrial/install dependencies && rm /opt/timetrial/install
 

@@ -49,7 +49,10 @@ def obstacle(case: Case, support: Support, platform: str) -> str | None:
     if case.contender == "peer" and case.framework == "jax":
         return "transformers has no JAX models"
     if case.contender == "peer" and not support.has_peer:
-        return "transformers is not installed: pip install '.[peer]' in timetrial's checkout"
+        return (
+            "transformers is not installed: in timetrial's checkout, run `make peer-env`, "
+            "then `.venv-peer/bin/timetrial bench`"
+        )
     if case.contender in ("plain", "peer") and case.precision == "tf32" and not support.has_tf32:
         return "this device has no TF32, and only timetrial's model emulates it"
     return None

@@ -61,7 +61,7 @@ def test_gpu_tests_that_all_skip_are_a_failure():
     assert "no GPU test ran" in done.stdout
 
 
-@pytest.mark.parametrize("kind", ["gpu", "tpu"])
+@pytest.mark.parametrize("kind", ["gpu", "tpu", "peer"])
 def test_an_environment_is_whole_or_gone_and_outlives_a_failed_update(tmp_path, kind):
     shutil.copy(ROOT / "Makefile", tmp_path)
     # Stands in for Python and pip, so that nothing is asked of any registry.
@@ -72,7 +72,7 @@ def test_an_environment_is_whole_or_gone_and_outlives_a_failed_update(tmp_path, 
     )
     python.chmod(0o755)
     stamp = tmp_path / f".venv-{kind}" / f".has-{kind}"
-    for name in ("constraints.txt", "setup.cfg"):
+    for name in ("constraints.txt", "constraints-peer.txt", "setup.cfg"):
         (tmp_path / name).touch()
 
     def succeeds():

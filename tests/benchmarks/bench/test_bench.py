@@ -6,6 +6,7 @@ import re
 import sys
 
 import pytest
+from optional_tools import peer_timetrial
 from trials import timetrial
 
 from timetrial.benchmarks import records
@@ -16,10 +17,10 @@ from timetrial.workloads import custom
 from timetrial.workloads.lm import weights
 
 
-def bench(lab, *flags):
+def bench(lab, *flags, run=lambda *arguments: dispatch.main(arguments)):
     usual = [f"--workload={lab.workload()}", f"--output_dir={lab.path / 'out'}", "--steps=2"]
     usual += ["--repeats=1", "--notorch_compile", "--precision=fp32"]
-    return dispatch.main(["bench", *usual, *flags])
+    return run("bench", *usual, *flags)
 
 
 def by_row(folder):
@@ -29,18 +30,17 @@ def by_row(folder):
 
 
 @pytest.mark.slow
-def test_every_contender_gets_a_row_a_record_and_a_trace(lab, capsys):
-    assert bench(lab, f"--data_dir={lab.data_dir}", "--profile") == 0
+def test_ours_and_plain_get_a_row_a_record_and_a_trace(lab, capsys):
+    assert bench(lab, f"--data_dir={lab.data_dir}", "--profile", "--contenders=ours,plain") == 0
     rows, table = by_row(lab.path / "out"), capsys.readouterr().out
-    contenders = {"pytorch": ("ours", "plain", "peer"), "jax": ("ours", "plain")}
-    assert rows.keys() == {f"{f} fp32 {c}" for f, each in contenders.items() for c in each}
+    assert rows.keys() == {f"{f} fp32 {c}" for f in ("pytorch", "jax") for c in ("ours", "plain")}
     per_step = 8 * 16 * utilisation.flops_per_token(custom.read(lab.workload()).model)
-    for name, record in rows.items():
+    for record in rows.values():
         metrics = record["metrics"]
         assert (record["status"], record["reason"], metrics["mfu"]) == ("ok", None, None)
         assert metrics["tokens_per_sec"] * metrics["step_sec"] == pytest.approx(8 * 16)
         assert min(metrics["first_step_sec"], metrics["peak_memory_bytes"]) > 0
-        assert ("eval_tokens_per_sec" in metrics) == ("peer" not in name)
+        assert metrics["eval_tokens_per_sec"] > 0
         assert 0 < metrics["data_wait_share"] < 1
         assert per_step < record["fingerprint"]["flops"] < 1.5 * per_step
         assert record["provenance"]["data"]["source"] == "sotu"
@@ -56,14 +56,30 @@ def test_every_contender_gets_a_row_a_record_and_a_trace(lab, capsys):
             "tokens_per_sec": sample["tokens_per_sec"] / 2,
             "step_sec": sample["step_sec"] * 2,
         }
-    rows["pytorch fp32 peer"] |= {"status": "failed", "samples": []}
+    rows["pytorch fp32 plain"] |= {"status": "failed", "samples": []}
     for name, record in rows.items():
         records.write(Folder.at(lab.path / "worse"), name, record)
     assert dispatch.main(["compare", str(lab.path / "out"), str(lab.path / "worse")]) == 1
     text = capsys.readouterr().out
     assert re.search(r"jax fp32 ours .* 0\.500 ", text)
     assert re.search(r"jax fp32 plain .* 1\.000 ", text)
-    assert re.search(r"pytorch fp32 peer .* failed in B", text)
+    assert re.search(r"pytorch fp32 plain .* failed in B", text)
+
+
+@pytest.mark.slow
+@pytest.mark.peer
+def test_the_peer_is_measured_in_its_own_environment(lab):
+    done = bench(lab, "--contenders=peer", "--profile", run=peer_timetrial)
+    assert done.returncode == 0, done.stderr
+    record = by_row(lab.path / "out")["pytorch fp32 peer"]
+    metrics = record["metrics"]
+    assert (record["status"], record["reason"]) == ("ok", None)
+    assert metrics["tokens_per_sec"] * metrics["step_sec"] == pytest.approx(8 * 16)
+    assert "eval_tokens_per_sec" not in metrics
+    per_step = 8 * 16 * utilisation.flops_per_token(custom.read(lab.workload()).model)
+    assert per_step < record["fingerprint"]["flops"] < 1.5 * per_step
+    (trace,) = (lab.path / "out").glob("*.trace.json.gz")
+    assert json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
 
 
 @pytest.mark.slow
@@ -98,7 +114,7 @@ def test_the_headline_table_on_a_gpu_at_two_layers(tmp_path):
     child = timetrial("bench", *flags, timeout=3600)
     assert child.returncode == 0, child.stderr
     rows = {name: row for name, row in by_row(tmp_path).items() if row["status"] != "skipped"}
-    assert {"pytorch bf16 ours", "pytorch bf16 plain", "pytorch bf16 peer"} <= rows.keys()
+    assert {"pytorch bf16 ours", "pytorch bf16 plain"} <= rows.keys()
     for name, record in rows.items():
         assert (record["status"], record["reason"]) == ("ok", None), name
         assert record["provenance"]["devices"]["platform"] == "gpu"

@@ -1,12 +1,13 @@
 """Plain is our model, and the peer has our matmuls, or the table would compare unlike things."""
 
 import dataclasses
+from pathlib import Path
 
 import jax
 import models
 import numpy as np
 import pytest
-import torch
+from optional_tools import peer_python
 from trials import FRAMEWORKS
 
 from timetrial.benchmarks.bench import contenders, fingerprint_pytorch, utilisation
@@ -54,7 +55,7 @@ def test_plain_evaluates_to_our_losses(framework):
     np.testing.assert_allclose(window_losses(*set_up("plain", framework)), ours, rtol=1e-5)
 
 
-@pytest.mark.parametrize("contender", ["ours", "plain", "peer"])
+@pytest.mark.parametrize("contender", ["ours", "plain"])
 def test_each_contender_does_the_flops_that_mfu_counts(contender):
     step = models.forward_and_backward if contender == "ours" else loss_and_gradients
     trial = set_up(contender, "pytorch")
@@ -64,13 +65,12 @@ def test_each_contender_does_the_flops_that_mfu_counts(contender):
     assert flops == WINDOWS[:, 1:].size * (utilisation.flops_per_token(SHAPE) + again)
 
 
-def test_the_peer_is_causal_without_a_mask_and_scores_our_targets():
-    workload, model, batch = set_up("peer", "pytorch")
-    logits = model(batch["inputs"]).logits
-    expected = torch.nn.functional.cross_entropy(logits.mT, batch["targets"])
-    torch.testing.assert_close(workload.mean_loss(model, batch), expected)
-    batch["inputs"][:, -1] = 0
-    torch.testing.assert_close(model(batch["inputs"]).logits[:, :-1], logits[:, :-1])
+@pytest.mark.slow
+@pytest.mark.peer
+def test_the_peer_is_a_fair_rival():
+    checks = Path(__file__).with_name("in_peer_environment.py")
+    done = peer_python("-m", "pytest", "-p", "no:cacheprovider", checks)
+    assert done.returncode == 0, done.stdout + done.stderr
 
 
 def test_mfu_of_algoperfs_published_step():

@@ -128,7 +128,7 @@ def test_a_cpu_gets_the_small_workload_and_no_plain_tf32(machine):
     assert machine.bench("--framework=PyTorch", "--precision=tf32", "--reuse_compile_cache") == 0
     assert {start["row"] for start in machine.starts()} == {"pytorch tf32 ours"}
     assert machine.rows()["pytorch tf32 ours"]["metrics"]["first_step_sec"] is None
-    assert all(part in machine.out for part in ("sotu_lm", "has no TF32", "[peer]"))
+    assert all(part in machine.out for part in ("sotu_lm", "has no TF32", ".venv-peer/bin"))
 
 
 def test_a_signal_ends_the_process_and_its_children_and_keeps_the_table(machine):
