@@ -4,12 +4,24 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 Record = Mapping[str, Any]
+_THREADS = "hardware threads"
 
 
 def conditions(record: Record) -> dict[str, Any]:
     """What must be the same for two speeds to be compared."""
     block = record["provenance"]
-    return dict(_flat({"hardware": block["devices"], "model": block["workload"]["model"]}))
+    workload = block["workload"]
+    file = workload.get("file") and workload["file"]["sha256"][:12]
+    parts = {"hardware": block["devices"], "workload file": file, "model": workload["model"]}
+    return dict(_flat(parts))
+
+
+def unlike(a: Record, b: Record) -> list[str]:
+    """Release 0.1.0 didn't record the threads, so their lack is left to `between`."""
+    sides = [conditions(a), conditions(b)]
+    if not all(_THREADS in side for side in sides):
+        sides = [side | {_THREADS: None} for side in sides]
+    return differences(*sides)
 
 
 def settings(record: Record) -> dict[str, Any]:
@@ -20,6 +32,7 @@ def settings(record: Record) -> dict[str, Any]:
     parts = {
         "package": block["packages"],
         "commit": git["commit"] and git["commit"][:12] + dirty,
+        "recorded threads": block["devices"].get("threads"),
         "flag": block["execution"],
         "variable": precision["environment"] | record.get("variables", {}),
         "attention kernel": precision["attention_kernel"],

@@ -121,6 +121,5 @@ def _pool(side: Sequence[Mapping[str, Any]], label: str) -> dict[tuple[str, ...]
 def _unlike(one: Series, other: Series) -> list[str]:
     unlike = changes.differences(one.size, other.size)
     if one.speeds and other.speeds and not unlike:
-        conditions = (changes.conditions(series.record) for series in (one, other))
-        return changes.differences(*conditions)
+        return changes.unlike(one.record, other.record)
     return unlike

@@ -169,6 +169,10 @@ def test_a_row_that_stopped_working_exits_1_and_a_missing_one_does_not(tmp_path,
             "Some CPU -> New",
         ),
         ({"changes": {"workload": {"model": {"width": 32}}}}, "model width: 16 -> 32"),
+        (
+            {"changes": {"workload": {"model": {"width": 16}, "file": {"sha256": "f" * 64}}}},
+            "workload file: none -> ffff",
+        ),
         ({"batch_size": 16}, "batch_size: 8 -> 16"),
         ({"precision": "fp32"}, "no row was measured in both"),
         ({"changes": {"packages": None, "git": 3}}, "is damaged"),
@@ -178,6 +182,17 @@ def test_unlike_records_are_refused(tmp_path, compare, other, message):
     write(tmp_path / "a", STEADY), write(tmp_path / "b", STEADY, **other)
     status, text = compare()
     assert (status, message in text, text.count("\n")) == (2, True, 1)
+
+
+def test_threads_must_match_only_where_both_sides_record_them(tmp_path, compare):
+    write(tmp_path / "a", STEADY)
+    for side, threads in (("b", 2), ("c", 4)):
+        devices = {"platform": "cpu", "kind": "Some CPU", "count": 1, "threads": threads}
+        write(tmp_path / side, STEADY, changes={"devices": devices})
+    status, text = compare()
+    assert (status, "recorded threads: none -> 2" in text) == (0, True)
+    status, text = compare(a="b", b="c")
+    assert (status, "hardware threads: 2 -> 4" in text) == (2, True)
 
 
 def test_what_is_no_set_of_records_is_refused(tmp_path, compare):
