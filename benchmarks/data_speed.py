@@ -26,6 +26,7 @@ from timetrial.datasets import manifest, tokenization, verification
 from timetrial.datasets.loader import TrainBatches
 from timetrial.datasets.shards import open_dataset
 from timetrial.datasets.sources import sotu
+from timetrial.datasets.windows import TokenWindows
 
 _USAGE = """
 Usage: python -m timetrial.benchmarks.data_speed [flags]
@@ -137,12 +138,12 @@ def measure_loader(folder: Path, num_tokens: int = _SPARSE_TOKENS) -> Iterator[F
     yield Figure(f"first open of {num_tokens / 1e9:g} G tokens, hashing all, s", _since(start))
 
     start = time.perf_counter()
-    batches = TrainBatches(open_dataset(str(folder)).train, _CONTEXT, _BATCH_SIZE, seed=0)
+    batches = TrainBatches(TokenWindows(open_dataset(str(folder)).train, _CONTEXT), _BATCH_SIZE, 0)
     batches.batch(70_000)
     yield Figure("open again and read batch 70,000, s", _since(start), below=2)
 
     start = time.perf_counter()
-    tokens = sum(batches.batch(n).size for n in range(1000))
+    tokens = sum(batches.batch(n)["targets"].size for n in range(1000))
     yield Figure("loader, 64 x 1025, one thread, M tokens/s", tokens / _since(start) / 1e6, 5)
 
 

@@ -4,9 +4,15 @@ import difflib
 import importlib
 import importlib.util
 import os
+import re
 from collections.abc import Iterable
 from types import ModuleType
 from typing import TextIO
+
+OUT_OF_MEMORY = re.compile(
+    r"out of memory|OutOfMemory|MemoryError|RESOURCE_EXHAUSTED|can't allocate memory|bad_alloc",
+    re.IGNORECASE,
+)
 
 
 class CommandError(Exception):

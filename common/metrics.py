@@ -33,3 +33,10 @@ class Metric:
 
 #: A record that names no metric has this one.
 PERPLEXITY = Metric("ppl", higher_is_better=False)
+
+
+def perplexity(loss: float) -> float:
+    try:
+        return math.exp(loss)
+    except OverflowError:
+        return math.inf

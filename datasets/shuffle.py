@@ -21,6 +21,12 @@ def permute(positions: np.ndarray, size: int, seed: int, epoch: int) -> np.ndarr
     return values.astype(np.int64)
 
 
+def seeds(positions: np.ndarray, seed: int, epoch: int) -> np.ndarray:
+    """An unrelated uint64 for each position of this seed's epoch."""
+    key = np.frombuffer(hashlib.sha512(f"seeds {seed} {epoch}".encode()).digest(), "<u8")[0]
+    return _mix(_mix(positions.astype(np.uint64)) + key)
+
+
 def _feistel(values: np.ndarray, side: np.uint64, round_keys: np.ndarray) -> np.ndarray:
     left, right = np.divmod(values, side)
     for key in round_keys:

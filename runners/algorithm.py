@@ -11,7 +11,7 @@ from timetrial.runners.hyperparameters import Point
 from timetrial.runners.input_queue import InputQueue
 from timetrial.runners.plugins import Plugin
 from timetrial.workloads import spec
-from timetrial.workloads.lm.workload import LmWorkload
+from timetrial.workloads.adapter import Adapter
 
 # Keys are made for many steps at once: one transfer to the device instead of two a step.
 _STEPS_PER_KEY_BLOCK = 32
@@ -21,7 +21,7 @@ class Algorithm:
     def __init__(
         self,
         plugin: Plugin,
-        workload: LmWorkload,
+        workload: Adapter,
         backend: Backend,
         queue: InputQueue,
         point: Mapping[str, Any] | None,
@@ -40,8 +40,11 @@ class Algorithm:
         self._key_block, self._keys = 0, self._make_key_block(0)
 
         init_words = seeds.key_words(seed, "model", count=1)[0]
-        params, self.model_state = workload.init_model_fn(init_words)
+        # As in AlgoPerf before 1.0, whose plug-ins leave it to the runner.
+        workload.dropout_rate = (point or {}).get("dropout_rate")
+        params, model_state = workload.init_model_fn(init_words)
         self.restore_params(params)
+        self.model_state = self._hold_state(model_state)
         del params
         on_initial_weights(self)
         model = (self.held_params, self.model_state)
@@ -54,6 +57,14 @@ class Algorithm:
     def params(self) -> spec.ParameterContainer:
         """As the workload has them. `held_params` are as the plug-in has them."""
         return self.held_params
+
+    @property
+    def model(self) -> spec.ModelInitState:
+        """The parameters and the model state, as the workload has them."""
+        return self.params, self.model_state
+
+    def _hold_state(self, model_state: spec.ModelAuxiliaryState) -> spec.ModelAuxiliaryState:
+        return model_state
 
     def unshared_params(self) -> Any:
         """What a checkpoint needs besides `params` to make `held_params` again, or None."""
@@ -71,6 +82,7 @@ class Algorithm:
         if block != self._key_block:
             self._key_block, self._keys = block, self._make_key_block(block)
         data_key, update_key = self._keys[2 * offset : 2 * offset + 2]
+        self.workload.begin_call(f"{self._seed} step {step}")
         module = self.plugin.module
         state = (self.optimizer_state, self.held_params, self.model_state)
         extra = {}
@@ -86,6 +98,7 @@ class Algorithm:
         return True
 
     def prepare_for_eval(self, step: int) -> None:
+        self.workload.begin_call(f"{self._seed} prepare {step}")
         self._call("prepare_for_eval", step, self._key("prepare", step))
 
     def _call(self, function: str, step: int, rng: spec.RandomState, **extra: Any) -> None:

@@ -16,11 +16,11 @@ from timetrial.common.storage import Folder
 from timetrial.runners import calibration, console, planning, run_flags, sweep
 from timetrial.runners.options import Options
 from timetrial.runners.records import documents, ownership
-from timetrial.workloads import custom, registry
-from timetrial.workloads.lm.definition import BUILT_IN, Definition
+from timetrial.workloads import families, registry, toml_files
+from timetrial.workloads.definition import Definition
 
 _USAGE = """
-Usage: timetrial calibrate --workload=my_lm.toml [--output=FILE.toml] ...
+Usage: timetrial calibrate --workload=my_task.py|my_lm.toml [--output=FILE.toml] ...
 
 Trains a baseline for the workload's step hint with several seeds, and writes a workload file with
 the target, budget and eval period that follow. By default the baseline is adamw, the seed is 0,
@@ -36,7 +36,7 @@ _RUN_FLAGS = (
 
 def main(argv: list[str]) -> int:
     values = _parse(argv)
-    definition = registry._definition(values.workload)
+    definition = registry.find_definition(values.workload)
     if definition.step_hint < 2 * calibration.QUARTERS:
         raise UsageError(f"`step_hint` must be at least {2 * calibration.QUARTERS} to calibrate.")
     options = _options(values, definition)
@@ -50,15 +50,16 @@ def main(argv: list[str]) -> int:
     calibrated, note = calibration.derive(definition, runs, values.budget_factor)
     calibrated = dataclasses.replace(
         calibrated,
-        name=definition.name + "_calibrated" * (definition.name in BUILT_IN),
+        name=definition.name + "_calibrated" * (definition.name in families.built_in()),
         data=dataclasses.replace(definition.data, fingerprint=provenance["data"]["fingerprint"]),
     )
-    text = custom.dumps(calibrated, _conditions(options, provenance) | note, output.parent)
+    text = toml_files.dumps(calibrated, _conditions(options, provenance) | note, output.parent)
     with ownership.storage_errors(f"can't write {output}", "--resume_last_run keeps the runs."):
         Folder.at(output.parent).write_bytes(output.name, text.encode())
     console.say(
-        f"\nTarget ppl {calibrated.target:g}, budget {calibrated.budget_sec:,g} s, an eval every "
-        f"{calibrated.eval_period_sec:,g} s.\nWorkload file: {output}"
+        f"\nTarget {definition.metric.name} {calibrated.target:g}, budget "
+        f"{calibrated.budget_sec:,g} s, an eval every {calibrated.eval_period_sec:,g} s.\n"
+        f"Workload file: {output}"
     )
     return 0
 
@@ -86,8 +87,9 @@ def _parse(argv: list[str]) -> flags.FlagValues:
 
 
 def _options(values: flags.FlagValues, definition: Definition) -> Options:
+    offered = families.task_for(definition).frameworks()
     defaults: dict[str, Any] = {
-        "framework": "pytorch" if importlib.util.find_spec("torch") else "jax",
+        "framework": offered[0 if importlib.util.find_spec("torch") else -1],
         "submission_path": "adamw",
         "experiment_name": f"calibrate_{definition.name}",
         "rng_seed": 0,
@@ -138,7 +140,7 @@ def _read_runs(
                 "no target. The baseline must train for the whole step hint."
             )
         lines = trial.read_bytes("eval_measurements.csv").decode().splitlines()
-        runs.append(calibration.Run.from_rows(list(csv.DictReader(lines))))
+        runs.append(calibration.Run.from_rows(list(csv.DictReader(lines)), definition.metric))
     return runs, result["provenance"]
 
 

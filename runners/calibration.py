@@ -3,13 +3,15 @@
 import dataclasses
 import decimal
 import itertools
+import math
 import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from timetrial.common.errors import CommandError
+from timetrial.common.metrics import PERPLEXITY, Metric
 from timetrial.runners import console
-from timetrial.workloads.lm.definition import Definition
+from timetrial.workloads.definition import Definition
 
 #: The runs are evaluated after each quarter of the step hint, and the third sets the target.
 QUARTERS = 4
@@ -24,17 +26,17 @@ _TRAINING_SEC_PER_EVAL_SEC = 12
 class Run:
     """One seed's run over the whole step hint."""
 
-    #: Validation perplexity by step.
-    ppl: dict[int, float]
+    #: The metric on the validation split, by step.
+    values: dict[int, float]
     training_sec: float
     eval_sec: float
 
     @classmethod
-    def from_rows(cls, rows: Sequence[Mapping[str, str]]) -> "Run":
+    def from_rows(cls, rows: Sequence[Mapping[str, str]], metric: Metric) -> "Run":
         # Differences leave out the first eval, which compiles.
         spent = itertools.pairwise(float(row["accumulated_eval_time"]) for row in rows)
         return cls(
-            {int(row["global_step"]): float(row["validation/ppl"]) for row in rows},
+            {int(row["global_step"]): float(row[metric.column]) for row in rows},
             float(rows[-1]["score"]),
             statistics.median(after - before for before, after in spent),
         )
@@ -55,18 +57,22 @@ def derive(
 ) -> tuple[Definition, dict[str, Any]]:
     """The calibrated definition, and the figures and rules behind it."""
     target_step = definition.step_hint // QUARTERS * _TARGET_QUARTER
-    at_target = [run.ppl[target_step] for run in runs]
-    at_end = [run.ppl[definition.step_hint] for run in runs]
-    target = _round_up(max(at_target), digits=3)
-    if target >= min(run.ppl[1] for run in runs):
+    metric = definition.metric
+    at_target = [run.values[target_step] for run in runs]
+    at_end = [run.values[definition.step_hint] for run in runs]
+    worst = max(at_target, key=lambda value: metric.shortfall(value, 0))
+    easier = "down" if metric.higher_is_better else "up"
+    target = -_round_up(-worst, digits=3) + 0 if metric.higher_is_better else _round_up(worst, 3)
+    if not math.isfinite(target) or any(metric.meets(run.values[1], target) for run in runs):
+        name = "perplexity" if metric == PERPLEXITY else metric.name
         raise CommandError(
-            f"the baseline's perplexity is {max(at_target):.4g} at step {target_step:,}, no better "
-            "than at step 1, so it sets no target. Try more data or another --submission_path."
+            f"the baseline's {name} is {worst:.4g} at step {target_step:,}, no better than at step "
+            "1, so it sets no target. Try more data or another --submission_path."
         )
-    if max(at_end) > target:
+    if not all(metric.meets(value, target) for value in at_end):
         console.warn(
-            "the baseline ends above the target that it met earlier, so runs may miss it between "
-            "evals. It may be overfitting: add data, or lower `step_hint`."
+            "the baseline ends short of the target that it met earlier, so runs may miss it "
+            "between evals. It may be overfitting: add data, or lower `step_hint`."
         )
     training_sec = max(run.training_sec for run in runs)
     eval_sec = statistics.median(run.eval_sec for run in runs)
@@ -82,7 +88,7 @@ def derive(
         eval_every_steps=None,
     )
     return calibrated, {
-        "target_rule": "the worst of ppl_at_target_step, rounded up to 3 digits",
+        "target_rule": f"the worst of {metric.name}_at_target_step, rounded {easier} to 3 digits",
         "budget_rule": "budget_factor x the slowest of training_sec, rounded up to 2 digits",
         "eval_period_rule": (
             f"{_TRAINING_SEC_PER_EVAL_SEC} x eval_sec, kept between 1/{_MOST_EVALS} and "
@@ -90,8 +96,8 @@ def derive(
         ),
         "target_step": target_step,
         "budget_factor": budget_factor,
-        "ppl_at_target_step": [round(ppl, 4) for ppl in at_target],
-        "ppl_at_step_hint": [round(ppl, 4) for ppl in at_end],
+        f"{metric.name}_at_target_step": [float(f"{value:.7g}") for value in at_target],
+        f"{metric.name}_at_step_hint": [float(f"{value:.7g}") for value in at_end],
         "training_sec": [round(run.training_sec, 3) for run in runs],
         "eval_sec": round(eval_sec, 4),
     }

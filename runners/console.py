@@ -1,6 +1,7 @@
 """What a person sees while a trial runs. Only rank 0 speaks, except for warnings."""
 
 import logging
+import math
 import sys
 import time
 from collections.abc import Mapping
@@ -10,6 +11,7 @@ from absl import logging as absl_logging
 from tqdm import tqdm
 
 from timetrial.common.errors import drop_output
+from timetrial.common.metrics import Metric
 
 _REFRESH_SEC = 0.5
 
@@ -44,7 +46,8 @@ def show_plugin_logs(leader: bool) -> None:
 class ProgressBar:
     """Shown on a terminal. A log file gets the eval lines alone."""
 
-    def __init__(self, budget_sec: float, leader: bool) -> None:
+    def __init__(self, budget_sec: float, unit: str, leader: bool) -> None:
+        self._unit = unit
         self._bar = tqdm(
             total=budget_sec,
             bar_format="{desc} |{bar}| {percentage:3.0f}% of budget",
@@ -62,27 +65,36 @@ class ProgressBar:
         self._bar.n = min(training_sec, self._bar.total)
         shown = "-" if loss is None else f"{loss:.3f}"
         rate = tokens / training_sec if training_sec else 0
-        self._bar.set_description_str(f"step {step:,}  loss {shown}  {rate:,.0f} tokens/s")
+        self._bar.set_description_str(f"step {step:,}  loss {shown}  {rate:,.0f} {self._unit}/s")
 
     def close(self) -> None:
         self._bar.close()
 
 
-def eval_line(row: Mapping[str, Any]) -> str:
+def eval_line(row: Mapping[str, Any], metric: Metric) -> str:
     return (
         f"eval  step {row['global_step']:>6,}  {row['score']:>8,.1f} s  "
-        f"train loss {row['train/loss']:.4f}  validation ppl {row['validation/ppl']:.4f}"
+        f"train loss {_shown(row['train/loss'])}  "
+        f"validation {metric.name} {_shown(row[metric.column])}"
     )
+
+
+def _shown(value: float) -> str:
+    return f"{value:.3e}" if 0 < abs(value) < 1e-3 else f"{value:.4f}"
 
 
 def heading(name: str, provenance: Mapping[str, Any]) -> str:
     precision, devices, rules = (provenance[key] for key in ("precision", "devices", "rules"))
-    goal = "no target" if rules["target"] is None else f"target ppl {rules['target']:g}"
+    metric, kernel = provenance["workload"]["metric"]["name"], precision["attention_kernel"]
+    goal = "no target" if rules["target"] is None else f"target {metric} {rules['target']:g}"
+    share = precision.get("share_in_mode")
     lines = [
         f"{name}: {provenance['workload']['name']} in {provenance['framework']} on "
         f"{devices['count']} x {devices['kind']}",
         f"  {precision['mode']} ({precision['realisation']}, measured matmul error "
-        f"{precision['matmul_error']:.1e}), attention {precision['attention_kernel']}",
+        f"{precision['matmul_error']:.1e})"
+        + ("" if share is None else f" in {percent(share)} of the multiplications")
+        + (f", attention {kernel}" if kernel else ""),
         f"  {goal}, budget {rules['budget_sec']:,g} s, batch "
         f"{provenance['execution']['batch_size']}, seed {provenance['seed']['rng_seed']}",
     ]
@@ -91,11 +103,16 @@ def heading(name: str, provenance: Mapping[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def summary(result: Mapping[str, Any], folder: str) -> str:
+def percent(share: float) -> str:
+    """Rounded down, so that 100% means all."""
+    return f"{math.floor(share * 1000) / 10:g}%"
+
+
+def summary(result: Mapping[str, Any], unit: str, folder: str) -> str:
     if result["status"] == "reached":
         outcome = (
             f"Reached the target in {result['time_to_target_sec']:,.2f} s, "
-            f"{result['steps_to_target']:,} steps and {result['tokens_to_target']:,} tokens."
+            f"{result['steps_to_target']:,} steps and {result['tokens_to_target']:,} {unit}."
         )
         if result["last_miss_sec"] is not None:
             outcome += f" The last eval that missed was at {result['last_miss_sec']:,.2f} s."

@@ -1,60 +1,65 @@
-"""Scores a fixed set of windows, each exactly once, on any number of devices."""
+"""Scores fixed sets of examples, each exactly once, on any number of devices."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from timetrial.datasets.shards import Dataset, TokenStream
+from timetrial.common import trees
+from timetrial.datasets.examples import Data, Examples
 from timetrial.runners.backends.peers import Peers
-from timetrial.workloads.lm.workload import LmWorkload
+from timetrial.workloads import spec
+from timetrial.workloads.adapter import Adapter
 
 
 class Evaluator:
-    def __init__(self, workload: LmWorkload, dataset: Dataset, peers: Peers) -> None:
-        self._workload = workload
-        self._dataset = dataset
-        self._peers = peers
+    def __init__(self, workload: Adapter, data: Data, peers: Peers) -> None:
+        self._workload, self._peers = workload, peers
+        self._splits = {
+            "train": (data.train, workload.num_eval_train_examples),
+            "validation": (data.validation, workload.num_validation_examples),
+            **({"test": (data.test, workload.num_test_examples)} if data.test else {}),
+        }
 
-    def __call__(self, params: Any, between_passes: Callable[[], None]) -> dict[str, Any]:
+    def __call__(
+        self, model: spec.ModelInitState, between_passes: Callable[[], None]
+    ) -> dict[str, Any]:
         """`between_passes` is called equally often on every rank, and may raise to give up."""
-        workload, metrics = self._workload, dict[str, Any]()
-        for split, stream, windows in (
-            ("train", self._dataset.train, workload.definition.num_eval_train_examples),
-            ("validation", self._dataset.validation, workload.definition.num_validation_examples),
-        ):
-            loss, scored = self.mean_loss(params, stream, windows, between_passes)
-            metrics |= {f"{split}/loss": loss, f"{split}/ppl": _exp(loss)}
-        return metrics | {"validation/num_examples": scored}
+        row = dict[str, Any]()
+        for split, (examples, count) in self._splits.items():
+            scores = self.scores(model, examples, np.arange(count), between_passes)
+            row |= {f"{split}/{k}": v for k, v in self._workload.task.figures(scores).items()}
+            if split != "train":
+                row[f"{split}/num_examples"] = len(scores["loss"])
+        return row
 
-    def mean_loss(
-        self, params: Any, stream: TokenStream, windows: int, between_passes: Callable[[], None]
-    ) -> tuple[float, int]:
-        """The loss per token of the first `windows` windows, and how many were scored."""
-        workload, context = self._workload, self._workload.definition.model.context
-        size = workload.eval_windows_per_pass(workload.eval_batch_size)
+    def scores(
+        self,
+        model: spec.ModelInitState,
+        examples: Examples,
+        indices: np.ndarray,
+        between_passes: Callable[[], None] = lambda: None,
+    ) -> dict[str, Any]:
+        """On every rank, with a row for each of the indices."""
+        workload, count = self._workload, len(indices)
+        size = workload.eval_rows_per_pass(workload.eval_batch_size)
         rows = workload.local_rows(size)
-        queued, losses = [], []
+        queued, passes = [], []
         with workload.evaluating():
-            for first in range(0, windows, size):
+            for first in range(0, count, size):
                 between_passes()
-                # The last pass repeats a window to keep its shape, and the repeats are dropped.
-                indices = first + rows
-                batch = workload.to_device(stream.windows(indices.clip(max=windows - 1), context))
-                queued.append((workload.window_losses(params, batch), indices < windows))
+                # The last pass repeats an example to keep its shape, and the repeats are dropped.
+                places = first + rows
+                batch = workload.to_device(examples.read_fixed(indices[places.clip(max=count - 1)]))
+                queued.append((places, workload.score(*model, batch)))
                 # One pass stays queued, so that the device works while the host reads.
-                while len(queued) > (first + size < windows):
-                    on_device, real = queued.pop(0)
-                    losses.append(workload.to_host(on_device)[real])
-        own = np.concatenate(losses)
-        shares = self._peers.gather((float(own.sum(dtype=np.float64)), len(own)))
-        total, scored = map(sum, zip(*shares, strict=True))
-        return total / (scored * context), scored
+                while len(queued) > (first + size < count):
+                    places, on_device = queued.pop(0)
+                    passes.append((places, trees.apply(workload.to_host, on_device)))
+        places, scores = _joined(self._peers.gather(_joined(passes)))
+        order = np.argsort(places)[:count]
+        return trees.apply(lambda array: array[order], scores)
 
 
-def _exp(loss: float) -> float:
-    try:
-        return math.exp(loss)
-    except OverflowError:
-        return math.inf
+def _joined(parts: list[Any]) -> Any:
+    return trees.apply(lambda *arrays: np.concatenate(arrays), *parts)

@@ -8,7 +8,7 @@ import difflib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
-from timetrial.runners import plugin_source
+from timetrial.common import python_source
 
 _AS_DICT = "_asdict"
 _DROPOUT_RATES = ("dropout_rate", "aux_dropout_rate")
@@ -25,7 +25,7 @@ class Point:
         self.as_namedtuple = self._watching_class()(**copy.deepcopy(dict(values)))
 
     def unread(self, sources: Iterable[bytes]) -> list[str]:
-        """Dropout rates are left to `idle_dropout`."""
+        """The runner reads the dropout rates itself."""
         read = {*self.read, *_DROPOUT_RATES}
         if _AS_DICT in read:  # A plain dict can't tell what is read from it, but the source can.
             strings, _, takes_all = _names_in_use(sources)
@@ -46,9 +46,6 @@ class Point:
         near += difflib.get_close_matches(name.lower(), missed, n=1)
         hint = f" It looked for {missed[near[0]]!r}: did you mean that?" if near else ""
         return f"the plug-in never read the hyperparameter {name!r}.{hint}"
-
-    def idle_dropout(self) -> list[str]:
-        return [name for name in _DROPOUT_RATES if self._values.get(name)]
 
     def _watching_class(self) -> Any:
         fields, read, missed = tuple(self._values), self.read, self._missed
@@ -92,7 +89,7 @@ class Point:
 
 def _names_in_use(sources: Iterable[bytes]) -> tuple[set[str], set[str], bool]:
     """Its strings, its attributes' names, and whether it takes all of some dict's values."""
-    nodes = [node for source in sources for node in ast.walk(plugin_source.parse(source))]
+    nodes = [node for source in sources for node in ast.walk(python_source.parse(source))]
     constants = (node.value for node in nodes if isinstance(node, ast.Constant))
     attributes = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
     unpacks = any(isinstance(node, ast.keyword) and node.arg is None for node in nodes)

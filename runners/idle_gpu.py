@@ -6,7 +6,8 @@ import os
 
 from timetrial.common import nvidia
 from timetrial.common.errors import CommandError, UsageError
-from timetrial.workloads.lm.definition import FINEWEBEDU_LM, Definition
+from timetrial.workloads import families
+from timetrial.workloads.definition import Definition
 
 MARK = "it trained on the CPU, beside a GPU that the framework couldn't use"
 
@@ -17,8 +18,9 @@ _NAMES = {"pytorch": "PyTorch", "jax": "JAX"}
 
 def refuse_if_needed(problem: str, definition: Definition, allow_cpu: bool) -> None:
     """On a CPU an official workload would take weeks, and nobody starts the CUDA image for one."""
+    is_official = definition.name in families.task_class(definition.family).official
     in_cuda_image = os.environ.get("TIMETRIAL_BUILD_DEVICE") == "cuda"
-    if (definition.name == FINEWEBEDU_LM.name or in_cuda_image) and not allow_cpu:
+    if (is_official or in_cuda_image) and not allow_cpu:
         raise UsageError(f"{problem}\nTo use the CPU all the same, add --allow_cpu.")
 
 

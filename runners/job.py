@@ -7,7 +7,7 @@ from typing import Any
 from timetrial.common.storage import Folder
 from timetrial.runners import seeds
 from timetrial.runners.options import Options
-from timetrial.workloads.lm.definition import Definition
+from timetrial.workloads.definition import Definition
 
 
 @dataclasses.dataclass(frozen=True)

@@ -69,10 +69,10 @@ class Loop:
         return status
 
     def _status(self) -> str | None:
-        progress, target = self.progress, self.rules.target
+        progress, metric = self.progress, self.algorithm.workload.definition.metric
         if progress.diverged:
             return "diverged"
-        if progress.evals and target is not None and progress.evals[-1]["validation/ppl"] <= target:
+        if progress.evals and metric.meets(progress.evals[-1][metric.column], self.rules.target):
             return "reached"
         if progress.training_sec >= self.rules.budget_sec:
             return "out_of_time"
@@ -143,7 +143,7 @@ class Loop:
                 return
             self.clock.switch("eval")
             try:
-                metrics = self.evaluate(self.algorithm.params, self._give_up_if_interrupted)
+                metrics = self.evaluate(self.algorithm.model, self._give_up_if_interrupted)
                 if self.referee:
                     self._flag(*self.referee.after_eval(metrics, self._give_up_if_interrupted))
             except _EvalInterrupted:

@@ -1,17 +1,11 @@
 """Turns the ordinary ways in which a plug-in's run ends badly into short messages."""
 
 import contextlib
-import re
 import traceback
 from collections.abc import Iterator
 
-from timetrial.common.errors import CommandError, UsageError
+from timetrial.common.errors import OUT_OF_MEMORY, CommandError, UsageError
 from timetrial.runners import compat
-
-OUT_OF_MEMORY = re.compile(
-    r"out of memory|OutOfMemory|MemoryError|RESOURCE_EXHAUSTED|can't allocate memory|bad_alloc",
-    re.IGNORECASE,
-)
 
 
 class TrialFailed(CommandError):

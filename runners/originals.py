@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-_OWN_MODULES = ("timetrial.workloads", "timetrial.runners.evaluation")
+_OWN_MODULES = ("timetrial.workloads", "timetrial_workload", "timetrial.runners.evaluation")
 #: A compiler replaces these on its own account.
 _IGNORED = ("__init__", "__setstate__", "__annotations__", "__slotnames__")
 _ABSENT = object()

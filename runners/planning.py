@@ -6,12 +6,12 @@ import time
 
 from timetrial.common.errors import UsageError
 from timetrial.common.storage import Folder
-from timetrial.runners import console, plugin_source, search_space, seeds, workload_data
+from timetrial.runners import console, plugin_source, search_space, seeds
 from timetrial.runners.job import Job
 from timetrial.runners.options import Options
 from timetrial.runners.records import documents, ownership, reservation
-from timetrial.workloads import registry
-from timetrial.workloads.lm.definition import Definition
+from timetrial.workloads import families, registry
+from timetrial.workloads.definition import Definition
 
 MAX_TRIALS = 100_000
 _TIMESTAMP = "%Y-%m-%d-%H-%M-%S"
@@ -29,8 +29,8 @@ class Request:
 
     @classmethod
     def of(cls, options: Options, definition: Definition | None = None) -> "Request":
-        definition = definition or registry._definition(options.workload)
-        registry._check_framework(options.framework)
+        definition = definition or registry.find_definition(options.workload)
+        registry.check_framework(options.framework)
         plugin_source.locate(options.submission_path, options.framework)
         space, trials = _search_space(options), _trial_numbers(options)
         if space and space.listed is not None:
@@ -49,7 +49,7 @@ def plan(request: Request) -> list[Job]:
     plugin_path = plugin_source.locate(options.submission_path, options.framework)
     mode = options.precision or definition.reference_precision
     name = options.experiment_name or f"{plugin_source.short_name(plugin_path)}_{mode}"
-    data_location = workload_data.locate(definition, options.data_dir)
+    data_location = families.task_for(definition).locate(options.data_dir)
     with ownership.storage_errors(f"can't use {options.experiment_dir}", error_type=UsageError):
         jobs = [
             Job(options, definition, plugin_path, data_location, experiment, 0, study, trial)

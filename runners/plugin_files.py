@@ -8,7 +8,7 @@ import types
 from collections.abc import Sequence
 from pathlib import Path
 
-from timetrial.runners import plugin_source
+from timetrial.common import python_source
 
 #: The stand-in package that a plug-in runs in.
 PACKAGE = "timetrial_plugin"
@@ -80,7 +80,7 @@ class Sources:
             while name in self.contents:
                 name = f"other/{name}"
             self._names[file], self.contents[name] = name, file.read_bytes()
-            for helper in plugin_source.imported_files(file, self._roots):
+            for helper in python_source.imported_files(file, self._roots):
                 self._add(helper)
         return self._names[file]
 

@@ -1,18 +1,16 @@
 """Finds a plug-in's file, and tells what it can from the source without running it."""
 
 import ast
-import functools
-import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
 from timetrial.common.errors import UsageError
 
+_HELPERS = {name: {f"{name}_gradients", f"{name}_recipe"} for name in ("pytorch", "jax")}
 _FRAMEWORK_MODULES = {
-    "pytorch": {"torch", "pytorch_utils", "pytorch_devices", "pytorch_gradients"},
-    "jax": {"jax", "flax", "optax", "jax_sharding_utils", "jax_devices", "jax_gradients"},
+    "pytorch": {"torch", "pytorch_utils", "pytorch_devices", *_HELPERS["pytorch"]},
+    "jax": {"jax", "flax", "optax", "jax_sharding_utils", "jax_devices", *_HELPERS["jax"]},
 }
-_NEVER_OWN = ("timetrial", "algoperf", "algorithmic_efficiency")
 _SHIPPED = Path(__file__).parent.parent / "submissions"
 
 
@@ -53,38 +51,7 @@ def short_name(path: Path) -> str:
 
 
 def uses_gradient_helper(files: Iterable[Path]) -> bool:
-    return any(_imported_names(file) & {"pytorch_gradients", "jax_gradients"} for file in files)
-
-
-def imported_files(path: Path, roots: Sequence[Path]) -> Iterator[Path]:
-    """The files under `roots`, or relative to this one, that any import statement in it names."""
-    for statement in _imports(path.read_bytes()):
-        level, package = getattr(statement, "level", 0), getattr(statement, "module", None)
-        for alias in statement.names:
-            parts = ".".join(filter(None, (package, alias.name))).split(".")
-            if not level and parts[0] in _NEVER_OWN:
-                continue
-            for root in path.parents[level - 1 : level] if level else roots:
-                places = [root.joinpath(*parts[: n + 1]) for n in range(len(parts))]
-                files = (f for at in places for f in (at / "__init__.py", at.with_suffix(".py")))
-                yield from (file.resolve() for file in files if os.path.isfile(file))
-
-
-def names_bound_by_imports(source: bytes) -> set[str]:
-    return {alias.asname or alias.name for node in _imports(source) for alias in node.names}
-
-
-@functools.lru_cache(maxsize=256)
-def parse(source: bytes) -> ast.Module:
-    """Empty for a helper that isn't valid Python, since it may never be imported."""
-    try:
-        return ast.parse(source)
-    except (SyntaxError, ValueError):
-        return ast.Module([], [])
-
-
-def _imports(source: bytes) -> list[ast.Import | ast.ImportFrom]:
-    return [n for n in ast.walk(parse(source)) if isinstance(n, ast.Import | ast.ImportFrom)]
+    return any(_imported_names(file) & (_HELPERS["pytorch"] | _HELPERS["jax"]) for file in files)
 
 
 def _imported_names(path: Path) -> set[str]:

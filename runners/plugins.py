@@ -15,7 +15,9 @@ from typing import Any
 from absl import flags
 
 from timetrial.common.errors import UsageError
-from timetrial.runners import compat, plugin_files
+from timetrial.runners import compat, plugin_files, plugin_source
+from timetrial.runners.options import Options
+from timetrial.workloads.adapter import Adapter
 
 _REQUIRED = ("get_batch_size", "init_optimizer_state", "data_selection", "update_params")
 _KEYWORDS = (
@@ -39,13 +41,31 @@ class Plugin:
     def takes_train_state(self) -> bool:
         return "train_state" in inspect.signature(self.module.update_params).parameters
 
-    def size_for(self, function: str, workload_name: str) -> int | None:
-        """What a batch size function says, or None if it doesn't know the workload."""
+    def batch_size(self, workload: Adapter, asked: int | None, warn: Callable[[str], None]) -> int:
+        definition, devices = workload.definition, workload.device_count
+        notice = (
+            f"the plug-in has no batch size for {definition.name}, so the workload's default of "
+            f"{definition.batch_size} is used. --batch_size sets another."
+        )
+        size = asked or self.size_for("get_batch_size", definition.name, lambda: warn(notice))
+        size = size or definition.batch_size
+        if size % devices:
+            raise UsageError(
+                f"a batch size of {size} doesn't divide among {devices} devices. "
+                f"Pass a --batch_size that is a multiple of {devices}."
+            )
+        return size
+
+    def size_for(
+        self, function: str, workload_name: str, if_unknown: Callable[[], None] = lambda: None
+    ) -> int | None:
+        """What a batch size function says. None leaves it to the workload."""
         if not hasattr(self.module, function):
             return None
         try:
             size = getattr(self.module, function)(workload_name)
         except (ValueError, KeyError, NotImplementedError):
+            if_unknown()
             return None
         if size is None:
             return None
@@ -107,3 +127,17 @@ def _check_functions(module: types.ModuleType, path: Path) -> None:
                 f"{name} in {path} can't be called with AlgoPerf's keywords: {error}. "
                 "docs/submissions.md has the signatures."
             ) from None
+
+
+def check_helper_flags(options: Options, plugin: Plugin) -> None:
+    """Refuses a flag that only the gradient helpers act on, if the plug-in imports none."""
+    flags = {
+        "--micro_batch_size": options.micro_batch_size,
+        "--sharding=fsdp": options.sharding == "fsdp",
+    }
+    for flag in (flag for flag, is_given in flags.items() if is_given):
+        if not plugin_source.uses_gradient_helper(plugin.files):
+            raise UsageError(
+                f"{plugin.files[0]} doesn't use {flag}. Drop the flag, or compute "
+                f"gradients with timetrial.submissions.{options.framework}_gradients."
+            )

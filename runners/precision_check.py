@@ -6,14 +6,15 @@ from typing import Any
 
 from timetrial.common.errors import UsageError
 from timetrial.runners import console
-from timetrial.workloads import probe
-from timetrial.workloads.lm.workload import LmWorkload
+from timetrial.workloads import audit, probe
+from timetrial.workloads.adapter import Adapter
 from timetrial.workloads.precision import Policy
 
+_LEAST_SHARE = 0.5
 _OVERRIDES = ("NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "XLA_FLAGS")
 
 
-def measure(workload: LmWorkload) -> dict[str, Any]:
+def measure(workload: Adapter) -> dict[str, Any]:
     """The `precision` block of a record. Refuses a mode that the device doesn't deliver."""
     error, in_band = _probe(workload, workload.precision)
     with workload.evaluating():
@@ -26,13 +27,36 @@ def measure(workload: LmWorkload) -> dict[str, Any]:
         "eval_matmul_error": eval_error,
         "in_band": in_band and eval_in_band,
         "bands_confirmed": workload.platform in probe.CONFIRMED_PLATFORMS,
-        "attention_kernel": workload.attention_kernel,
+        "attention_kernel": workload.model.attention_kernel,
         "bf16_reduced_precision_reduction": False,
         "environment": {name: os.environ.get(name) for name in _OVERRIDES},
     }
 
 
-def undo_change(workload: LmWorkload) -> bool:
+def audit_model(workload: Adapter) -> dict[str, Any]:
+    """The share of the real model's multiplications that obeys the mode, and what they are."""
+    mode, task = workload.precision.mode, workload.task
+    with task.explaining(f"a training pass in {mode}"):
+        found = audit.summarise(workload.operators(), mode, workload.audited_rows)
+    share = found["share_in_mode"]
+    if share is None and mode != "fp32":
+        raise UsageError(f"the model has no matmul or convolution, so {mode} would change nothing.")
+    if share is None or share >= _LEAST_SHARE:
+        return found
+    others = [each for each in found["operators"] if each["operands"] != mode][:3]
+    problem = f"only {console.percent(share)} of the model's multiplications run in {mode}: " + (
+        ", ".join(f"{o['operator']} in {o['operands']} has {o['share']:.0%}" for o in others)
+    )
+    if task.is_users:
+        raise UsageError(
+            f"{problem}.\nTake out the model's own casts and precision settings, or choose the "
+            "--precision that it has."
+        )
+    console.warn(f"{problem}.")
+    return found
+
+
+def undo_change(workload: Adapter) -> bool:
     """Whether the process-wide matmul setting had been changed. If so, it is put back."""
     if workload.matmul_precision_is_set():
         return False
@@ -45,8 +69,8 @@ def undo_change(workload: LmWorkload) -> bool:
     return True
 
 
-def _probe(workload: LmWorkload, policy: Policy) -> tuple[float, bool]:
-    error = probe.relative_error(functools.partial(workload.dense_matmul, policy=policy))
+def _probe(workload: Adapter, policy: Policy) -> tuple[float, bool]:
+    error = probe.relative_error(functools.partial(workload.model.dense, policy=policy))
     if probe.in_band(policy.realisation, error):
         return error, True
     low, high = probe.BANDS[policy.realisation]

@@ -35,8 +35,8 @@ class Progress:
 
     @property
     def diverged(self) -> bool:
-        keys = ("train/ppl", "validation/ppl")
-        return any(not math.isfinite(row[key]) for row in self.evals[-1:] for key in keys)
+        last = self.evals[-1] if self.evals else {}
+        return any(not math.isfinite(last[key]) for key in last if key.endswith(("/loss", "/ppl")))
 
     @property
     def usual_step_sec(self) -> float:

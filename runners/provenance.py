@@ -9,9 +9,8 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from timetrial.datasets.shards import Dataset
 from timetrial.runners.plugins import Plugin
-from timetrial.workloads.lm.workload import LmWorkload
+from timetrial.workloads.adapter import Adapter
 
 _PACKAGES = (
     *("timetrial", "numpy", "scipy", "torch", "triton", "jax", "jaxlib", "flax", "optax", "libtpu"),
@@ -28,21 +27,20 @@ def of_machine() -> dict[str, Any]:
 
 def of_run(
     framework: str,
-    workload: LmWorkload,
+    workload: Adapter,
     *,
     precision: dict[str, Any],
     devices: dict[str, Any],
     batch_size: int,
-    dataset: Dataset | None = None,
     plugin: Plugin | None = None,
     seed: dict[str, int] | None = None,
 ) -> dict[str, Any]:
-    execution = workload.execution
+    execution, data = workload.execution, workload.data
     return {
         "framework": framework,
         "workload": dataclasses.asdict(workload.definition),
-        "data": dataset
-        and {name: getattr(dataset, name) for name in ("fingerprint", "source", "tokenizer")},
+        "data": data
+        and {name: getattr(data, name) for name in ("fingerprint", "source", "tokenizer")},
         "seed": seed,
         "precision": precision,
         "devices": devices,

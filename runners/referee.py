@@ -12,14 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from timetrial.datasets.shards import Dataset
+from timetrial.datasets.examples import Data
 from timetrial.runners.algorithm import Algorithm
 from timetrial.runners.backends.interface import Backend
 from timetrial.runners.checkpoints.origins import Origins
 from timetrial.runners.clock import Clock
 from timetrial.runners.evaluation import Evaluator
 from timetrial.runners.originals import Originals
-from timetrial.workloads.lm.workload import LmWorkload
+from timetrial.workloads.adapter import CHANGING, Adapter
 
 OTHER_PARAMETERS = "the model has other parameters than the workload's"
 OTHER_MODEL = "in training, the model computed something else than the workload's does"
@@ -28,8 +28,8 @@ OTHER_EVAL = "an eval computed something else than the workload's does with thos
 # Relative. They allow for other kernels, such as compiled ones, and for nothing more.
 _LOGITS_TOLERANCE = {"fp32": 2e-4, "tf32": 1e-2, "bf16": 5e-2}
 _LOSS_TOLERANCE = {"fp32": 1e-5, "tf32": 1e-4, "bf16": 1e-3}
-#: Attributes of the workload that change in any trial.
-_FREE = ("metrics_logger", "eval_batch_size", "micro_batch_size_was_read", "model_was_run")
+# A count of right answers jumps where a rounding breaks a tie.
+_METRIC_TOLERANCE = 2e-2
 
 
 class Referee:
@@ -38,15 +38,15 @@ class Referee:
     def __init__(
         self,
         backend: Backend,
-        dataset: Dataset,
+        data: Data,
         clock: Clock,
-        build_twin: Callable[[], LmWorkload],
+        build_twin: Callable[[], Adapter],
     ) -> None:
-        self._backend, self._dataset, self._clock = backend, dataset, clock
+        self._backend, self._data, self._clock = backend, data, clock
         self._workload, self._inspector = backend.workload, backend.inspector()
         self._build_twin = build_twin
-        self._twin: LmWorkload | None = None
-        self._originals = Originals(self._inspector.libraries)
+        self._twin: Adapter | None = None
+        self._originals = Originals([*self._inspector.libraries, *self._workload.model.layer_types])
         self._members = self._workload_members()
         self._found: list[str] = []
 
@@ -54,15 +54,27 @@ class Referee:
         self._algorithm, self._has_started = algorithm, False
         self._shapes = self._inspector.shapes(algorithm.params)
         self._inspector.note(algorithm.params)
-        self.weights = self._backend.checksum(algorithm.params)
-        self._position = algorithm.queue.position
+        self._new_codec = self._backend.codecs(algorithm.params)
+        self._frozen = self._frozen_samples()
+        self._note()
 
     def note_stop(self) -> list[str]:
         """After the clock has stopped, or a checkpoint was restored. Returns as `before_start`."""
         self._has_started, self._workload.model_was_run = True, False
-        self._position = self._algorithm.queue.position
-        self.weights = self._backend.checksum(self._algorithm.params)
+        self._note()
         return self._shared()
+
+    def _note(self) -> None:
+        self._position = self._algorithm.queue.position
+        self.weights, self._statistics = self._checksums()
+
+    def _checksums(self) -> tuple[str, str]:
+        model = self._algorithm.model
+        return self._backend.checksum(model[0]), self._inspector.state_checksum(model)
+
+    def _frozen_samples(self) -> list[np.ndarray]:
+        frozen = self._inspector.frozen_weights(self._algorithm.model)
+        return [self._new_codec().sample(each).copy() for each in frozen]
 
     def before_start(self) -> list[str]:
         """The rules that any rank has seen broken so far."""
@@ -73,28 +85,33 @@ class Referee:
             self._check("a copy of the weights was trained before the clock started", is_trained)
         self._check_pause()
         if self._is_suspect(params, unless=OTHER_MODEL):
-            batch = self._dataset.validation.windows(
-                np.zeros_like(self._workload.local_rows(self._workload.device_count)),
-                self._workload.definition.model.context,
-            )
-            self._inspector.compare_training(params, batch, self._twin_aside, self._judge_logits)
+            model = self._algorithm.model
+            self._inspector.compare_training(model, self._twin_aside, self._judge_logits)
         return self._shared()
 
     def after_eval(
         self, metrics: Mapping[str, Any], between_passes: Callable[[], None]
     ) -> list[str]:
-        params = self._algorithm.params
+        params, model_state = self._algorithm.model
         self._check(OTHER_PARAMETERS, self._inspector.shapes(params) != self._shapes)
+        pairs = zip(self._frozen_samples(), self._frozen, strict=False)
+        # Averaging them with themselves may round them.
+        is_kept = all(a.shape == b.shape and np.allclose(a, b, 1e-4, 1e-7) for a, b in pairs)
+        self._check("the plug-in changed weights that the workload freezes", not is_kept)
         self._check("the plug-in's parameters are not fp32", not self._backend.is_fp32(params))
         if self._is_suspect(params, unless=OTHER_EVAL):
             with self._twin_aside() as twin:
-                evaluate = Evaluator(twin, self._dataset, self._backend.peers)
-                expected = evaluate(self._inspector.on_twin(twin, params), between_passes)
+                evaluate = Evaluator(twin, self._data, self._backend.peers)
+                model = (self._inspector.on_twin(twin, params), model_state)
+                expected = evaluate(model, between_passes)
             tolerance = _LOSS_TOLERANCE[twin.eval_precision.mode]
             differs = (
-                _differ(metrics[key], expected[key], tolerance)
-                for key in expected
-                if "ppl" not in key
+                _differ(
+                    metrics.get(key, math.nan),
+                    value,
+                    tolerance if "/loss" in key else _METRIC_TOLERANCE,
+                )
+                for key, value in expected.items()
             )
             self._check(OTHER_EVAL, any(differs))
         self._check_pause()
@@ -103,8 +120,9 @@ class Referee:
     def _check_pause(self) -> None:
         algorithm, started = self._algorithm, self._has_started
         when = "while the clock was stopped" if started else "before the clock started"
-        moved = self._backend.checksum(algorithm.params) != self.weights
-        self._check(f"the weights changed {when}", moved)
+        weights, statistics = self._checksums()
+        self._check(f"the weights changed {when}", weights != self.weights)
+        self._check(f"the model's state changed {when}", statistics != self._statistics)
         self._check(f"batches were drawn {when}", algorithm.queue.position != self._position)
         self._check(f"the plug-in ran the model {when}", started and self._workload.model_was_run)
 
@@ -123,7 +141,7 @@ class Referee:
         return any(self._backend.peers.gather(is_touched))
 
     @contextlib.contextmanager
-    def _twin_aside(self) -> Iterator[LmWorkload]:
+    def _twin_aside(self) -> Iterator[Adapter]:
         """The workload as it was shipped. Within a step, it stops the clock meanwhile."""
         self._backend.drain()
         bucket = self._clock.bucket
@@ -143,7 +161,7 @@ class Referee:
     def _holds_trained_weights(self) -> bool:
         """Whether the state has a matrix that is like an initial one, but no rounded copy of it."""
         algorithm = self._algorithm
-        codec = self._backend.codecs(algorithm.params)()
+        codec = self._new_codec()
         matrices = [p for p in self._inspector.leaves(algorithm.held_params) if p.ndim > 1]
         initial = [(p.shape, codec.sample(p)) for p in matrices]
         state = Origins({"state": algorithm.optimizer_state}, codec, codec.known(), ())
@@ -156,7 +174,9 @@ class Referee:
         return any(_has_moved_from(a, b) for own, a in held for shape, b in initial if own == shape)
 
     def _workload_members(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self._workload).items() if name not in _FREE}
+        parts = {"": self._workload, "model.": self._workload.model, "task.": self._workload.task}
+        members = {at + name: v for at, part in parts.items() for name, v in vars(part).items()}
+        return {name: value for name, value in members.items() if name not in CHANGING}
 
     def _check(self, offence: str, is_found: bool) -> None:
         if is_found and offence not in self._found:

@@ -25,7 +25,7 @@ _Text, _Int = flags.DEFINE_string, flags.DEFINE_integer
 _Float, _Bool = flags.DEFINE_float, flags.DEFINE_bool
 _FLAGS: dict[str, tuple[Any, str]] = {
     "submission_path": (_Text, "The plug-in's file, or the name of a shipped baseline."),
-    "workload": (_Text, "finewebedu_lm, sotu_lm, or a workload file that ends in .toml."),
+    "workload": (_Text, "A built-in name, such as sotu_lm, or a .py or .toml workload file."),
     "framework": (_Text, "pytorch or jax."),
     "data_dir": (_Text, "The prepared data, or the folder above it. A path or a URL."),
     "experiment_dir": (_Text, "Where experiments go. A path or a URL."),
@@ -43,7 +43,7 @@ _FLAGS: dict[str, tuple[Any, str]] = {
     "precision": (_Text, "fp32, tf32 or bf16. Default: the workload's reference precision."),
     "eval_precision": (_Text, "Evaluate in another mode than the reference one. Non-standard."),
     "batch_size": (_Int, "The global batch size. Default: the plug-in's, else the workload's."),
-    "micro_batch_size": (_Int, "Sequences per device and pass. Needs the gradient helper."),
+    "micro_batch_size": (_Int, "Examples per device and pass. Needs the gradient helper."),
     "attention": (_Text, "fused, or reference: unfused, with second derivatives."),
     "torch_compile": (_Bool, "Default: on for a GPU with fused attention, else off."),
     "reuse_compile_cache": (_Bool, "Keep compiled code from earlier runs. Non-standard."),

@@ -11,7 +11,6 @@ from timetrial.runners import (
     planning,
     plugin_source,
     trial,
-    workload_data,
 )
 from timetrial.runners.backends import session
 from timetrial.runners.backends.peers import Peers
@@ -19,6 +18,7 @@ from timetrial.runners.clock import Clock
 from timetrial.runners.job import Job, Outcome
 from timetrial.runners.planning import Request
 from timetrial.runners.records import reservation
+from timetrial.workloads import families
 
 
 def run(request: Request) -> int:
@@ -68,7 +68,7 @@ def _plan_on_leader(request: Request, peers: Peers) -> list[Job]:
     # Each host has its own flags, such as --process_id, and may have its own paths.
     options = request.options
     plugin_path = plugin_source.locate(options.submission_path, options.framework)
-    location = workload_data.locate(request.definition, options.data_dir)
+    location = families.task_for(request.definition).locate(options.data_dir)
     return [
         dataclasses.replace(job, options=options, plugin_path=plugin_path, data_location=location)
         for job in jobs

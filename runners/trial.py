@@ -3,35 +3,36 @@
 import contextlib
 from typing import Any
 
-from timetrial.datasets.shards import Dataset
-from timetrial.runners import attempt, console, mishaps, workload_data
+from timetrial.datasets.examples import Data
+from timetrial.runners import attempt, console, mishaps
 from timetrial.runners.backends import session
 from timetrial.runners.backends.interface import Backend
 from timetrial.runners.clock import Clock
 from timetrial.runners.job import Job, Outcome
 from timetrial.runners.records import dashboards, reservation, resuming
 from timetrial.runners.trial_setup import Setup
+from timetrial.workloads import families
 
 
 def run(job: Job, clock: Clock | None = None) -> Outcome:
     clock = clock or Clock()
-    # Bad data is refused before a framework loads, unless there are peers who must hear of it.
-    alone = not session.is_one_of_several(job.options)
+    alone, task = not session.is_one_of_several(job.options), families.task_for(job.definition)
     with reservation.held(job) if alone else contextlib.nullcontext():
-        dataset = workload_data.open_for(job.definition, job.data_location) if alone else None
+        # Bad data is refused before a framework loads, unless there are peers who must hear of it
+        # or opening it may load one.
+        data = task.open(job.data_location) if alone and not task.is_users else None
         with session.open_backend(job.options) as backend:
-            return run_on(backend, job, clock, dataset)
+            return run_on(backend, job, clock, data)
 
 
-def run_on(backend: Backend, job: Job, clock: Clock, dataset: Dataset | None = None) -> Outcome:
-    peers = backend.peers
+def run_on(backend: Backend, job: Job, clock: Clock, data: Data | None = None) -> Outcome:
+    peers, task = backend.peers, families.task_for(job.definition)
     console.show_plugin_logs(peers.is_leader)
     with (
         reservation.held(job) if peers.is_leader else contextlib.nullcontext(),
         mishaps.explained(),
     ):
-        dataset = dataset or workload_data.open_for(job.definition, job.data_location)
-        setup = Setup(job, backend, clock, dataset)
+        setup = Setup(job, backend, clock, data or task.open(job.data_location))
         if finished := peers.from_leader(lambda: _finished_result(setup)):
             outcome = Outcome(finished)
         else:
@@ -39,7 +40,7 @@ def run_on(backend: Backend, job: Job, clock: Clock, dataset: Dataset | None = N
             with contextlib.closing(setup.algorithm.queue):
                 outcome = attempt.Attempt(setup).run()
     if peers.is_leader:
-        console.say(console.summary(outcome.result, str(job.folder)))
+        console.say(console.summary(outcome.result, task.unit, str(job.folder)))
     return outcome
 
 

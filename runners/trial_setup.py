@@ -3,46 +3,38 @@
 import contextlib
 import dataclasses
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import psutil
 
 from timetrial.common.errors import UsageError
+from timetrial.datasets.examples import Data
 from timetrial.datasets.loader import TrainBatches
-from timetrial.datasets.shards import Dataset
 from timetrial.runners import (
     console,
     idle_gpu,
-    plugin_source,
+    model_check,
     plugins,
     precision_check,
     provenance,
     rules,
     seeds,
-    workload_data,
 )
 from timetrial.runners.algorithm import Algorithm, train_state
 from timetrial.runners.backends.interface import Backend
 from timetrial.runners.clock import Clock
 from timetrial.runners.compat import pmap_source
 from timetrial.runners.evaluation import Evaluator
-from timetrial.runners.hyperparameters import Point
 from timetrial.runners.input_queue import InputQueue
 from timetrial.runners.job import Job
-from timetrial.runners.options import Options
 from timetrial.runners.plugin_files import Sources
 from timetrial.runners.records.plugin_metrics import PluginMetrics
 from timetrial.runners.referee import Referee
 from timetrial.workloads import registry
-from timetrial.workloads.execution import Execution
-from timetrial.workloads.lm import weights
-from timetrial.workloads.lm.definition import Definition
-from timetrial.workloads.lm.workload import LmWorkload
+from timetrial.workloads.adapter import Adapter
 
 _SHORTEST_SAFE_STEP_HINT = 100
 _BYTES_PER_PARAMETER = 8
-_Builder = Callable[[Definition, str, Execution], LmWorkload]
 
 
 class Setup:
@@ -51,46 +43,48 @@ class Setup:
     algorithm: Algorithm
 
     def __init__(
-        self,
-        job: Job,
-        backend: Backend,
-        clock: Clock,
-        dataset: Dataset,
-        build: _Builder = registry._build,
+        self, job: Job, backend: Backend, clock: Clock, data: Data, variant: str | None = None
     ) -> None:
-        self.job, self.backend, self.clock, self._dataset = job, backend, clock, dataset
+        """`variant` names another model of the family, for a benchmark."""
+        self.job, self.backend, self.clock, self.data = job, backend, clock, data
         options, definition = job.options, job.definition
+        if len(set(backend.peers.gather(data.fingerprint))) > 1:
+            raise UsageError("the ranks have different data. Give them all the same.")
         self.rules = rules.in_force(definition, options)
         self.non_standard = rules.departures(self.rules, definition, options.traces)
-        self.non_standard += workload_data.departures(definition, dataset)
-        self.workload = self._build_workload(build)
+        self.non_standard += data.departures
+        self.workload = self._build_workload(variant)
         self._check_device()
         self.metrics = PluginMetrics(backend.hold)
         self.workload.metrics_logger = self.metrics if backend.peers.is_leader else None
-        self.evaluator = Evaluator(self.workload, dataset, backend.peers)
+        self.evaluator = Evaluator(self.workload, data, backend.peers)
+        self.eval_columns = model_check.eval_columns(self.workload, data, self.evaluator)
+        audit = {} if variant else precision_check.audit_model(self.workload)
+        own = self.workload.task.sources()
+        self.workload_sources = {f"workload/{name}": content for name, content in own.items()}
 
         twin = dataclasses.replace(options.execution, torch_compile=False)
         self.referee = Referee(
-            backend, dataset, clock, lambda: build(definition, options.framework, twin)
+            backend, data, clock, lambda: registry.build(definition, options.framework, twin, data)
         )
 
         self.sources = Sources(job.plugin_path)
         #: The helpers' digests in the attempts before this one.
         self.earlier_helpers: dict[str, str] = {}
         self._load_plugin()
-        check_helper_flags(options, self.plugin)
+        plugins.check_helper_flags(options, self.plugin)
         self.batch_size = self._choose_batch_size()
-        self.tokens_per_batch = self.batch_size * definition.model.context
+        self.tokens_per_batch = self.batch_size * self.workload.task.tokens_per_example
         eval_size = self.plugin.size_for("get_eval_batch_size", definition.name)
         self.workload.eval_batch_size = eval_size or definition.eval_batch_size
 
         changed = self._undo_precision_change()
-        precision = precision_check.measure(self.workload) | {"changed_by_plugin": changed}
+        precision = precision_check.measure(self.workload) | audit | {"changed_by_plugin": changed}
         self.provenance = self._describe(precision)
         self.update_provenance()
-        for name in Point(job.point or {}).idle_dropout():
-            self.non_standard.append(f"{name} has no effect, since the model has no dropout")
-            self.warn(f"{self.non_standard[-1]}. The run is marked non-standard.")
+        for reason in rules.of_model(self.workload, job.point or {}, self.batch_size):
+            self.non_standard.append(reason)
+            self.warn(f"{reason}. The run is marked non-standard.")
         if not all(backend.peers.gather(precision["in_band"])):
             self.non_standard.append("the measured matmul error is outside the mode's band")
 
@@ -119,18 +113,15 @@ class Setup:
 
     def _new_algorithm(self, with_device_axis: bool) -> Algorithm:
         workload, seed = self.workload, self.job.trial_seed
-        batches = TrainBatches(
-            self._dataset.train,
-            workload.definition.model.context,
-            self.batch_size,
-            seeds.derive(seed, "data"),
-        )
+        batches = TrainBatches(self.data.train, self.batch_size, seeds.derive(seed, "data"))
         rows, kind, to_device = workload.local_rows(self.batch_size), Algorithm, workload.to_device
         if with_device_axis:
             from timetrial.runners.compat import pmap_adapter
 
             kind, to_device = pmap_adapter.PmapAlgorithm, pmap_adapter.to_device
-        queue = InputQueue(lambda number: batches.batch(number, rows), to_device)
+        queue = InputQueue(
+            lambda number: batches.batch(number, rows), to_device, self.data.train.can_read_ahead
+        )
         note = self.referee.note_initial_weights
         return kind(self.plugin, workload, self.backend, queue, self.job.point, seed, note)
 
@@ -168,12 +159,13 @@ class Setup:
             self._load_plugin()
         return None
 
-    def _build_workload(self, build: _Builder) -> LmWorkload:
+    def _build_workload(self, variant: str | None) -> Adapter:
         options, definition = self.job.options, self.job.definition
-        workload = build(definition, options.framework, options.execution)
+        workload = registry.build(
+            definition, options.framework, options.execution, self.data, variant
+        )
         _check_memory(workload)
         workload.eval_period_time_sec = self.rules.eval_period_sec
-        workload.num_train_examples = self._dataset.train.num_windows(definition.model.context)
         self.backend.attach(workload)
         if definition.step_hint < _SHORTEST_SAFE_STEP_HINT:
             self.warn(f"below a step hint of {_SHORTEST_SAFE_STEP_HINT}, warm-ups may round to 0.")
@@ -188,24 +180,10 @@ class Setup:
             self.non_standard.append(idle_gpu.MARK)
 
     def _choose_batch_size(self) -> int:
-        definition, devices = self.job.definition, self.workload.device_count
-        size = self.job.options.batch_size or self.plugin.size_for(
-            "get_batch_size", definition.name
-        )
-        if size is None:
-            size = definition.batch_size
-            self.warn(
-                f"the plug-in has no batch size for {definition.name}, so the workload's default "
-                f"of {size} is used. --batch_size sets another."
-            )
-        if size % devices:
-            raise UsageError(
-                f"a batch size of {size} doesn't divide among {devices} devices. "
-                f"Pass a --batch_size that is a multiple of {devices}."
-            )
+        size = self.plugin.batch_size(self.workload, self.job.options.batch_size, self.warn)
         if size > self.workload.num_train_examples:
             raise UsageError(
-                f"the data is too small: {self.workload.num_train_examples:,} training windows "
+                f"the data is too small: {self.workload.num_train_examples:,} training examples "
                 f"for a batch size of {size:,}. Prepare more, or lower --batch_size."
             )
         return size
@@ -227,7 +205,6 @@ class Setup:
             precision=precision,
             devices=self.backend.devices(),
             batch_size=self.batch_size,
-            dataset=self._dataset,
             plugin=self.plugin,
             seed={key: getattr(job, key) for key in ("rng_seed", "study", "trial", "trial_seed")},
         )
@@ -238,26 +215,12 @@ class Setup:
             console.warn(message)
 
 
-def _check_memory(workload: LmWorkload) -> None:
+def _check_memory(workload: Adapter) -> None:
     """A CPU's system would kill the process, with no message."""
-    count = weights.parameter_count(workload.definition.model)
+    count = workload.parameter_count
     needed, memory = _BYTES_PER_PARAMETER * count, psutil.virtual_memory().total
     if workload.platform == "cpu" and needed > memory + psutil.swap_memory().total:
         raise UsageError(
             f"the model is too large for this machine's memory: its {count:,} weights and their "
             f"gradients take {needed / 2**30:,.1f} GiB, of {memory / 2**30:,.1f}."
         )
-
-
-def check_helper_flags(options: Options, plugin: plugins.Plugin) -> None:
-    """Refuses a flag that only the gradient helpers act on, if the plug-in imports none."""
-    flags = {
-        "--micro_batch_size": options.micro_batch_size,
-        "--sharding=fsdp": options.sharding == "fsdp",
-    }
-    for flag in (flag for flag, is_given in flags.items() if is_given):
-        if not plugin_source.uses_gradient_helper(plugin.files):
-            raise UsageError(
-                f"{plugin.files[0]} doesn't use {flag}. Drop the flag, or compute "
-                f"gradients with timetrial.submissions.{options.framework}_gradients."
-            )

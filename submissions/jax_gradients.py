@@ -1,5 +1,6 @@
 """The loss and gradients of a batch in JAX, with support for `--micro_batch_size` and FSDP."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, cast
 
@@ -7,10 +8,70 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
+from timetrial.common.errors import UsageError
 from timetrial.workloads import spec
-from timetrial.workloads.lm.jax.workload import Workload
+from timetrial.workloads.jax.adapter import Workload
 
-__all__ = ["loss_and_gradients"]
+__all__ = ["gradients", "loss_and_gradients"]
+
+
+def gradients(
+    workload: spec.Workload,
+    params: spec.ParameterContainer,
+    model_state: spec.ModelAuxiliaryState,
+    batch: Mapping[str, spec.Tensor],
+    rng: spec.RandomState,
+    *,
+    label_smoothing: float = 0.0,
+    dropout_rate: float | None = None,
+) -> tuple[jax.Array, spec.ParameterContainer, spec.ModelAuxiliaryState]:
+    """Returns the global batch's mean loss, its gradients and the new model state.
+
+    Call it inside `jax.jit`. With `--micro_batch_size`, each device takes that many examples at a
+    time. With `--sharding=fsdp`, the gradients are split like the parameters.
+    """
+    own, rows = cast(Workload, workload), len(jax.tree.leaves(batch["targets"])[0])
+    has_state, size = own.model.state_shapes is not None, own.read_micro_batch_size()
+    is_whole = size is None or size * own.device_count >= rows
+
+    def share(state: Any, part: Mapping[str, Any], key: Any) -> tuple[Any, Any]:
+        """The new state, beside the part's shares of the loss, its gradient and the targets."""
+
+        def loss(params: Any) -> tuple[jax.Array, Any]:
+            train = spec.ForwardPassMode.TRAIN
+            outputs, new = workload.model_fn(params, part, state, train, key, True, dropout_rate)
+            losses = workload.loss_fn(
+                part["targets"], outputs, part.get("weights"), label_smoothing
+            )
+            count = losses["n_valid_examples"]
+            # A part's divisor is as if every target counted, which only all parts together tell.
+            most = rows * math.prod(losses["per_example"].shape[1:])
+            divisor = _at_least_some(count) if is_whole else most
+            return losses["summed"] / divisor, (new, count / most)
+
+        (value, (new, counted)), slopes = jax.value_and_grad(loss, has_aux=True)(params)
+        if own.fsdp:
+            slopes = jax.lax.with_sharding_constraint(slopes, own.param_shardings)
+        return new, (value, slopes, counted)
+
+    state = model_state if has_state else None
+    if size is None or is_whole:
+        state, (value, slopes, _) = share(state, batch, rng)
+        return value, slopes, state if has_state else model_state
+
+    def add(carry: Any, each: Any) -> tuple[Any, None]:
+        number, part = each
+        key = jax.random.fold_in(rng, number) if own.model.is_random else rng
+        state, shares = share(carry[0], part, key)
+        return (state, jax.tree.map(jnp.add, carry[1], shares)), None
+
+    parts = _micro_batches(batch, rows, size, own)
+    nothing = (jnp.zeros(()), jax.tree.map(jnp.zeros_like, params), jnp.zeros(()))
+    numbered = (jnp.arange(len(parts["weights"])), parts)
+    (state, (value, slopes, counted)), _ = jax.lax.scan(add, (state, nothing), numbered)
+    if batch.get("weights") is not None or own.model.ignores_targets:
+        value, slopes = jax.tree.map(lambda x: x / _at_least_some(counted), (value, slopes))
+    return value, slopes, state if has_state else model_state
 
 
 def loss_and_gradients(
@@ -20,46 +81,34 @@ def loss_and_gradients(
     rng: spec.RandomState,
     label_smoothing: float = 0.0,
 ) -> tuple[jax.Array, spec.ParameterContainer]:
-    """Returns the global batch's mean loss per token, and its gradient. Call it inside `jax.jit`.
-
-    With `--micro_batch_size`, each device takes that many sequences at a time. With
-    `--sharding=fsdp`, the gradients are split like the parameters.
-    """
-    lm = cast(Workload, workload)
-    targets, weights = batch["targets"], batch.get("weights")
-    tokens = targets.size if weights is None else weights.sum()
-
-    def share(part: Mapping[str, Any]) -> tuple[jax.Array, Any]:
-        def loss(params: Any) -> jax.Array:
-            logits, _ = workload.model_fn(params, part, None, spec.ForwardPassMode.TRAIN, rng, True)
-            losses = workload.loss_fn(part["targets"], logits, part.get("weights"), label_smoothing)
-            return losses["summed"] / tokens
-
-        value, gradients = jax.value_and_grad(loss)(params)
-        if lm.fsdp:
-            gradients = jax.lax.with_sharding_constraint(gradients, lm.param_shardings)
-        return value, gradients
-
-    size = lm.read_micro_batch_size()
-    if size is None or size * lm.device_count >= len(targets):
-        return share(batch)
-    whole = {"inputs": batch["inputs"], "targets": targets}
-    whole["weights"] = jnp.ones(targets.shape) if weights is None else weights
-    total, _ = jax.lax.scan(
-        lambda total, part: (jax.tree.map(jnp.add, total, share(part)), None),
-        init=(jnp.zeros(()), jax.tree.map(jnp.zeros_like, params)),
-        xs={key: _micro_batches(rows, size, lm) for key, rows in whole.items()},
-    )
-    return total
+    """As `gradients`, for a model without state."""
+    if (state := cast(Workload, workload).model.state_shapes) is not None:
+        raise UsageError(
+            f"this model has state ({', '.join(state)}), which loss_and_gradients would lose. Use "
+            "timetrial.submissions.jax_gradients.gradients."
+        )
+    return gradients(workload, params, None, batch, rng, label_smoothing=label_smoothing)[:2]
 
 
-def _micro_batches(rows_BT: jax.Array, size: int, lm: Workload) -> jax.Array:
-    """Stacks micro-batches so that no row leaves its device. Padding rows have weight zero."""
-    devices, length = lm.device_count, rows_BT.shape[1]
-    by_device = rows_BT.reshape(devices, -1, length)
-    by_device = jnp.pad(by_device, ((0, 0), (0, -by_device.shape[1] % size), (0, 0)))
-    stacked = by_device.reshape(devices, -1, size, length).swapaxes(0, 1)
-    return jax.lax.with_sharding_constraint(
-        stacked.reshape(-1, devices * size, length),
-        NamedSharding(lm.mesh, PartitionSpec(None, "batch")),
-    )
+def _at_least_some(count: jax.Array) -> jax.Array:
+    """A batch in which nothing counts has a gradient of zero."""
+    return jnp.where(count > 0, count, 1)
+
+
+def _micro_batches(batch: Mapping[str, Any], rows: int, size: int, workload: Workload) -> Any:
+    """Stacks them so that no row leaves its device. Padding repeats a row, at a weight of zero."""
+    devices = workload.device_count
+
+    def stack(array: jax.Array, mode: str = "edge") -> jax.Array:
+        by_device, rest = array.reshape(devices, -1, *array.shape[1:]), array.shape[1:]
+        widths = ((0, 0), (0, -by_device.shape[1] % size), *[(0, 0)] * len(rest))
+        stacked = jnp.pad(by_device, widths, mode).reshape(devices, -1, size, *rest).swapaxes(0, 1)
+        return jax.lax.with_sharding_constraint(
+            stacked.reshape(-1, devices * size, *rest),
+            NamedSharding(workload.mesh, PartitionSpec(None, "batch")),
+        )
+
+    weights = batch.get("weights")
+    weights = workload.model.row_weights(rows) if weights is None else jnp.asarray(weights)
+    own = {key: batch[key] for key in workload.sample(1) if key != "weights"}
+    return jax.tree.map(stack, own) | {"weights": stack(weights, "constant")}

@@ -2,15 +2,38 @@
 
 import contextlib
 from collections.abc import Mapping
-from typing import cast
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 
+from timetrial.common import trees
 from timetrial.workloads import pytorch_devices, spec
-from timetrial.workloads.lm.workload import LmWorkload
+from timetrial.workloads.adapter import Adapter
 
-__all__ = ["loss_and_gradients"]
+__all__ = ["gradients", "loss_and_gradients"]
+
+
+def gradients(
+    workload: spec.Workload,
+    params: torch.nn.Module,
+    model_state: spec.ModelAuxiliaryState,
+    batch: Mapping[str, spec.Tensor],
+    rng: spec.RandomState,
+    *,
+    label_smoothing: float = 0.0,
+    dropout_rate: float | None = None,
+) -> tuple[torch.Tensor, dict[str, torch.Tensor], spec.ModelAuxiliaryState]:
+    """Returns the global batch's mean loss, its gradients by name, and the model state.
+
+    The gradients are also each parameter's `.grad`, where they replace earlier ones. A frozen
+    parameter has none. With `--micro_batch_size`, each device takes that many examples at a time,
+    and the ranks exchange gradients once, after the last.
+    """
+    options = (label_smoothing, dropout_rate)
+    loss = _backward(cast(Adapter, workload), params, batch, rng, *options)
+    named = ((name.removeprefix("module."), p.grad) for name, p in params.named_parameters())
+    return loss, {name: gradient for name, gradient in named if gradient is not None}, model_state
 
 
 def loss_and_gradients(
@@ -20,29 +43,46 @@ def loss_and_gradients(
     rng: spec.RandomState,
     label_smoothing: float = 0.0,
 ) -> torch.Tensor:
-    """Returns the global batch's mean loss per token, and leaves its gradient in each `.grad`.
+    """As `gradients`, and returns only the loss."""
+    return _backward(cast(Adapter, workload), params, batch, rng, label_smoothing, None)
 
-    Earlier gradients are dropped. With `--micro_batch_size`, each device takes that many sequences
-    at a time, and the ranks exchange gradients once, after the last.
-    """
-    inputs, targets, weights = batch["inputs"], batch["targets"], batch.get("weights")
-    size = cast(LmWorkload, workload).read_micro_batch_size() or len(inputs)
-    tokens = targets.numel() if weights is None else _mean_over_ranks(weights.sum().float())
+
+def _backward(
+    workload: Adapter,
+    params: Any,
+    batch: Mapping[str, spec.Tensor],
+    rng: spec.RandomState,
+    smoothing: float,
+    dropout_rate: float | None,
+) -> torch.Tensor:
+    first = trees.leaves(batch["targets"])[0]
+    rows, total, count = len(first), *torch.zeros(2, device=first.device)
+    size = workload.read_micro_batch_size() or rows
     params.zero_grad(set_to_none=True)
-    total = torch.zeros((), device=inputs.device)
-    for start in range(0, len(inputs), size):
-        rows = slice(start, start + size)
-        hold_back = rows.stop < len(inputs) and hasattr(params, "no_sync")
-        with cast(spec.Tensor, params).no_sync() if hold_back else contextlib.nullcontext():
-            logits, _ = workload.model_fn(
-                params, {"inputs": inputs[rows]}, None, spec.ForwardPassMode.TRAIN, rng, True
-            )
-            mask = None if weights is None else weights[rows]
-            loss = workload.loss_fn(targets[rows], logits, mask, label_smoothing)["summed"] / tokens
-            del logits  # The largest tensor of the step: let the backward pass free it.
+    for start in range(0, rows, size):
+        part = batch if size >= rows else _rows(batch, slice(start, start + size), rows)
+        hold_back = start + size < rows and hasattr(params, "no_sync")
+        with params.no_sync() if hold_back else contextlib.nullcontext():
+            train = spec.ForwardPassMode.TRAIN
+            outputs, _ = workload.model_fn(params, part, None, train, rng, True, dropout_rate)
+            losses = workload.loss_fn(part["targets"], outputs, part.get("weights"), smoothing)
+            del outputs  # The largest tensor of the step: let the backward pass free it.
+            # The divisor if every target counts. Whether they do is known only after the last pass.
+            most = rows * losses["per_example"][0].numel()
+            loss = losses["summed"] / most
             loss.backward()
-        total += loss.detach()
-    return _mean_over_ranks(total)
+        total, count = total + loss.detach(), count + losses["n_valid_examples"]
+    if batch.get("weights") is None and not workload.model.ignores_targets:
+        return _mean_over_ranks(total)
+    total, count = _mean_over_ranks(torch.stack((total, count)))
+    correction = torch.where(count > 0, most / count, 0)
+    torch._foreach_mul_([p.grad for p in params.parameters() if p.grad is not None], correction)
+    return total * correction
+
+
+def _rows(batch: Mapping[str, Any], rows: slice, count: int) -> dict[str, Any]:
+    """What a plug-in has added to the batch needn't have a row for each example."""
+    return trees.apply(lambda x: x[rows] if getattr(x, "shape", ())[:1] == (count,) else x, batch)
 
 
 def _mean_over_ranks(value: torch.Tensor) -> torch.Tensor:

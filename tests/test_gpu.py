@@ -23,8 +23,8 @@ def framework(request):
 
 def gradients(framework, **execution):
     workload = models.build(framework, SHAPE, **execution)
-    params = workload.place(models.reference_weights(SHAPE, 0))
-    batch = workload.to_device(models.tokens(SHAPE, 8, 0))
+    params = workload.model.place(models.reference_weights(SHAPE, 0))
+    batch = workload.to_device(models.batch(SHAPE, 8, 0))
     _, logits, by_name = models.forward_and_backward(workload, params, batch)
     assert logits.shape == (8, 128, 251)  # The head's padding doesn't show.
     return by_name

@@ -1,4 +1,4 @@
-"""What programs may rely on in every later release. An entry is added here, and never changed."""
+"""What programs may rely on in every later release. An entry here may only grow."""
 
 import importlib
 import inspect
@@ -11,7 +11,7 @@ from timetrial.runners import dispatch
 
 SIGNATURES = {
     "workloads.registry": {
-        "get_workload": "name framework precision=None",
+        "get_workload": "name framework precision=None data_dir='~/data'",
         "workload_names": "",
     },
     "workloads.pytorch_devices": dict.fromkeys(
@@ -23,9 +23,41 @@ SIGNATURES = {
     },
     **{
         f"submissions.{framework}_gradients": {
-            "loss_and_gradients": "workload params batch rng label_smoothing=0.0"
+            "loss_and_gradients": "workload params batch rng label_smoothing=0.0",
+            "gradients": (
+                "workload params model_state batch rng label_smoothing=0.0 dropout_rate=None"
+            ),
         }
         for framework in ("pytorch", "jax")
+    },
+    "workloads.task": {
+        "Arrays": "**columns",
+        "Definition": (
+            "metric budget_sec step_hint batch_size name=None target=None loss=None "
+            "eval_period_sec=None eval_every_steps=None eval_batch_size=None "
+            "num_validation_examples=None num_eval_train_examples=None reference_precision='fp32'"
+        ),
+        "Items": "source transform=None inputs=None targets='targets' thread_safe=False",
+        "Metric": "name higher_is_better",
+    },
+    "submissions.recipe": {
+        "Settings": (
+            "learning_rate=None one_minus_beta1=0.1 beta2=0.99 epsilon=1e-08 weight_decay=0.1 "
+            "warmup_factor=None step_hint_factor=1.0 grad_clip=None label_smoothing=0.0 "
+            "dropout_rate=None"
+        ),
+        "data_selection": "workload input_queue *unused",
+        "get_batch_size": "workload_name",
+        "log_loss": "workload loss global_step",
+    },
+    "submissions.pytorch_recipe": {
+        "backward": "workload settings model batch rng",
+        "trainable": "model",
+        "warmup_and_cosine": "workload settings optimizer",
+    },
+    "submissions.jax_recipe": {
+        "train_step": "workload settings update state params model_state batch rng",
+        "warmup_and_cosine": "workload settings peak",
     },
 }
 

@@ -11,9 +11,9 @@ MODES = ("fp32", "tf32", "bf16")
 
 @dataclasses.dataclass(frozen=True)
 class Policy:
-    """How the dense layers and the head multiply.
+    """How the model's matmuls, convolutions and recurrent layers multiply.
 
-    Parameters, gradients, the residual stream, norms, RoPE and the loss are fp32 in every mode.
+    Parameters, gradients, the statistics of norms and softmax, and the loss are fp32 in every mode.
 
     Attributes:
         mode: `fp32`, `tf32` or `bf16`, as the user asked.
@@ -25,7 +25,11 @@ class Policy:
     realisation: str
 
 
-def _policy(mode: str, platform: str, has_tf32: bool) -> Policy:
+#: The mantissa bits of each mode's operands.
+MANTISSA_BITS = {"fp32": 23, "tf32": 10, "bf16": 7}
+
+
+def policy_for(mode: str, platform: str, has_tf32: bool) -> Policy:
     if mode not in MODES:
         raise UsageError(unknown("precision", mode, MODES))
     if platform == "tpu":

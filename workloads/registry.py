@@ -3,21 +3,25 @@
 import importlib
 
 from timetrial.common.errors import UsageError, check_installed, unknown
-from timetrial.workloads import custom, spec
+from timetrial.datasets.examples import Data
+from timetrial.workloads import families, spec, toml_files
+from timetrial.workloads.adapter import Adapter
+from timetrial.workloads.definition import Definition
 from timetrial.workloads.execution import FRAMEWORKS, Execution
-from timetrial.workloads.lm.definition import BUILT_IN, Definition
-from timetrial.workloads.lm.workload import LmWorkload
+from timetrial.workloads.user import definitions
 
 __all__ = ["get_workload", "workload_names"]
 
 
 def workload_names() -> list[str]:
     """The names of the built-in workloads."""
-    return sorted(BUILT_IN)
+    return sorted(families.built_in())
 
 
-def get_workload(name: str, framework: str, precision: str | None = None) -> spec.Workload:
-    """Builds a workload outside a trial, for instance to test an optimizer. It needs no data.
+def get_workload(
+    name: str, framework: str, precision: str | None = None, *, data_dir: str = "~/data"
+) -> spec.Workload:
+    """Builds a workload outside a trial, for instance to test an optimizer.
 
     Like a trial, it sets the framework's process-wide matmul precision to match.
 
@@ -25,28 +29,50 @@ def get_workload(name: str, framework: str, precision: str | None = None) -> spe
         name: a built-in name, or the path of a workload file.
         framework: `pytorch` or `jax`.
         precision: `fp32`, `tf32` or `bf16`. The default is the workload's reference precision.
+        data_dir: for the `data` function of a .py file. Other workloads need no data.
     """
-    return _build(_definition(name), framework, Execution(precision=precision))
+    definition = find_definition(name)
+    return build(definition, framework, Execution(precision), shaping_data(definition, data_dir))
 
 
-def _definition(name: str) -> Definition:
+def find_definition(name: str) -> Definition:
     if name.lower().endswith(".toml"):
-        return custom.read(name)
-    if name not in BUILT_IN:
-        raise UsageError(f"{unknown('workload', name, BUILT_IN)} A workload file ends in .toml.")
-    return BUILT_IN[name]
+        return toml_files.read(name, _named)
+    return _named(name)
 
 
-def _check_framework(framework: str) -> None:
+def shaping_data(definition: Definition, data_dir: str) -> Data | None:
+    """The data, if the model can't be built without it."""
+    task = families.task_for(definition)
+    return None if task.synthetic(1) else task.open(task.locate(data_dir))
+
+
+def check_framework(framework: str) -> None:
     if framework not in FRAMEWORKS:
         raise UsageError(unknown("framework", framework, FRAMEWORKS))
     for module in ("torch",) if framework == "pytorch" else ("jax", "flax", "optax"):
         check_installed(module, extra=framework)
 
 
-def _build(definition: Definition, framework: str, execution: Execution) -> LmWorkload:
-    _check_framework(framework)
-    module = importlib.import_module(f"timetrial.workloads.lm.{framework}.workload")
-    workload = module.Workload(definition, execution)
+def build(
+    definition: Definition,
+    framework: str,
+    execution: Execution,
+    data: Data | None = None,
+    variant: str | None = None,
+) -> Adapter:
+    check_framework(framework)
+    adapter = importlib.import_module(f"{__package__}.{framework}.adapter")
+    workload = adapter.Workload(definition, execution, data, variant)
     workload.set_matmul_precision(workload.precision)
     return workload
+
+
+def _named(name: str) -> Definition:
+    if name.lower().endswith(".py"):
+        return definitions.read(name)
+    if name not in (known := families.built_in()):
+        raise UsageError(
+            f"{unknown('workload', name, known)} A workload file ends in .py or .toml."
+        )
+    return known[name]

@@ -101,12 +101,12 @@ class Workload(abc.ABC):
     """A model, its loss and the rules of a trial on it. Hashable, so `jax.jit` can take it as a
     static argument. Plug-ins use workloads; they don't subclass this."""
 
-    loss_type = LossType.SOFTMAX_CROSS_ENTROPY
-    target_metric_name = "ppl"
+    loss_type: LossType
+    #: The metric that the target is set in, such as `ppl`.
+    target_metric_name: str
     test_target_value = None
-    num_test_examples = 0
 
-    #: The perplexity to reach. None on a custom workload that has no target yet.
+    #: None on a custom workload that has no target yet.
     validation_target_value: float | None
     #: The workload's budget. A self-tuning trial gets 1.5 times this.
     max_allowed_runtime_sec: float
@@ -120,8 +120,9 @@ class Workload(abc.ABC):
     num_train_examples: int
     num_validation_examples: int
     num_eval_train_examples: int
+    num_test_examples: int
 
-    #: The width of the residual stream, for rates that scale with the model.
+    #: The width of the residual stream or the widest layer, for rates that scale with the model.
     model_width: int
     #: The precision policy that `model_fn` computes in.
     precision: Policy
@@ -138,10 +139,11 @@ class Workload(abc.ABC):
         dropout_rate: float | None = None,
         aux_dropout_rate: float | None = None,
     ) -> ModelInitState:
-        """Returns `(params, None)`: a module in PyTorch, a nested dict in JAX.
+        """Returns `(params, model_state)` of a new model.
 
-        `rng` is two uint32 words. The same words give the same weights in both frameworks.
-        Each call makes a new model. It has no dropout, so the rates have no effect.
+        In PyTorch they are a module and None. In JAX they are a nested dict, and a dict of what
+        isn't trained (batch statistics, frozen weights) or None. `rng` is two uint32 words.
+        A `dropout_rate` becomes the default of `model_fn`. `aux_dropout_rate` has no effect.
         """
 
     @abc.abstractmethod
@@ -153,12 +155,13 @@ class Workload(abc.ABC):
         mode: ForwardPassMode,
         rng: RandomState,
         update_batch_norm: bool,
-        dropout_rate: float = 0.0,
+        dropout_rate: float | None = None,
     ) -> tuple[Tensor, ModelAuxiliaryState]:
-        """Returns `(logits, None)` for the batch's `inputs`.
+        """Returns the model's outputs, for `loss_fn`, and the new model state.
 
-        The logits have the shape (batch, length, vocabulary) and are bf16 in bf16 mode. The model
-        has no dropout and no batch norm. In PyTorch it puts the module in train or eval mode, and
+        The language model's are logits of shape (batch, length, vocabulary), bf16 in bf16 mode.
+        `dropout_rate` goes to every dropout layer. Without `update_batch_norm`, the running
+        statistics stay as they are. In PyTorch it puts the module in train or eval mode, and
         `ForwardPassMode.EVAL` records no graph.
         """
 
@@ -170,19 +173,20 @@ class Workload(abc.ABC):
         mask_batch: Tensor | None = None,
         label_smoothing: float = 0.0,
     ) -> dict[str, Tensor]:
-        """Cross-entropy in fp32: `summed`, `n_valid_examples` (tokens) and `per_example`.
+        """The loss in fp32: `summed`, `n_valid_examples` and `per_example`.
 
-        `per_example` has the labels' shape. Nothing is reduced across PyTorch ranks.
+        The mean is `summed / n_valid_examples`, where the language model counts tokens. Nothing
+        is reduced across PyTorch ranks.
         """
 
     @abc.abstractmethod
     def output_activation_fn(self, logits_batch: Tensor, framework: str) -> Tensor:
-        """The softmax of the logits, in fp32."""
+        """Probabilities in fp32 for a classifier, and otherwise the outputs."""
 
     @abc.abstractmethod
     def is_output_params(self, param_key: ParameterKey) -> bool:
-        """Whether the parameter is the output layer's. The head is tied to the embedding."""
+        """Whether the parameter is the output layer's, which may be tied to an embedding."""
 
+    @abc.abstractmethod
     def has_reached_validation_target(self, eval_result: Mapping[str, float]) -> bool:
-        target = self.validation_target_value
-        return target is not None and bool(eval_result["validation/ppl"] <= target)
+        """Whether `validation/<metric>` is at least as good as the target."""

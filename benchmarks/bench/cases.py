@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Sequence
 
 from timetrial.benchmarks.bench.environments import Support
+from timetrial.workloads import families
 
 CONTENDERS = ("ours", "plain", "peer", "empty")
 
@@ -40,7 +41,7 @@ def urgency(case: Case) -> int:
     return {"plain": 0, "ours": 2}.get(case.contender, 3)
 
 
-def obstacle(case: Case, support: Support, platform: str) -> str | None:
+def obstacle(case: Case, family: str, support: Support, platform: str) -> str | None:
     """Why the case can't run, in a call that measures on `platform`."""
     if support.problem:
         return support.problem
@@ -48,6 +49,9 @@ def obstacle(case: Case, support: Support, platform: str) -> str | None:
         return f"{case.framework} doesn't see the {platform.upper()}"
     if case.contender == "peer" and case.framework == "jax":
         return "transformers has no JAX models"
+    is_ours = case.contender in ("ours", "empty")
+    if not (is_ours or families.has_variant(family, case.framework, case.contender)):
+        return f"this workload has no {case.contender} model"
     if case.contender == "peer" and not support.has_peer:
         return (
             "transformers is not installed: in timetrial's checkout, run `make peer-env`, "

@@ -1,62 +1,36 @@
 """Sets a contender up as a trial: its model, its plug-in and its data."""
 
-import functools
-import importlib
 from pathlib import Path
 
-import numpy as np
-
 from timetrial.benchmarks.bench.task import Task
-from timetrial.datasets.shards import Dataset, TokenStream
-from timetrial.runners import plugin_source, workload_data
+from timetrial.datasets.examples import Data
+from timetrial.runners import plugin_source
 from timetrial.runners.backends.interface import Backend
 from timetrial.runners.clock import Clock
 from timetrial.runners.job import Job
 from timetrial.runners.options import Options
 from timetrial.runners.trial_setup import Setup
-from timetrial.workloads import registry
-from timetrial.workloads.execution import Execution
-from timetrial.workloads.lm.definition import Definition
-from timetrial.workloads.lm.workload import LmWorkload
+from timetrial.workloads import families
 
-_SYNTHETIC_WINDOWS = 4096
+_SYNTHETIC_EXAMPLES = 4096
 
 
-def dataset_for(task: Task) -> Dataset:
+def data_for(task: Task) -> Data:
+    family = families.task_for(task.definition)
     if task.data_location is not None:
-        return workload_data.open_for(task.definition, task.data_location)
-    model, windows = task.definition.model, max(_SYNTHETIC_WINDOWS, task.flags["batch_size"])
-    size = windows * (model.context + 1)
-    stream = TokenStream([np.random.RandomState(0).randint(0, model.vocab_size, size, np.int32)])
-    return Dataset(
-        location="memory",
-        fingerprint="synthetic",
-        source="synthetic",
-        complete=False,
-        tokenizer="none",
-        vocab_size=model.vocab_size,
-        train=stream,
-        validation=stream,
-    )
+        return family.open(task.data_location)
+    data = family.synthetic(max(_SYNTHETIC_EXAMPLES, task.flags["batch_size"]))
+    assert data is not None
+    return data
 
 
-def set_up(task: Task, options: Options, backend: Backend, dataset: Dataset) -> Setup:
+def set_up(task: Task, options: Options, backend: Backend) -> Setup:
     plugin = _plugin_path(task.contender, options.framework)
-    job = Job(options, task.definition, plugin, dataset.location, "bench", rng_seed=0)
-    setup = Setup(job, backend, Clock(), dataset, build=functools.partial(build, task.contender))
+    job = Job(options, task.definition, plugin, task.data_location or "", "bench", rng_seed=0)
+    variant = None if task.contender in ("ours", "empty") else task.contender
+    setup = Setup(job, backend, Clock(), data_for(task), variant)
     setup.start_algorithm()
     return setup
-
-
-def build(
-    contender: str, definition: Definition, framework: str, execution: Execution
-) -> LmWorkload:
-    if contender in ("ours", "empty"):
-        return registry._build(definition, framework, execution)
-    module = importlib.import_module(f"{__package__}.{contender}_{framework}")
-    workload = module.Workload(definition, execution)
-    workload.set_matmul_precision(workload.precision)
-    return workload
 
 
 def _plugin_path(contender: str, framework: str) -> Path:

@@ -9,9 +9,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from timetrial.common import processes
-from timetrial.common.errors import CommandError
+from timetrial.common.errors import OUT_OF_MEMORY, CommandError
 from timetrial.common.storage import Folder
-from timetrial.runners.mishaps import OUT_OF_MEMORY
 
 _LONGEST_REASON = 200
 
@@ -42,9 +41,8 @@ def diagnose(exit_code: int | None, folder: Path, log: Path) -> tuple[str, str |
     errors = _errors(folder, log)
     if any(map(OUT_OF_MEMORY.search, errors)):
         return "out_of_memory", "out of memory: try a smaller --batch_size"
-    return "failed", errors[0][
-        :_LONGEST_REASON
-    ] if errors else f"it {processes.describe(exit_code)}"
+    reason = errors[0] if errors else f"it {processes.describe(exit_code)}"
+    return "failed", reason[:_LONGEST_REASON]
 
 
 def _errors(folder: Path, log: Path) -> Sequence[str]:

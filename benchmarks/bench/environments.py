@@ -56,12 +56,12 @@ def inspect(python: str, framework: str) -> Support:
 
 def _own_support(framework: str) -> Support:
     from timetrial.runners import idle_gpu
-    from timetrial.workloads import registry
+    from timetrial.workloads import families, registry
     from timetrial.workloads.execution import Execution
-    from timetrial.workloads.lm.definition import SOTU_LM
 
     try:
-        workload = registry._build(SOTU_LM, framework, Execution("tf32", torch_compile=False))
+        smallest = families.default_for_bench("cpu")
+        workload = registry.build(smallest, framework, Execution("tf32", torch_compile=False))
     except CommandError as error:
         return Support(problem=str(error).rstrip("."))
     devices = workload.device_count

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import jax
 
 from timetrial.benchmarks.plan import fingerprint
+from timetrial.common import patching
 from timetrial.runners.trial_setup import Setup
 
 
@@ -21,6 +21,6 @@ def of_step(setup: Setup, step: Callable[[], object]) -> dict[str, Any]:
         programs.append(function.lower(*arguments, **keywords).compile())
         return function(*arguments, **keywords)
 
-    with mock.patch.object(module, name, watched):
+    with patching.attributes(module, **{name: watched}):
         step()
     return fingerprint.of_compiled(programs[0])

@@ -6,6 +6,7 @@ an upcast shows there.
 """
 
 import collections
+import itertools
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -14,10 +15,8 @@ from typing import Any
 from torch import profiler
 
 from timetrial.runners.trial_setup import Setup
+from timetrial.workloads.pytorch import flops
 
-# The place of the left operand among each matmul's arguments.
-_MATMULS = {"aten::mm": 0, "aten::bmm": 0, "aten::addmm": 1, "aten::baddbmm": 1}
-_ATTENTION = re.compile(r"aten::_scaled_dot_product_(flash|efficient|cudnn)_attention\w*")
 _COLLECTIVE = re.compile(r"(?:gloo|nccl):(\w+)")
 _FLOATS = {"float": ("f32", 4), "c10::BFloat16": ("bf16", 2), "c10::Half": ("f16", 2)}
 
@@ -28,7 +27,7 @@ def of_step(setup: Setup, step: Callable[[], object]) -> dict[str, Any]:
         step()
     events = run.profiler.kineto_results.events()
     return {
-        "flops": sum(_flops(event.name(), event.shapes()) for event in events),
+        "flops": sum(map(_flops, events)),
         "bytes_allocated": sum(max(0, e.nbytes()) for e in events if e.name() == "[memory]"),
         "collectives": _collectives(events),
     }
@@ -49,11 +48,10 @@ def _collectives(events: Sequence[Any]) -> list[dict[str, Any]]:
     ]
 
 
-def _flops(name: str, shapes: list[list[int]]) -> int:
-    if name in _MATMULS:
-        left, right = shapes[_MATMULS[name] :][:2]
-        return 2 * math.prod(left) * right[-1]
-    if _ATTENTION.fullmatch(name):
-        # The first argument has the query's shape. The backward pass computes the scores again.
-        return (10 if name.endswith("backward") else 4) * math.prod(shapes[0]) * shapes[0][-2]
-    return 0
+def _flops(event: Any) -> int:
+    if not event.name().startswith("aten::"):
+        return 0
+    # A tensor has only its shape there, and any other argument only its value.
+    values = itertools.zip_longest(event.shapes(), event.concrete_inputs())
+    arguments = [shape if value is None else value for shape, value in values]
+    return flops.count(event.name().removeprefix("aten::"), arguments)[0]

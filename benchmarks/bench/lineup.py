@@ -15,12 +15,11 @@ from timetrial.benchmarks.bench.rows import Row
 from timetrial.benchmarks.bench.task import Task
 from timetrial.common.errors import UsageError
 from timetrial.common.storage import Folder
-from timetrial.runners import console, idle_gpu, workload_data
-from timetrial.workloads import registry
+from timetrial.runners import console, idle_gpu
+from timetrial.runners.options import Options
+from timetrial.workloads import families, registry
+from timetrial.workloads.definition import Definition
 from timetrial.workloads.execution import FRAMEWORKS
-from timetrial.workloads.lm.definition import FINEWEBEDU_LM, SOTU_LM, Definition
-
-_SEQUENCES_PER_DEVICE = 16  # As in AlgoPerf: a batch of 64 on four GPUs.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,16 +32,15 @@ class Lineup:
 
 
 def draw_up(request: Request) -> Lineup:
-    named = registry._definition(request.workload) if request.workload else None
-    frameworks = _frameworks(request)
+    named = registry.find_definition(request.workload) if request.workload else None
+    frameworks = _frameworks(request, named)
     pythons = [sys.executable, *filter(None, [request.other_python])]
     supports = [{name: environments.inspect(p, name) for name in frameworks} for p in pythons]
     platform, best = _best_device(supports[0])
-    definition = named or (SOTU_LM if platform == "cpu" else FINEWEBEDU_LM)
+    definition = named or families.default_for_bench(platform)
     _check_idle_gpus(request, definition, platform, supports)
     if request.layers:
-        model = dataclasses.replace(definition.model, layers=request.layers)
-        definition = dataclasses.replace(definition, model=model)
+        definition = _with_layers(definition, request.layers)
     devices = _devices(request.devices, best)
     batch_size = _batch_size(request.batch_size, definition, devices)
     location = _data_location(request.data_dir, definition, batch_size)
@@ -51,13 +49,13 @@ def draw_up(request: Request) -> Lineup:
     output = Folder.at(request.output_dir or f"experiments/bench/{call}")
     folders = [output / "a", output / "b"] if request.other_python else [output]
     rows = []
-    for case in _cases(request, frameworks, best):
+    for case in _cases(request, definition, frameworks, best):
         flags = _run_flags(request, case) | {"batch_size": batch_size}
         evaluates = case.evaluates and not request.skip_evals
         task = Task(case.contender, definition, flags, devices, location, request.steps, evaluates)
         for python, folder, support in zip(pythons, folders, supports, strict=True):
             rows.append(Row(case, task, python, folder, call))
-            if reason := cases.obstacle(case, support[case.framework], platform):
+            if reason := cases.obstacle(case, definition.family, support[case.framework], platform):
                 rows[-1].status, rows[-1].reason = "skipped", reason
     for python, folder in zip(pythons, folders, strict=True):
         own = [row for row in rows if row.folder == folder]
@@ -66,14 +64,15 @@ def draw_up(request: Request) -> Lineup:
     return Lineup(platform, rows, folders)
 
 
-def _frameworks(request: Request) -> list[str]:
+def _frameworks(request: Request, named: Definition | None) -> list[str]:
+    offered = families.task_for(named).frameworks() if named else FRAMEWORKS
     problems = {}
-    for framework in request.framework or FRAMEWORKS:
+    for framework in request.framework or offered:
         try:
-            registry._check_framework(framework)
+            registry.check_framework(framework)
         except UsageError as error:
             problems[framework] = error
-    installed = [name for name in request.framework or FRAMEWORKS if name not in problems]
+    installed = [name for name in request.framework or offered if name not in problems]
     if not installed:
         raise next(iter(problems.values()))
     return request.framework or installed
@@ -104,24 +103,40 @@ def _devices(asked: int | None, support: Support) -> int:
 
 
 def _batch_size(asked: int | None, definition: Definition, devices: int) -> int:
-    size = asked or devices * min(_SEQUENCES_PER_DEVICE, definition.batch_size)
+    each = families.task_class(definition.family).bench_rows
+    size = asked or (devices * min(each, definition.batch_size) if each else definition.batch_size)
     if size % devices:
         raise UsageError(f"--batch_size={size} doesn't divide among {devices} devices.")
     return size
 
 
 def _data_location(data_dir: str | None, definition: Definition, batch_size: int) -> str | None:
-    if data_dir is None:
+    task = families.task_for(definition)
+    if data_dir is None and task.synthetic(1):
         return None
-    location = workload_data.locate(definition, data_dir)
-    dataset = workload_data.open_for(definition, location)
-    if (windows := dataset.train.num_windows(definition.model.context)) < batch_size:
-        raise UsageError(f"the data has {windows:,} training windows. Lower --batch_size.")
+    location = task.locate(data_dir or Options.data_dir)
+    # A user's data may load a framework, so it is left to the measuring processes.
+    if not task.is_users and (examples := len(task.open(location).train)) < batch_size:
+        raise UsageError(f"the data has {examples:,} training examples. Lower --batch_size.")
     return location
 
 
-def _cases(request: Request, frameworks: list[str], support: Support) -> list[Case]:
-    contenders = request.contenders or ["ours", "plain", "peer"][: 1 if request.other_python else 3]
+def _with_layers(definition: Definition, layers: int) -> Definition:
+    task, model = families.task_class(definition.family), dataclasses.asdict(definition)["model"]
+    if "layers" not in model:
+        raise UsageError(f"{definition.name} has no setting `layers`. Drop --layers.")
+    return dataclasses.replace(definition, model=task.model_from(model | {"layers": layers}))
+
+
+def _cases(
+    request: Request, definition: Definition, frameworks: list[str], support: Support
+) -> list[Case]:
+    others = [
+        name
+        for name in ("plain", "peer")
+        if families.has_variant(definition.family, "pytorch", name) and not request.other_python
+    ]
+    contenders = request.contenders or ["ours", *others]
     precisions = ["bf16", "tf32" if support.has_tf32 else "fp32"]
     if contenders == ["empty"]:  # It multiplies nothing, so one mode tells all.
         precisions = ["fp32"]

@@ -12,6 +12,7 @@ from timetrial.benchmarks.bench.launching import Ending
 from timetrial.benchmarks.bench.task import Task
 from timetrial.common.storage import Folder
 from timetrial.runners import provenance
+from timetrial.workloads import families
 
 _MEDIANS = (
     *("tokens_per_sec", "step_sec", "eval_tokens_per_sec", "data_wait_share"),
@@ -65,12 +66,12 @@ class Row:
             self.status, self.reason = "ok", None
 
     def record(self) -> dict[str, Any]:
-        task, model = self.task, self.task.definition.model
+        task, model = self.task, dataclasses.asdict(self.task.definition)["model"]
         block = self.provenance or provenance.of_machine()
         dimensions = {
             "workload": task.definition.name,
             **dataclasses.asdict(self.case),
-            "layers": model.layers,
+            "layers": model.get("layers"),
             "batch_size": task.flags["batch_size"],
             "devices": task.devices,
             "device_kind": block.get("devices", {}).get("kind"),
@@ -84,6 +85,7 @@ class Row:
             status=self.status,
             reason=self.reason,
             call=self.call,
+            unit=families.task_class(task.definition.family).unit,
             samples=self.samples,
             fingerprint=self.fingerprint,
             variables={name: os.environ[name] for name in _VARIABLES if name in os.environ},
@@ -97,9 +99,13 @@ class Row:
         if self.case.contender == "empty":
             return metrics
         cold = (sample["first_step_sec"] for sample in self.samples if sample["cold"])
-        model, realisation = self.task.definition.model, block["precision"]["realisation"]
+        precision, counted = (
+            block["precision"],
+            families.task_for(self.task.definition).flops_per_token(),
+        )
+        flops_per_sec = metrics["tokens_per_sec"] * (counted or precision["flops_per_example"])
         return metrics | {
-            "mfu": utilisation.mfu(metrics["tokens_per_sec"], model, block["devices"], realisation),
+            "mfu": utilisation.mfu(flops_per_sec, block["devices"], precision["realisation"]),
             "first_step_sec": next(cold, None),
             # The least, since the peak of a process that compiles may be the compiler's.
             "peak_memory_bytes": min(sample["peak_memory_bytes"] for sample in self.samples),

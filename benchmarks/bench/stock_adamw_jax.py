@@ -26,7 +26,7 @@ def data_selection(workload: spec.Workload, input_queue: Any, *unused: Any) -> A
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=(2, 3))
 def _train_step(workload: Any, update: Any, state: Any, params: Any, batch: Any) -> Any:
-    loss, gradients = jax.value_and_grad(workload.mean_loss)(params, batch)
+    loss, gradients = jax.value_and_grad(workload.model.mean_loss)(params, batch)
     updates, state = update(gradients, state, params)
     return state, optax.apply_updates(params, updates), loss
 

@@ -29,7 +29,7 @@ def update_params(
     **unused: Any,
 ) -> spec.UpdateReturn:
     optimizer_state["optimizer"].zero_grad()
-    workload.mean_loss(current_param_container, batch).backward()
+    workload.model.mean_loss(current_param_container, batch).backward()
     optimizer_state["optimizer"].step()
     if workload.platform == "gpu":
         torch.cuda.synchronize()

@@ -37,9 +37,10 @@ def columns(rows: Sequence[Mapping[str, str]], left: int) -> str:
 
 def _heading(records: Sequence[Record]) -> str:
     dimensions = records[0]["dimensions"]
+    layers = f"layers {dimensions['layers']}, " if dimensions["layers"] else ""
     kinds = filter(None, (record["dimensions"]["device_kind"] for record in records))
     return (
-        f"{dimensions['workload']}: layers {dimensions['layers']}, batch "
+        f"{dimensions['workload']}: {layers}batch "
         f"{dimensions['batch_size']}, {dimensions['data']} data, on {dimensions['devices']} x "
         f"{next(kinds, 'device')}"
     )
@@ -55,7 +56,7 @@ def _training_cells(record: Record, among: Sequence[Record]) -> dict[str, str]:
 
     samples = [sample["tokens_per_sec"] for sample in record["samples"]]
     cells = dict(zip(_KEY, _key(record), strict=True)) | {
-        "tokens/s": _number(speed, ",.0f") or record["status"].replace("_", " "),
+        f"{record['unit']}/s": _number(speed, ",.0f") or record["status"].replace("_", " "),
         "runs": _number(metrics.get("processes"), "d"),
         "spread": f"{(max(samples) - min(samples)) / speed:.0%}" if speed and samples[1:] else "",
         "MFU": _number(metrics.get("mfu"), ".1%"),
@@ -66,7 +67,7 @@ def _training_cells(record: Record, among: Sequence[Record]) -> dict[str, str]:
         cells |= {f"x plain {mode}": times(framework, mode, "plain") for mode in ("tf32", "fp32")}
     return cells | {
         "first step s": _number(metrics.get("first_step_sec"), ",.1f"),
-        "eval tokens/s": _number(metrics.get("eval_tokens_per_sec"), ",.0f"),
+        f"eval {record['unit']}/s": _number(metrics.get("eval_tokens_per_sec"), ",.0f"),
         "peak GiB": _number(metrics.get("peak_memory_bytes"), ".2f", 2**-30),
         "data wait": _number(metrics.get("data_wait_share"), ".2%"),
     }

@@ -5,7 +5,8 @@ import json
 from typing import Any
 
 from timetrial.runners.options import Options
-from timetrial.workloads.lm.definition import DataChoice, Definition, ModelShape
+from timetrial.workloads import families
+from timetrial.workloads.definition import Definition
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,7 +16,7 @@ class Task:
     #: The fields of `Options` that are set.
     flags: dict[str, Any]
     devices: int
-    #: None stands for synthetic tokens.
+    #: None stands for synthetic data.
     data_location: str | None
     #: None takes as many as fill a few seconds.
     steps: int | None
@@ -28,11 +29,13 @@ class Task:
         return Options(self.contender, self.definition.name, experiment_dir=experiment_dir, **flags)
 
     def dumps(self) -> str:
-        return json.dumps(dataclasses.asdict(self))
+        fields = dataclasses.asdict(self)
+        if self.definition.family == "lm":  # Release 0.1.0 knows none of these keys.
+            for key in ("metric", "family", "file"):
+                del fields["definition"][key]
+        return json.dumps(fields)
 
     @classmethod
     def loads(cls, text: str) -> "Task":
         fields = json.loads(text)
-        table = fields.pop("definition")
-        table |= {"model": ModelShape(**table["model"]), "data": DataChoice(**table["data"])}
-        return cls(definition=Definition(**table), **fields)
+        return cls(**fields | {"definition": families.from_record(fields["definition"])})

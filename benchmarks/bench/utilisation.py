@@ -4,8 +4,6 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from timetrial.workloads.lm.definition import ModelShape
-
 
 def _tpu(bf16: float) -> dict[str, float]:
     return {"bf16": bf16, "bf16x3": bf16 / 3, "bf16x6": bf16 / 6}
@@ -25,19 +23,10 @@ _PEAK_TFLOPS: dict[str, dict[str, float]] = {
 }
 
 
-def flops_per_token(model: ModelShape) -> int:
-    """Of the forward and backward matmuls. Padding and recomputation don't count."""
-    dense = model.layers * model.width * (4 * model.width + 3 * model.mlp_width)
-    head = model.vocab_size * model.width
-    return 6 * (dense + head) + 12 * model.layers * model.context * model.width
-
-
-def mfu(
-    tokens_per_sec: float, model: ModelShape, devices: Mapping[str, Any], realisation: str
-) -> float | None:
+def mfu(flops_per_sec: float, devices: Mapping[str, Any], realisation: str) -> float | None:
     """None if the device's peak is not known."""
     for pattern, peaks in _PEAK_TFLOPS.items():
         if re.fullmatch(pattern, devices["kind"]) and realisation in peaks:
             peak = peaks[realisation] * 1e12 * devices["count"]
-            return tokens_per_sec * flops_per_token(model) / peak
+            return flops_per_sec / peak
     return None

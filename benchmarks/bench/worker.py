@@ -14,11 +14,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from timetrial.benchmarks.bench import contenders, endings
 from timetrial.benchmarks.bench.task import Task
 from timetrial.common.errors import CommandError
 from timetrial.common.storage import Folder
-from timetrial.datasets.shards import TokenStream
 from timetrial.runners.backends import session
 from timetrial.runners.loop import Loop
 from timetrial.runners.progress import Progress
@@ -71,9 +72,9 @@ class _Trial:
 
 
 def measure(task: Task, folder: Path) -> None:
-    options, dataset = task.options(str(folder)), contenders.dataset_for(task)
-    with session.open_backend(options) as backend:
-        setup = contenders.set_up(task, options, backend, dataset)
+    options = task.options(str(folder))
+    with session.open_backend(options) as backend, endings.noted(folder):
+        setup = contenders.set_up(task, options, backend)
         sample = {"provenance": setup.provenance}
 
         def keep(figures: dict[str, Any]) -> None:
@@ -88,7 +89,7 @@ def measure(task: Task, folder: Path) -> None:
             else:
                 keep(_training(setup, trial, task.steps))
             if task.evaluates:
-                keep(_evaluation(setup, dataset.validation, task.steps))
+                keep(_evaluation(setup, task.steps))
             # Last, since a profiler can leave a process slower than it found it.
             if task.fingerprints:
                 module = importlib.import_module(f"{__package__}.fingerprint_{options.framework}")
@@ -130,23 +131,22 @@ def _overhead(trial: _Trial, steps: int) -> dict[str, Any]:
     }
 
 
-def _evaluation(setup: Setup, stream: TokenStream, limit: int | None) -> dict[str, Any]:
-    workload, context = setup.workload, setup.workload.definition.model.context
-    per_pass = workload.eval_windows_per_pass(workload.eval_batch_size)
-    available = stream.num_windows(context)
+def _evaluation(setup: Setup, limit: int | None) -> dict[str, Any]:
+    workload, examples = setup.workload, setup.data.validation
+    per_pass = workload.eval_rows_per_pass(workload.eval_batch_size)
 
-    def seconds_per_window(passes: int) -> float:
-        windows, start = min(passes * per_pass, available), time.monotonic()
-        # It returns a number on the host, so the device has finished.
-        setup.evaluator.mean_loss(setup.algorithm.params, stream, windows, lambda: None)
-        return setup.backend.peers.gather(time.monotonic() - start)[0] / windows
+    def seconds_per_example(passes: int) -> float:
+        count, start = min(passes * per_pass, len(examples)), time.monotonic()
+        # It returns arrays on the host, so the device has finished.
+        setup.evaluator.scores(setup.algorithm.model, examples, np.arange(count))
+        return setup.backend.peers.gather(time.monotonic() - start)[0] / count
 
-    seconds_per_window(1)  # Compiles.
-    window_sec = seconds_per_window(1)
-    passes = min(math.ceil(_EVAL_SEC / (window_sec * per_pass)), limit or sys.maxsize)
+    seconds_per_example(1)  # Compiles.
+    example_sec = seconds_per_example(1)
+    passes = min(math.ceil(_EVAL_SEC / (example_sec * per_pass)), limit or sys.maxsize)
     if passes > 1:
-        window_sec = seconds_per_window(passes)
-    return {"eval_tokens_per_sec": context / window_sec}
+        example_sec = seconds_per_example(passes)
+    return {"eval_tokens_per_sec": workload.task.tokens_per_example / example_sec}
 
 
 def _warm_up(run: Callable[[int], float], limit: int | None) -> float:

@@ -7,13 +7,15 @@ from timetrial.common.storage import Folder
 from timetrial.runners import idle_gpu, precision_check, provenance
 from timetrial.workloads import registry
 from timetrial.workloads.execution import Execution
-from timetrial.workloads.lm.definition import SOTU_LM
 from timetrial.workloads.precision import MODES
 
 
 def main(framework: str) -> None:
     """Writes its record in the working folder."""
-    workloads = (registry._build(SOTU_LM, framework, Execution(mode)) for mode in MODES)
+    workloads = (
+        registry.build(registry.find_definition("sotu_lm"), framework, Execution(mode))
+        for mode in MODES
+    )
     measured = {w.precision.mode: (w.platform, precision_check.measure(w)) for w in workloads}
     platform = measured["fp32"][0]
     record = records.make(

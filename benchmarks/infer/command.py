@@ -90,7 +90,7 @@ def main(argv: list[str]) -> int:
     trial = trained.find(trial_dir, given.get("checkpoint_step"))
     settings = _settings(given, trial)
     for framework in (trial.framework, settings.framework):
-        registry._check_framework(framework)
+        registry.check_framework(framework)
     dataset = trained.open_data(trial, given.get("data_dir"))
     pool = prompts.pool(dataset.validation, trial.definition.model.context)
 

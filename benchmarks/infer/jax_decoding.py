@@ -13,12 +13,12 @@ from flax import linen as nn
 from jax import Array
 from jax.sharding import Mesh
 
+from timetrial.workloads.definition import Definition
 from timetrial.workloads.execution import Execution
+from timetrial.workloads.jax.adapter import Workload
 from timetrial.workloads.lm import weights as shared
-from timetrial.workloads.lm.definition import Definition
 from timetrial.workloads.lm.jax import attention, matmul
-from timetrial.workloads.lm.jax.workload import Workload
-from timetrial.workloads.lm.workload import HEAD_MULTIPLE
+from timetrial.workloads.lm.shape import HEAD_MULTIPLE
 
 #: Each layer's keys and values, of shape (slots, H, S, K).
 _Cache = list[list[Array]]
@@ -28,7 +28,8 @@ _UNCACHED_SHAPES = 8
 
 
 def workload_on_one_device(definition: Definition, execution: Execution) -> Workload:
-    workload = Workload(definition, execution, Mesh(np.array(jax.local_devices()[:1]), ("batch",)))
+    mesh = Mesh(np.array(jax.local_devices()[:1]), ("batch",))
+    workload = Workload(definition, execution, mesh=mesh)
     workload.set_matmul_precision(workload.precision)
     return workload
 
@@ -152,10 +153,12 @@ class Uncached:
 
     def __init__(self, workload: Workload, weights: Mapping[str, np.ndarray]) -> None:
         self._context = workload.definition.model.context
-        self._params = workload.place(weights.items())
+        model: Any = workload.model
+        self._params = model.place(weights.items())
 
         def logits(params: Any, tokens_T: Array) -> Array:
-            logits_BTV: Any = workload.model.apply({"params": params}, tokens_T[None])
+            batch = {"inputs": tokens_T[None]}
+            logits_BTV, _ = model.forward(params, None, batch, workload.precision, None, None)
             return logits_BTV[0]
 
         self._logits = jax.jit(logits)

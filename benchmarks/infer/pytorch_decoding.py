@@ -4,18 +4,18 @@ Shapes: B rows, T time, S the cache's positions, D width, H heads, K head size, 
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from timetrial.workloads.definition import Definition
 from timetrial.workloads.execution import Execution
-from timetrial.workloads.lm.definition import Definition
-from timetrial.workloads.lm.pytorch import attention, matmul
-from timetrial.workloads.lm.pytorch.workload import Workload
-from timetrial.workloads.lm.workload import HEAD_MULTIPLE
+from timetrial.workloads.lm.pytorch import Model, attention, matmul
+from timetrial.workloads.lm.shape import HEAD_MULTIPLE
+from timetrial.workloads.pytorch.adapter import Workload
 
 _Mix = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
@@ -37,7 +37,7 @@ class Cached:
         dtype = self._dtype = matmul.operand_dtype(self._policy)
         on_cpu = workload.platform == "cpu"
 
-        self._model: Any = workload.place(weights.items()).requires_grad_(False)
+        self._model: Any = cast(Model, workload.model).place(weights.items()).requires_grad_(False)
         # Cast once. Training casts in each pass, which here would cost more than the matmuls.
         for module in self._model.layers.modules():
             if isinstance(module, nn.Linear):
@@ -138,7 +138,10 @@ class Uncached:
     """The training model as it is, on one whole sequence a call."""
 
     def __init__(self, workload: Workload, weights: Mapping[str, np.ndarray]) -> None:
-        self._device, self._model = workload.device, workload.place(weights.items())
+        self._device, self._model = (
+            workload.device,
+            cast(Model, workload.model).place(weights.items()),
+        )
 
     def logits(self, tokens_T: np.ndarray) -> np.ndarray:
         return self._logits(tokens_T).float().cpu().numpy()

@@ -3,7 +3,8 @@
 import dataclasses
 import math
 
-from timetrial.workloads.lm.definition import BUILT_IN, ModelShape
+from timetrial.workloads import families
+from timetrial.workloads.lm.shape import ModelShape
 from timetrial.workloads.lm.weights import parameter_count
 
 SCENARIOS = ("offline", "server", "interactive")
@@ -47,6 +48,8 @@ def defaults_for(model: ModelShape) -> Defaults:
     """Those of the built-in workload whose model is nearest in size."""
 
     def distance(name: str) -> float:
-        return abs(math.log(parameter_count(BUILT_IN[name].model) / parameter_count(model)))
+        return abs(
+            math.log(parameter_count(families.built_in()[name].model) / parameter_count(model))
+        )
 
     return _DEFAULTS[min(_DEFAULTS, key=distance)]

@@ -14,12 +14,13 @@ from timetrial.common import trial_folders
 from timetrial.common.errors import CommandError, UsageError
 from timetrial.common.storage import Folder
 from timetrial.datasets import shards
-from timetrial.runners import workload_data
 from timetrial.runners.checkpoints import store
 from timetrial.runners.options import Options
 from timetrial.runners.records import documents
 from timetrial.runners.records.ownership import storage_errors
-from timetrial.workloads.lm.definition import DataChoice, Definition, ModelShape
+from timetrial.workloads import families
+from timetrial.workloads.definition import Definition
+from timetrial.workloads.lm.shape import ModelShape
 from timetrial.workloads.lm.weights import tensor_specs
 
 _WEIGHTS_FILES = "weights."
@@ -64,8 +65,8 @@ def open_data(trial: Trial, data_dir: str | None) -> shards.Dataset:
             raise UsageError(f"there is no prepared data in {location}. Name it with --data_dir.")
     else:
         still_there = not data_dir and Folder.at(trial.data_dir).names()
-        location = workload_data.locate(
-            definition, trial.data_dir if still_there else data_dir or Options.data_dir
+        location = families.task_for(definition).locate(
+            trial.data_dir if still_there else data_dir or Options.data_dir
         )
     dataset = shards.open_dataset(location)
     if dataset.fingerprint != trial.data_fingerprint:
@@ -130,8 +131,9 @@ def _describe(folder: Folder, checkpoint: store.Checkpoint) -> Trial:
     provenance = documents.read_provenance(folder)
     if provenance is None:
         raise UsageError(f"the meta_data files in {folder} are damaged: none is whole JSON.")
-    workload = provenance["workload"]
-    parts = {"model": ModelShape(**workload["model"]), "data": DataChoice(**workload["data"])}
+    definition = families.from_record(provenance["workload"])
+    if definition.family != "lm":
+        raise UsageError(f"infer serves language models, and {folder} trained {definition.name}.")
     checksums = [
         entry["sha256"]
         for files in checkpoint.ranks()
@@ -140,7 +142,7 @@ def _describe(folder: Folder, checkpoint: store.Checkpoint) -> Trial:
     ]
     return Trial(
         folder=folder,
-        definition=Definition(**workload | parts),
+        definition=definition,
         framework=provenance["framework"],
         precision=provenance["precision"]["mode"],
         data_fingerprint=provenance["data"]["fingerprint"],

@@ -24,13 +24,13 @@ _USAGE = """
 Usage: timetrial plan --workload=NAME --topology=a100-40gb:4|v6e:2x2 [--framework=jax|pytorch] ...
 
 Estimates whether a run's training step, its evals and a resume fit on GPUs or a TPU slice, and
-what they cost. It needs no accelerator and no data. The defaults are jax and the adamw plug-in. Of
-a search space, the first point is used.
+what they cost. It needs no accelerator, and data only for a .py workload. The defaults are jax and
+the adamw plug-in. Of a search space, the first point is used.
 """
 _RUN_FLAGS = (
     *("workload", "submission_path", "tuning_search_space", "precision", "eval_precision"),
     *("batch_size", "micro_batch_size", "sharding", "remat", "attention"),
-    *("framework", "torch_compile"),
+    *("framework", "torch_compile", "data_dir"),
 )
 _TOPOLOGY_HELP = (
     "GPUs and their number: a100-40gb:4, a100-80gb:8, h100:1. Or a TPU slice: v4:2x2x1, v5e:2x4, "
@@ -44,7 +44,7 @@ def main(argv: Sequence[str]) -> int:
     defaults: dict[str, Any] = {"framework": "jax", "submission_path": "adamw"}
     options = run_flags.check(Options(**defaults | run_flags.given(values)))
     topology = Topology.parse(values.topology)
-    definition = registry._definition(options.workload)
+    definition = registry.find_definition(options.workload)
     plugin_source.locate(options.submission_path, options.framework)
     point = _first_point(options.tuning_search_space)
     output = Folder.at(values.output_dir or _OUTPUT_DIR)
@@ -80,7 +80,7 @@ def _check_framework(framework: str, topology: Topology) -> None:
         topology.check_compiler()
     elif topology.platform == "tpu":
         raise UsageError("a TPU runs JAX. Drop --framework, or name GPUs, as in a100-40gb:4.")
-    registry._check_framework(framework)
+    registry.check_framework(framework)
 
 
 def _check_writable(output: Folder) -> None:

@@ -1,52 +1,43 @@
-"""PyTorch's meta device, standing in for GPUs: its tensors have shapes and no memory.
-
-PyTorch has no public way to say so, hence the private names here and in `meta_memory`.
-"""
+"""PyTorch's meta device, standing in for GPUs: its tensors have shapes and no memory."""
 
 import contextlib
 import functools
-import importlib
-import os
 from collections.abc import Callable, Iterator
 from typing import Any, cast
-from unittest import mock
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
-from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from timetrial.benchmarks.plan.topology import Gpus
+from timetrial.common import patching
 from timetrial.workloads import pytorch_devices
+from timetrial.workloads.pytorch import internals
 
 META = torch.device("meta")
 _DEVICES = ["cpu", "meta"]
-_aten = torch.ops.aten
 
 
 @contextlib.contextmanager
 def attached(gpus: Gpus) -> Iterator[None]:
     """Inside, this process is rank 0 of that many, and picks the kernels that it would there."""
-    optimizer = importlib.import_module("torch.optim.optimizer")
-    replaced = [
-        (pytorch_devices, "device", lambda: META),
-        (torch.cuda, "get_device_capability", lambda device=None: (gpus.card.generation, 0)),
-        (torch.cuda, "synchronize", lambda device=None: None),
-        (torch, "autocast", _NoAutocast),
-        (F, "scaled_dot_product_attention", _fused_attention),
-        # Optimizers work on all parameters at once on a GPU, with temporaries of that size.
-        (optimizer, "_get_foreach_kernels_supported_devices", lambda: ["meta"]),
-        (optimizer, "_get_fused_kernels_supported_devices", lambda: ["meta"]),
-    ]
-    with contextlib.ExitStack() as stack:
-        for home, name, value in replaced:
-            stack.enter_context(mock.patch.object(home, name, value))
+    generation = gpus.card.generation
+    with (
+        patching.attributes(pytorch_devices, device=lambda: META),
+        patching.attributes(torch.cuda, get_device_capability=lambda device=None: (generation, 0)),
+        patching.attributes(torch.cuda, synchronize=lambda device=None: None),
+        patching.attributes(torch, autocast=_NoAutocast),
+        patching.attributes(F, scaled_dot_product_attention=_fused_attention),
+        internals.optimizers_as_on_a_gpu(),
+        contextlib.ExitStack() as stack,
+    ):
         if gpus.count > 1:
             ranks = {"LOCAL_RANK": "0", "RANK": "0", "WORLD_SIZE": str(gpus.count)}
-            stack.enter_context(mock.patch.dict(os.environ, ranks))
-            stack.enter_context(mock.patch.dict(dist.Backend.backend_capability, fake=_DEVICES))
-            dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=gpus.count)
+            stack.enter_context(patching.environment(ranks))
+            store = internals.store_without_peers()
+            dist.Backend.backend_capability["fake"] = _DEVICES
+            dist.init_process_group("fake", store=store, rank=0, world_size=gpus.count)
             stack.callback(dist.destroy_process_group)
         stack.enter_context(_CudaIsMeta())
         yield
@@ -59,7 +50,7 @@ class DataParallel(torch.nn.parallel.DistributedDataParallel):
         torch.nn.Module.__init__(self)
         self.module, self.require_backward_grad_sync = module, True
         self.process_group = cast(dist.ProcessGroup, dist.group.WORLD)
-        for parameter in module.parameters():
+        for parameter in (p for p in module.parameters() if p.requires_grad):
             move = functools.partial(_move_gradient, torch.empty_like(parameter))
             parameter.register_post_accumulate_grad_hook(move)
 
@@ -84,19 +75,34 @@ def _move_gradient(bucket: torch.Tensor, parameter: torch.Tensor) -> None:
 
 
 class _NoAutocast(contextlib.nullcontext[None], contextlib.ContextDecorator):
-    """The meta device has none, and the workload turns it off inside the model anyway."""
+    """The meta device has none, and inside the model only the workload's counts."""
 
     def __init__(self, *unused: Any, **unused_too: Any) -> None:
         super().__init__()
 
 
 def _fused_attention(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, is_causal: bool, scale: float
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    stock: Callable[..., torch.Tensor] = F.scaled_dot_product_attention,
 ) -> torch.Tensor:
-    if q.dtype == torch.float32:
-        efficient = _aten._scaled_dot_product_efficient_attention
-        return efficient(q, k, v, None, True, 0.0, is_causal, scale=scale)[0]
-    return _aten._scaled_dot_product_flash_attention(q, k, v, 0.0, is_causal, scale=scale)[0]
+    if not query.is_meta or query.ndim != 4:
+        options = {"scale": scale, "enable_gqa": enable_gqa}
+        return stock(query, key, value, attn_mask, dropout_p, is_causal, **options)
+    q, k, v = (x.to(value.dtype) for x in (query, key, value))  # As autocast would.
+    if q.dtype == torch.float32 or attn_mask is not None:
+        bias = None if attn_mask is None else attn_mask.to(q.dtype)
+        return internals.EFFICIENT_ATTENTION(
+            q, k, v, bias, True, dropout_p, is_causal, scale=scale
+        )[0]
+    return internals.FLASH_ATTENTION(q, k, v, dropout_p, is_causal, scale=scale)[0]
 
 
 class _CudaIsMeta(TorchFunctionMode):

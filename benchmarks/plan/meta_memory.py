@@ -7,11 +7,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
-from torch._dynamo.backends.common import aot_autograd
-from torch._inductor.decomposition import select_decomp_table
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
+from functorch.compile import make_boxed_func
+
+from timetrial.workloads.pytorch import internals
 
 _aten = torch.ops.aten
 _FUSED_TAGS = {torch.Tag.pointwise, torch.Tag.reduction}
@@ -21,7 +19,7 @@ _ALSO_FUSED = {
 }
 
 
-class Meter(TorchDispatchMode):
+class Meter(internals.DispatchMode):
     """While it is entered, it sees every tensor that an operator makes."""
 
     def __init__(self) -> None:
@@ -38,8 +36,8 @@ class Meter(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if args and _is_meta(x := args[0]):
-            to_host = func is _aten._to_copy.default and str(kwargs.get("device")) == "cpu"
-            if to_host or func is _aten._local_scalar_dense.default:
+            to_host = func is internals.COPY_TO and str(kwargs.get("device")) == "cpu"
+            if to_host or func is internals.READ_VALUE:
                 self.made_up_values = True
                 ones = torch.ones((), dtype=kwargs.get("dtype") or x.dtype, device="cpu")
                 return ones.expand(x.shape).clone() if to_host else ones.item()
@@ -54,28 +52,23 @@ class Meter(TorchDispatchMode):
         def compiler(graph: torch.fx.GraphModule, inputs: Any) -> Callable[..., Any]:
             return make_boxed_func(lambda *args: _Fusing(graph, self._count).run(*args))
 
-        def partition(*args: Any, **kwargs: Any) -> Any:
-            return min_cut_rematerialization_partition(*args, compiler="inductor", **kwargs)
-
-        backend = aot_autograd(
-            fw_compiler=compiler, decompositions=select_decomp_table(), partition_fn=partition
-        )
+        backend = internals.backend_like_inductor(compiler)
         stance = {"force_backend": backend} if enabled else {"stance": "force_eager"}
-        settings = torch._dynamo.config.patch(optimize_ddp=False, recompile_limit=64)
+        internals.configure_compiler()
         torch.compiler.reset()
         try:
-            with torch.compiler.set_stance(**stance), settings:
+            with torch.compiler.set_stance(**stance):
                 yield
         finally:
             torch.compiler.reset()
 
     def _count(self, result: Any) -> Any:
-        for tensor in filter(_is_meta, tree_leaves(result)):
-            storage = tensor.untyped_storage()
-            if storage._cdata not in self._counted:
-                self._counted.add(storage._cdata)
+        for tensor in filter(_is_meta, internals.tree_leaves(result)):
+            storage, identity = tensor.untyped_storage(), internals.storage_id(tensor)
+            if identity not in self._counted:
+                self._counted.add(identity)
                 self.live_bytes += storage.nbytes()
-                weakref.finalize(storage, self._free, storage._cdata, storage.nbytes())
+                weakref.finalize(storage, self._free, identity, storage.nbytes())
         self.peak_bytes = max(self.peak_bytes, self.live_bytes)
         return result
 
@@ -92,7 +85,7 @@ class _Fusing(torch.fx.Interpreter):
         self._count = count
 
     def run_node(self, n: torch.fx.Node) -> Any:
-        with _disable_current_modes():
+        with internals.without_dispatch_modes():
             result = super().run_node(n)
         is_written = n.op == "call_function" and not _is_view(n) and not _fuses(n)
         return self._count(result) if is_written or _is_read_whole(n) else result
@@ -118,4 +111,4 @@ def _is_meta(value: Any) -> bool:
 
 
 def _place(x: torch.Tensor) -> tuple[Any, ...]:
-    return x.untyped_storage()._cdata, x.storage_offset(), x.shape, x.stride()
+    return internals.storage_id(x), x.storage_offset(), x.shape, x.stride()

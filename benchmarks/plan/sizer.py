@@ -8,8 +8,7 @@ from timetrial.runners import console, plugin_source, plugins, precision_check
 from timetrial.runners.compat import pmap_source
 from timetrial.runners.options import Options
 from timetrial.runners.plugin_files import Sources
-from timetrial.runners.trial_setup import check_helper_flags
-from timetrial.workloads.lm.workload import LmWorkload
+from timetrial.workloads.adapter import Adapter
 
 #: One device's figures. It has `fits` and `memory_bytes`, and `memory` unless a compiler refused.
 Step = dict[str, Any]
@@ -25,9 +24,7 @@ class Sizer(abc.ABC):
     #: What the figures don't count.
     left_out: str
 
-    def __init__(
-        self, workload: LmWorkload, options: Options, point: dict[str, Any] | None
-    ) -> None:
+    def __init__(self, workload: Adapter, options: Options, point: dict[str, Any] | None) -> None:
         self.workload, self.point = workload, point
         path = plugin_source.locate(options.submission_path, options.framework)
         if options.framework == "jax" and pmap_source.is_certain(Sources(path).files):
@@ -35,14 +32,14 @@ class Sizer(abc.ABC):
         self.plugin = plugins.load(path, options.framework)
         if precision_check.undo_change(workload):
             console.warn("the plug-in changed the matmul precision. As in a run, it is set back.")
-        check_helper_flags(options, self.plugin)
+        plugins.check_helper_flags(options, self.plugin)
 
     @abc.abstractmethod
     def train(self, batch_size: int) -> Step:
         """It comes first: the other two need the state that training leaves."""
 
     @abc.abstractmethod
-    def evaluate(self, windows: int) -> Step: ...
+    def evaluate(self, rows: int) -> Step: ...
 
     @abc.abstractmethod
     def restoring_bytes(self) -> int:

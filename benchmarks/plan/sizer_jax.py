@@ -8,8 +8,8 @@ from timetrial.benchmarks.plan import gpu_program, program, sizer, steps
 from timetrial.benchmarks.plan.topology import Gpus, Topology
 from timetrial.runners.options import Options
 from timetrial.workloads import registry
-from timetrial.workloads.lm.definition import Definition
-from timetrial.workloads.lm.jax.workload import Workload
+from timetrial.workloads.definition import Definition
+from timetrial.workloads.jax.adapter import Workload
 
 
 class Sizer(sizer.Sizer):
@@ -23,7 +23,8 @@ class Sizer(sizer.Sizer):
         topology: Topology,
         point: dict[str, Any] | None,
     ) -> None:
-        workload = cast(Workload, registry._build(definition, "jax", options.execution))
+        data = registry.shaping_data(definition, options.data_dir)
+        workload = cast(Workload, registry.build(definition, "jax", options.execution, data))
         super().__init__(workload, options, point)
         self._training = steps.Training(workload, self.plugin, point)
         devices = jax.devices()
@@ -44,13 +45,11 @@ class Sizer(sizer.Sizer):
     def train(self, batch_size: int) -> sizer.Step:
         return self._describe(self._training.lower(batch_size), self.limit_bytes)
 
-    def evaluate(self, windows: int) -> sizer.Step:
+    def evaluate(self, rows: int) -> sizer.Step:
         state_bytes = program.bytes_per_device(self._training.state())
-        return self._describe(
-            steps.lower_eval(self.workload, windows), self.limit_bytes, state_bytes
-        )
+        return self._describe(steps.lower_eval(self.workload, rows), self.limit_bytes, state_bytes)
 
     def restoring_bytes(self) -> int:
         """One set: a resume lets go of the fresh weights and state before it places the saved."""
-        weights = jax.tree.leaves(steps.parameters(self.workload))
+        weights = jax.tree.leaves(self.workload.abstract_model())
         return program.bytes_per_device([*weights, *self._training.state()])

@@ -2,23 +2,24 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, cast
 
 import numpy as np
 import torch
 
 from timetrial.benchmarks.plan import sizer
-from timetrial.benchmarks.plan.meta_gpus import META, DataParallel
+from timetrial.benchmarks.plan.meta_gpus import DataParallel
 from timetrial.benchmarks.plan.meta_memory import Meter
 from timetrial.benchmarks.plan.topology import Gpus
+from timetrial.common import trees
 from timetrial.common.errors import UsageError
 from timetrial.runners.algorithm import Algorithm, train_state
 from timetrial.runners.options import Options
 from timetrial.runners.records.plugin_metrics import PluginMetrics
-from timetrial.workloads.lm.definition import Definition
-from timetrial.workloads.lm.pytorch import workload as real
-from timetrial.workloads.lm.pytorch.model import Transformer
+from timetrial.workloads import registry
+from timetrial.workloads.definition import Definition
+from timetrial.workloads.pytorch import adapter
 
 _STEPS = 2  # Most optimizers make their state in the first.
 
@@ -33,7 +34,8 @@ class Sizer(sizer.Sizer):
     def __init__(
         self, options: Options, definition: Definition, gpus: Gpus, point: dict[str, Any] | None
     ) -> None:
-        workload = _Workload(definition, options.execution)
+        data = registry.shaping_data(definition, options.data_dir)
+        workload = _Workload(definition, options.execution, data)
         workload.set_matmul_precision(workload.precision)
         workload.metrics_logger = PluginMetrics(hold=lambda value: None)
         super().__init__(workload, options, point)
@@ -55,14 +57,14 @@ class Sizer(sizer.Sizer):
             self.left_out += ". The plug-in reads tensors' values, and was given 1 for each"
         return self._step()
 
-    def evaluate(self, windows: int) -> sizer.Step:
+    def evaluate(self, rows: int) -> sizer.Step:
         workload, algorithm = self.workload, self._algorithm
         self._meter.peak_bytes = 0
         with self._measuring():
             if self.plugin.prepare_for_eval is not None:
                 algorithm.prepare_for_eval(_STEPS)
             with workload.evaluating():
-                workload.window_losses(algorithm.params, workload.batch(windows))
+                workload.score(*algorithm.model, workload.batch(rows))
         return self._step()
 
     def restoring_bytes(self) -> int:
@@ -92,21 +94,15 @@ class Sizer(sizer.Sizer):
             ) from error
 
 
-class _Workload(real.Workload):
-    def place(self, tensors: Iterable[tuple[str, np.ndarray]]) -> Transformer:
-        with META:
-            return super().place(())
-
-    def distribute(self, model: Transformer) -> torch.nn.Module:
-        return DataParallel(model)
-
-    def training_kernel(self) -> str:
-        return "sdpa_flash" if self.precision.mode == "bf16" else "sdpa_efficient"
+class _Workload(adapter.Workload):
+    def distribute(self, module: torch.nn.Module) -> torch.nn.Module:
+        return DataParallel(module)
 
     def batch(self, rows: int) -> dict[str, Any]:
-        shape = (rows // self.device_count, self.definition.model.context)
-        inputs, targets = torch.zeros((2, *shape), dtype=torch.long, device=META)
-        return {"inputs": inputs, "targets": targets, "weights": None}
+        def stretched(row: torch.Tensor) -> torch.Tensor:
+            return row.new_empty((rows // self.device_count, *row.shape[1:]))
+
+        return trees.apply(stretched, self.to_device(self.sample(1)))
 
 
 class _Host:

@@ -9,11 +9,9 @@ from typing import Any
 from timetrial.benchmarks import records
 from timetrial.benchmarks.plan.sizer import Sizer, Step
 from timetrial.benchmarks.plan.topology import Gpus, Topology
-from timetrial.common.errors import UsageError
-from timetrial.runners import console, mishaps, plugin_source, provenance
+from timetrial.runners import console, mishaps, plugin_source, provenance, rules
 from timetrial.runners.options import Options
-from timetrial.workloads.lm import weights
-from timetrial.workloads.lm.definition import Definition
+from timetrial.workloads.definition import Definition
 
 
 def size(
@@ -28,13 +26,15 @@ def size(
             )
 
         sizer = new_sizer()
-        workload, batch_size = sizer.workload, _batch_size(options, sizer)
+        workload = sizer.workload
+        batch_size = sizer.plugin.batch_size(workload, options.batch_size, console.warn)
+        rules.of_model(workload, point or {}, batch_size)  # Refuses what a run would.
         eval_size = sizer.plugin.size_for("get_eval_batch_size", definition.name)
-        windows = workload.eval_windows_per_pass(eval_size or definition.eval_batch_size)
+        eval_rows = workload.eval_rows_per_pass(eval_size or definition.eval_batch_size)
         console.say(f"Compiling for {topology}. A full-size model can take minutes.")
         start = time.monotonic()
         train = {"batch_size": batch_size, **sizer.train(batch_size)}
-        evaluation = {"batch_size": windows, **sizer.evaluate(windows)}
+        evaluation = {"batch_size": eval_rows, **sizer.evaluate(eval_rows)}
         resume = _resume(sizer, train)
         seconds = round(time.monotonic() - start, 1)
         # A TPU's compiler takes minutes for each try.
@@ -46,7 +46,7 @@ def size(
         dimensions=_dimensions(options, sizer, topology, batch_size),
         metrics={
             "fits": int(train["fits"] and evaluation["fits"] and resume["fits"]),
-            "parameters": weights.parameter_count(definition.model),
+            "parameters": workload.parameter_count,
             "memory_limit_bytes": sizer.limit_bytes,
             **_metrics("train", train),
             **_metrics("eval", evaluation),
@@ -71,18 +71,6 @@ def _attached(topology: Topology, framework: str) -> Any:
     return meta_gpus.attached(topology)
 
 
-def _batch_size(options: Options, sizer: Sizer) -> int:
-    definition, devices = sizer.workload.definition, sizer.workload.device_count
-    rows = options.batch_size or sizer.plugin.size_for("get_batch_size", definition.name)
-    rows = rows or definition.batch_size
-    if rows % devices:
-        raise UsageError(
-            f"a batch size of {rows} doesn't divide among {devices} devices. "
-            f"Pass a --batch_size that is a multiple of {devices}."
-        )
-    return rows
-
-
 def _resume(sizer: Sizer, train: Step) -> Step:
     """Loading the checkpoint, and then the same step as before."""
     restoring = sizer.restoring_bytes()
@@ -96,7 +84,8 @@ def _resume(sizer: Sizer, train: Step) -> Step:
 def _smaller_step(sizer: Sizer, train: Step, new_sizer: Callable[..., Sizer]) -> Step | None:
     """The flag and value with which the step does fit, at a power of two of rows on a device.
 
-    A micro-batch keeps the algorithm as it is, so the batch shrinks only for a plug-in without one.
+    A micro-batch keeps the algorithm as it is, so the batch shrinks only for a plug-in without one,
+    or a model whose batch statistics it would change.
     """
     workload, limit, batch_size = sizer.workload, sizer.limit_bytes, train["batch_size"]
     rows = min(
@@ -110,7 +99,7 @@ def _smaller_step(sizer: Sizer, train: Step, new_sizer: Callable[..., Sizer]) ->
     for candidate in (2**n for n in reversed(range((rows - 1).bit_length()))):
         if candidate > max(most, 1):
             continue
-        if workload.micro_batch_size_was_read:
+        if workload.micro_batch_size_was_read and not workload.model.has_batch_statistics:
             flag, value = "micro_batch_size", candidate
             step = new_sizer(micro_batch_size=value).train(batch_size)
         else:
@@ -163,7 +152,7 @@ def _provenance(options: Options, sizer: Sizer, batch_size: int) -> dict[str, An
             "realisation": workload.precision.realisation,
             "eval_realisation": workload.eval_precision.realisation,
             "matmul_error": None,  # Nothing ran.
-            "attention_kernel": workload.attention_kernel,
+            "attention_kernel": workload.model.attention_kernel,
         },
         devices=sizer.devices,
         batch_size=batch_size,

@@ -5,18 +5,17 @@ import itertools
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
 from jax.extend.core import get_opaque_trace_state
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding
 
+from timetrial.common import patching
 from timetrial.common.errors import UsageError
 from timetrial.runners.algorithm import as_namedtuple, train_state
 from timetrial.runners.plugins import Plugin
-from timetrial.workloads.lm.jax import layout
-from timetrial.workloads.lm.jax.workload import Workload
+from timetrial.workloads.jax.adapter import Workload
 
 _NEEDS_VALUES = (
     jax.errors.ConcretizationTypeError,
@@ -25,17 +24,9 @@ _NEEDS_VALUES = (
 )
 
 
-def parameters(workload: Workload) -> Any:
-    return jax.tree.map(
-        lambda leaf, place: jax.ShapeDtypeStruct(leaf.shape_tuple, jnp.float32, sharding=place),
-        workload.param_shapes,
-        workload.param_shardings,
-    )
-
-
-def lower_eval(workload: Workload, windows: int) -> jax.stages.Lowered:
+def lower_eval(workload: Workload, rows: int) -> jax.stages.Lowered:
     with workload.evaluating():
-        return workload.eval_step.lower(parameters(workload), _batch(workload, windows))
+        return workload.eval_step.lower(*workload.abstract_model(), workload.abstract_batch(rows))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,22 +39,26 @@ class Training:
 
     def state(self) -> list[jax.ShapeDtypeStruct]:
         """The optimizer's arrays. One of a parameter's shape is split like it, as by zeros_like."""
-        workload, params = self.workload, parameters(self.workload)
-        shapes = {leaf.shape for leaf in jax.tree.leaves(params)}
+        workload, model = self.workload, self.workload.abstract_model()
+        shapes = {leaf.shape for leaf in jax.tree.leaves(model[0])}
 
         def placed(leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-            split = workload.fsdp and leaf.shape in shapes
-            return leaf.update(sharding=layout.parameter_sharding(leaf.shape, workload.mesh, split))
+            return leaf.update(sharding=workload.sharding_of(leaf.shape * (leaf.shape in shapes)))
 
         try:
-            arrays = jax.eval_shape(lambda *args: _arrays(self._init(*args)), params, self._key())
+            arrays = jax.eval_shape(lambda *args: _arrays(self._init(*args)), model, self._key())
         except _NEEDS_VALUES as error:
             raise _untraceable("init_optimizer_state", error) from error
         return [placed(leaf) for leaf in arrays]
 
     def lower(self, batch_size: int) -> jax.stages.Lowered:
         workload = self.workload
-        inputs = (self.state(), parameters(workload), _batch(workload, batch_size), self._key())
+        inputs = (
+            self.state(),
+            workload.abstract_model(),
+            workload.abstract_batch(batch_size),
+            self._key(),
+        )
         try:
             return self._lower(inputs, logs=True)
         except _NEEDS_VALUES:
@@ -91,25 +86,25 @@ class Training:
         return jax.jit(train_step, donate_argnums=positions).lower(*leaves)
 
     def _update(
-        self, logs: bool, arrays: list[jax.Array], params: Any, batch: Any, rng: jax.Array
+        self, logs: bool, arrays: list[jax.Array], model: Any, batch: Any, rng: jax.Array
     ) -> list[jax.Array]:
         workload, module, hyperparameters = self.workload, self.plugin.module, self._point()
         workload.metrics_logger = logger = _Logger() if logs else None
-        step = 0 if logs else 1
+        step, (params, model_state) = 0 if logs else 1, model
         # A fresh state supplies the functions and plain values around the arrays.
         given = iter(arrays)
         state = jax.tree.map(
-            lambda leaf: next(given) if _is_traced(leaf) else leaf, self._init(params, rng)
+            lambda leaf: next(given) if _is_traced(leaf) else leaf, self._init(model, rng)
         )
         queue = (dict(batch) for _ in itertools.count())
         returned = module.update_params(
             workload=workload,
             current_param_container=params,
             current_params_types=workload.model_params_types,
-            model_state=None,
+            model_state=model_state,
             hyperparameters=hyperparameters,
             batch=module.data_selection(
-                workload, queue, state, params, None, hyperparameters, step, rng
+                workload, queue, state, params, model_state, hyperparameters, step, rng
             ),
             loss_type=workload.loss_type,
             optimizer_state=state,
@@ -120,16 +115,15 @@ class Training:
         )
         return _arrays((returned, logger and logger.values))
 
-    def _init(self, params: Any, rng: jax.Array) -> Any:
+    def _init(self, model: Any, rng: jax.Array) -> Any:
         init = self.plugin.module.init_optimizer_state
-        return init(self.workload, params, None, self._point(), rng)
+        return init(self.workload, *model, self._point(), rng)
 
     def _point(self) -> Any:
         return None if self.point is None else as_namedtuple(self.point)
 
     def _key(self) -> jax.ShapeDtypeStruct:
-        everywhere = NamedSharding(self.workload.mesh, PartitionSpec())
-        return jax.ShapeDtypeStruct((2,), jnp.uint32, sharding=everywhere)
+        return jax.ShapeDtypeStruct((2,), jnp.uint32, sharding=self.workload.replicated)
 
 
 class _Logger:
@@ -153,13 +147,7 @@ def _keeping_placements() -> AbstractContextManager[Any]:
             return jax.lax.with_sharding_constraint(tree, device)
         return device_put(tree, device, **options)
 
-    return mock.patch.object(jax, "device_put", place)
-
-
-def _batch(workload: Workload, rows: int) -> dict[str, jax.ShapeDtypeStruct | None]:
-    shape = (rows, workload.definition.model.context)
-    tokens = jax.ShapeDtypeStruct(shape, jnp.int32, sharding=workload.batch_sharding)
-    return {"inputs": tokens, "targets": tokens, "weights": None}
+    return patching.attributes(jax, device_put=place)
 
 
 def _is_traced(leaf: Any) -> bool:

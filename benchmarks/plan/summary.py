@@ -20,7 +20,10 @@ def render(record: Mapping[str, Any]) -> str:
         f"Figures are estimates for one {_unit(record)}.",
     ]
     for title, step in (
-        (f"Training step, {asked['precision']}, {kernel} attention", record["train"]),
+        (
+            f"Training step, {asked['precision']}" + f", {kernel} attention" * bool(kernel),
+            record["train"],
+        ),
         (f"Eval step, {asked['eval_precision']}", record["eval"]),
     ):
         lines += ["", f"{title}, batch {step['batch_size']}"]
@@ -100,7 +103,9 @@ def _advice(record: Mapping[str, Any]) -> str:
         flag = f"--{smaller['flag']}={smaller['value']}"
         found = f"With {flag} the step does, in {_gib(smaller['memory_bytes'])} GiB."
     elif not record["train"]["fits"]:
-        ideas += [] if asked["remat"] else ["--remat"]
+        ideas += (
+            [] if asked["remat"] or record["provenance"]["workload"].get("file") else ["--remat"]
+        )
         if on_gpu:
             found = "Nor does one example at a time."
         else:

@@ -9,9 +9,9 @@ import os
 import re
 from collections.abc import Iterator
 from typing import Any, ClassVar
-from unittest import mock
 
 from timetrial.benchmarks.plan.cards import CARDS, Card
+from timetrial.common import patching
 from timetrial.common.errors import UsageError, unknown
 from timetrial.runners.backends import jax_gpus
 
@@ -84,7 +84,7 @@ class Topology(abc.ABC):
 
         devices = self._devices()
         local = [device for device in devices if device.process_index == 0]
-        with mock.patch.multiple(
+        with patching.attributes(
             jax,
             devices=lambda backend=None: list(devices),
             device_count=lambda backend=None: len(devices),

@@ -84,20 +84,22 @@ def as_text(value: Any) -> str:
 def _check_run(arguments: list[str]) -> None:
     # Not whether the framework is installed: the case may have a Python of its own.
     options = run_flags.parse(arguments)
-    registry._definition(options.workload)
+    registry.find_definition(options.workload)
     plugin_source.locate(options.submission_path, options.framework)
     planning._search_space(options)
 
 
 def _check_bench(arguments: list[str]) -> None:
     if workload := bench_flags.parse(arguments).workload:
-        registry._definition(workload)
+        registry.find_definition(workload)
 
 
 def _check_plan(arguments: list[str]) -> None:
     values = plan_command._parse(arguments)
     defaults: dict[str, Any] = {"framework": "jax", "submission_path": ""}
-    registry._definition(run_flags.check(Options(**defaults | run_flags.given(values))).workload)
+    registry.find_definition(
+        run_flags.check(Options(**defaults | run_flags.given(values))).workload
+    )
     Topology.parse(values.topology)
 
 

@@ -2,13 +2,13 @@
 
 import abc
 import contextlib
+import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-import numpy as np
-
-from timetrial.workloads.lm.workload import LmWorkload
+from timetrial.workloads import spec
+from timetrial.workloads.adapter import Adapter
 
 #: Gives the untouched twin of the workload, with the clock stopped.
 TwinAside = Callable[[], AbstractContextManager[Any]]
@@ -18,7 +18,7 @@ class Inspector(abc.ABC):
     #: The framework's modules and classes that the model calls into.
     libraries: Sequence[Any]
 
-    def __init__(self, workload: LmWorkload) -> None:
+    def __init__(self, workload: Adapter) -> None:
         self.workload = workload
 
     @abc.abstractmethod
@@ -43,8 +43,23 @@ class Inspector(abc.ABC):
         return params
 
     @abc.abstractmethod
+    def state_checksum(self, model: spec.ModelInitState) -> str:
+        """Of what the model has besides its parameters, such as batch statistics."""
+
+    @abc.abstractmethod
+    def frozen_weights(self, model: spec.ModelInitState) -> list[Any]: ...
+
+    @abc.abstractmethod
     def compare_training(
-        self, params: Any, windows: np.ndarray, aside: TwinAside, judge: Callable[[float], None]
+        self, model: spec.ModelInitState, aside: TwinAside, judge: Callable[[float], None]
     ) -> None:
-        """Gives `judge` the relative distance of `model_fn`'s logits from the twin's, now or in
-        the next step. It must not change the training."""
+        """Gives `judge` the `distance` of `model_fn`'s outputs from the twin's, now or in the
+        next step. It must not change the training."""
+
+
+def distance(found: Sequence[Any], expected: Sequence[Any]) -> float:
+    """Relative, between two lists of fp32 arrays of either framework."""
+    if [x.shape for x in found] != [x.shape for x in expected]:
+        return math.inf
+    gap = sum(float(((a - b) ** 2).sum()) for a, b in zip(found, expected, strict=True))
+    return math.sqrt(gap / (sum(float((x**2).sum()) for x in expected) or 1))

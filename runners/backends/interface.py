@@ -1,10 +1,7 @@
 """What the trial loop needs from a framework."""
 
 import abc
-import os
-import platform
 import random
-import re
 import resource
 import sys
 from collections.abc import Callable
@@ -14,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from timetrial.common import machine
 from timetrial.runners.backends.inspector import Inspector
 from timetrial.runners.backends.peers import Peers
 from timetrial.runners.checkpoints.codec import Codec
-from timetrial.workloads.lm.workload import LmWorkload
+from timetrial.workloads.adapter import Adapter
 
 #: The host may have this many unfinished steps queued on the device.
 STEPS_AHEAD = 2
@@ -25,10 +23,10 @@ STEPS_AHEAD = 2
 
 class Backend(abc.ABC):
     peers: Peers
-    workload: LmWorkload
+    workload: Adapter
 
     @abc.abstractmethod
-    def attach(self, workload: LmWorkload) -> None:
+    def attach(self, workload: Adapter) -> None:
         """Sets the framework up for a trial of `workload`, with nothing compiled yet."""
 
     def seed(self, seed: int) -> None:
@@ -98,7 +96,7 @@ class Backend(abc.ABC):
         on_cpu = self.workload.platform == "cpu"
         return {
             "platform": self.workload.platform,
-            "kind": _cpu_kind() if on_cpu else self.accelerator_kind(),
+            "kind": machine.cpu_kind() if on_cpu else self.accelerator_kind(),
             "count": self.workload.device_count,
             "processes": self.peers.size,
             "threads": self.threads(),
@@ -110,15 +108,3 @@ class Backend(abc.ABC):
             return self.accelerator_peak_bytes()
         unit = 1 if sys.platform == "darwin" else 1024
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-
-
-def _cpu_kind() -> str:
-    """With the usable cores, since they set a CPU's speed as much as its model does."""
-    if sys.platform != "linux":
-        return f"{platform.processor()} CPU, {usable_cores()} cores"
-    model = re.search(r"^model name\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    return f"{model[1] if model else platform.machine()}, {usable_cores()} cores"

@@ -5,7 +5,6 @@ import contextlib
 import os
 import pickle
 import secrets
-import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -13,8 +12,8 @@ from typing import Any, TypeVar, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax._src import distributed  # JAX has no public handle on its key-value store.
 
+from timetrial.common import machine
 from timetrial.common.errors import UsageError
 from timetrial.common.storage import Folder
 from timetrial.runners import console
@@ -24,8 +23,9 @@ from timetrial.runners.checkpoints.codec import Codec
 from timetrial.runners.options import Options
 from timetrial.runners.records.ownership import storage_errors
 from timetrial.workloads import jax_devices
-from timetrial.workloads.lm.jax.workload import Workload
-from timetrial.workloads.lm.workload import LmWorkload
+from timetrial.workloads.adapter import Adapter
+from timetrial.workloads.jax import internals
+from timetrial.workloads.jax.adapter import Workload
 
 T = TypeVar("T")
 _CACHE = "~/.cache/jax"
@@ -65,7 +65,7 @@ class Backend(interface.Backend):
                     "JAX_COMPILATION_CACHE_DIR to a folder that all hosts share."
                 )
 
-    def attach(self, workload: LmWorkload) -> None:
+    def attach(self, workload: Adapter) -> None:
         self.workload = workload
         jax.clear_caches()
         self.hold(jax_devices.replicate(np.float32(0)))  # Compiles the copy off the clock.
@@ -99,7 +99,7 @@ class Backend(interface.Backend):
 
     def pace(self, params: Any) -> None:
         # The next step donates the parameters, so the wait is for a copy of a small one.
-        self._step_ends.append(self._copy(params["out_ln"]["scale"]))
+        self._step_ends.append(self._copy(min(jax.tree.leaves(params), key=np.size)))
         if len(self._step_ends) >= interface.STEPS_AHEAD:
             self._step_ends.popleft().block_until_ready()
 
@@ -114,8 +114,7 @@ class Backend(interface.Backend):
         return self._copy(value) if isinstance(value, jax.Array) else value
 
     def checksum(self, params: Any) -> str:
-        shards = (jnp.asarray(leaf).addressable_data(0) for leaf in jax.tree.leaves(params))
-        return " ".join(f"{zlib.crc32(np.array(shard).tobytes()):x}" for shard in shards)
+        return jax_inspector.checksum(params)
 
     def is_fp32(self, params: Any) -> bool:
         return all(leaf.dtype == jnp.float32 for leaf in jax.tree.leaves(params))
@@ -140,7 +139,7 @@ class Backend(interface.Backend):
     def threads(self) -> int:
         """XLA's pool has one for each core, unless one of these variables says otherwise."""
         given = os.environ.get("PJRT_NPROC") or os.environ.get("NPROC", "")
-        return int(given) if given.isdigit() else interface.usable_cores()
+        return int(given) if given.isdigit() else machine.usable_cores()
 
     def codecs(self, first_params: Any) -> Callable[[], Codec]:
         return jax_files.Codec
@@ -179,10 +178,10 @@ class _Hosts(peers.Cluster):
                 f"JAX found no cluster ({error}) Give --coordinator_address, --num_processes "
                 "and --process_id."
             ) from None
-        self._store: Any = distributed.global_state.client
+        self._store: Any = internals.cluster_state().client
         self._rounds = [0, 0]
         # The coordinator runs in process_id 0, which on a TPU slice needn't have process_index 0.
-        is_server = distributed.global_state.process_id == 0
+        is_server = internals.cluster_state().process_id == 0
         super().__init__(jax.process_index(), jax.process_count(), is_server)
 
     def gather(self, value: T, background: bool = False) -> list[T]:

@@ -1,17 +1,20 @@
 """The referee's view of a JAX model, whose parameters are only arrays."""
 
-import math
-from collections.abc import Callable, Iterable
-from typing import Any
+import zlib
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import linen
 
+from timetrial.common import patching, trees
 from timetrial.runners.backends import inspector
 from timetrial.workloads import spec
-from timetrial.workloads.lm.workload import LmWorkload
+from timetrial.workloads.adapter import Adapter
+from timetrial.workloads.jax.adapter import Workload
+from timetrial.workloads.jax.model import FROZEN
 
 
 class Inspector(inspector.Inspector):
@@ -24,27 +27,39 @@ class Inspector(inspector.Inspector):
     def leaves(self, params: Any) -> Iterable[Any]:
         return jax.tree.leaves(params)
 
+    def state_checksum(self, model: spec.ModelInitState) -> str:
+        return checksum(self._state(model))
+
+    def frozen_weights(self, model: spec.ModelInitState) -> list[Any]:
+        return jax.tree.leaves(self._state(model).get(FROZEN))
+
+    def _state(self, model: spec.ModelInitState) -> Mapping[str, Any]:
+        """Where the model has none, a plug-in may keep what it likes there."""
+        has_state = cast(Workload, self.workload).model.state_shapes is not None
+        return model[1] if has_state and isinstance(model[1], Mapping) else {}
+
     def compare_training(
-        self,
-        params: Any,
-        windows: np.ndarray,
-        aside: inspector.TwinAside,
-        judge: Callable[[float], None],
+        self, model: spec.ModelInitState, aside: inspector.TwinAside, judge: Callable[[float], None]
     ) -> None:
         """At once: the model is a pure function, so running it changes nothing."""
-        was_run = self.workload.model_was_run
-        found = _logits(self.workload, params, windows)
-        self.workload.model_was_run = was_run
+        workload, model = self.workload, (model[0], self._state(model) or None)
+        size = workload.audited_rows * workload.device_count
+        rows = trees.apply(lambda array: array[workload.local_rows(size)], workload.sample(size))
+        with patching.attributes(workload, model_was_run=False):
+            found = _outputs(workload, model, rows, workload.dropout_rate)
         with aside() as twin:
-            expected = _logits(twin, params, windows)
-            if found.shape != expected.shape:
-                return judge(math.inf)
-            judge(float(jnp.linalg.norm(found - expected) / jnp.linalg.norm(expected)))
+            judge(inspector.distance(found, _outputs(twin, model, rows, workload.dropout_rate)))
 
 
-def _logits(workload: LmWorkload, params: Any, windows: np.ndarray) -> jax.Array:
-    def forward(params: Any, batch: Any, rng: jax.Array) -> jax.Array:
-        logits, _ = workload.model_fn(params, batch, None, spec.ForwardPassMode.TRAIN, rng, True)
-        return logits.astype(jnp.float32)
+def checksum(tree: Any) -> str:
+    shards = (jnp.asarray(leaf).addressable_data(0) for leaf in jax.tree.leaves(tree))
+    return " ".join(f"{zlib.crc32(np.array(shard).tobytes()):x}" for shard in shards)
 
-    return jax.jit(forward)(params, workload.to_device(windows), np.zeros(2, np.uint32))
+
+def _outputs(workload: Adapter, model: Any, rows: Any, rate: float | None) -> list[jax.Array]:
+    def forward(params: Any, state: Any, batch: Any, rng: jax.Array) -> list[jax.Array]:
+        train = spec.ForwardPassMode.TRAIN
+        outputs, _ = workload.model_fn(params, batch, state, train, rng, True, rate)
+        return [leaf.astype(jnp.float32) for leaf in jax.tree.leaves(outputs)]
+
+    return jax.jit(forward)(*model, workload.to_device(rows), np.zeros(2, np.uint32))

@@ -12,7 +12,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-import torch._dynamo
 import torch.distributed as dist
 
 from timetrial.common.errors import CommandError, UsageError
@@ -21,7 +20,8 @@ from timetrial.runners.checkpoints import pytorch_files
 from timetrial.runners.checkpoints.codec import Codec
 from timetrial.runners.options import Options
 from timetrial.workloads import pytorch_devices
-from timetrial.workloads.lm.workload import LmWorkload
+from timetrial.workloads.adapter import Adapter
+from timetrial.workloads.pytorch import cpu, internals
 
 T = TypeVar("T")
 
@@ -36,20 +36,19 @@ class Backend(interface.Backend):
                     f"this node has {torch.cuda.device_count()} GPUs. Lower --nproc_per_node."
                 )
             torch.cuda.set_device(self._device)
+        else:
+            cpu.keep_freed_memory()
         self.peers = peers.Peers()
         if pytorch_devices.is_distributed():
             self.peers = _Ranks(self._device)
         self._step_ends: collections.deque[torch.cuda.Event] = collections.deque()
 
-    def attach(self, workload: LmWorkload) -> None:
+    def attach(self, workload: Adapter) -> None:
         self.workload = workload
         torch.compiler.reset()
         # With compilation off, a plug-in's own torch.compile is off too.
         torch.compiler.set_stance("default" if workload.compiled else "force_eager")
-        # Blocks are compiled one by one, so DDP overlaps with them without splitting a graph.
-        torch._dynamo.config.optimize_ddp = False
-        # Each shape and precision is a graph of its own, and past the limit a block runs eagerly.
-        torch._dynamo.config.recompile_limit = 64
+        internals.configure_compiler()
         torch.use_deterministic_algorithms(workload.execution.deterministic)
 
     def seed(self, seed: int) -> None:
@@ -88,7 +87,7 @@ class Backend(interface.Backend):
 
     @contextlib.contextmanager
     def timing_compilation(self) -> Iterator[list[tuple[float, float]]]:
-        handler, starts, spans = torch._dynamo.callback_handler, [], []
+        starts, spans = [], []
 
         def start(unused: Any) -> None:
             starts.append(time.monotonic())
@@ -96,14 +95,8 @@ class Backend(interface.Backend):
         def end(unused: Any) -> None:
             spans.append((starts.pop(), time.monotonic()))
 
-        handler.register_start_callback(start)
-        handler.register_end_callback(end)
-        try:
+        with internals.around_compiling(start, end):
             yield spans
-        finally:
-            with contextlib.suppress(ValueError):  # A plug-in has reset the compiler.
-                handler.remove_start_callback(start)
-                handler.remove_end_callback(end)
 
     def threads(self) -> int:
         return torch.get_num_threads()

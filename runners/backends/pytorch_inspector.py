@@ -4,27 +4,27 @@ import contextlib
 import functools
 import inspect
 import math
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.nn.modules import module as all_modules  # Hooks have no public listing.
 
+from timetrial.common import generators, trees
 from timetrial.common.errors import UsageError
 from timetrial.runners.backends import inspector
 from timetrial.workloads import spec
-from timetrial.workloads.lm.pytorch import padding
-from timetrial.workloads.lm.pytorch.workload import Workload, unwrap
+from timetrial.workloads.pytorch import internals, modules, numerics
+from timetrial.workloads.pytorch.adapter import Workload
+from timetrial.workloads.pytorch.modules import unwrap
 
-_GLOBAL_HOOKS = (all_modules._global_forward_hooks, all_modules._global_forward_pre_hooks)
 _SIGNATURE = inspect.signature(Workload.model_fn)
 
 
 class Inspector(inspector.Inspector):
-    libraries = (torch, F, torch.linalg, nn.Linear, nn.RMSNorm, nn.Embedding, nn.ModuleList)
+    libraries = (torch, F, torch.linalg)
     _waiting: tuple[inspector.TwinAside, Callable[[float], None]] | None = None
     _witness: Callable[..., Any] | None = None
 
@@ -42,33 +42,42 @@ class Inspector(inspector.Inspector):
 
     def note(self, params: nn.Module) -> None:
         self._first, self._outline = params, _outline(params)
+        self._frozen = [n for n, p in unwrap(params).named_parameters() if not p.requires_grad]
+
+    def state_checksum(self, model: spec.ModelInitState) -> str:
+        buffers = modules.buffers(unwrap(model[0])) if self.shapes(model[0]) else {}
+        return " ".join(f"{zlib.crc32(_bytes(buffer)):x}" for buffer in buffers.values())
+
+    def frozen_weights(self, model: spec.ModelInitState) -> list[Any]:
+        is_own = self._frozen and self.shapes(model[0]).keys() >= set(self._frozen)
+        return [unwrap(model[0]).get_parameter(name) for name in self._frozen] if is_own else []
 
     def is_altered(self, params: nn.Module) -> bool:
         """The first model too, which may be trained on while a copy is evaluated."""
         outlines = (_outline(model) for model in {params, self._first})
-        return any(_GLOBAL_HOOKS) or any(outline != self._outline for outline in outlines)
+        return any(internals.GLOBAL_FORWARD_HOOKS) or any(
+            outline != self._outline for outline in outlines
+        )
 
     @contextlib.contextmanager
     def undisturbed(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            for hooks in _GLOBAL_HOOKS:
+            for hooks in internals.GLOBAL_FORWARD_HOOKS:
                 stack.callback(hooks.update, dict(hooks))
                 hooks.clear()
             yield
 
     def on_twin(self, twin: Workload, params: nn.Module) -> nn.Module:
-        model, theirs = twin.place(()), dict(unwrap(params).named_parameters())
+        model, source = twin.specimen()[0], unwrap(params)
+        theirs = dict(source.named_parameters())
         for name, p in model.named_parameters():
             whole = getattr(theirs[name], "full_tensor", theirs[name].detach)  # It may be sharded.
             p.data = whole()
+        modules.load_buffers(model, modules.buffers(source))
         return model
 
     def compare_training(
-        self,
-        params: nn.Module,
-        windows: np.ndarray,
-        aside: inspector.TwinAside,
-        judge: Callable[[float], None],
+        self, model: spec.ModelInitState, aside: inspector.TwinAside, judge: Callable[[float], None]
     ) -> None:
         """In the plug-in's own next call, since one of ours would reach its hooks."""
         self._waiting = aside, judge
@@ -79,43 +88,80 @@ class Inspector(inspector.Inspector):
     def _witnessed(self, model_fn: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(model_fn)
         def witness(*args: Any, **kwargs: Any) -> Any:
-            result = model_fn(*args, **kwargs)
-            if not padding.is_traced() and self._waiting:
-                _, params, batch, _, mode, *_ = _SIGNATURE.bind(None, *args, **kwargs).args
-                if mode == spec.ForwardPassMode.TRAIN:
-                    self._compare(params, batch["inputs"][:1], result[0][:1])
-            return result
+            if modules.is_traced() or not self._waiting:
+                return model_fn(*args, **kwargs)
+            _, params, batch, _, mode, *_ = _SIGNATURE.bind(None, *args, **kwargs).args
+            if mode != spec.ForwardPassMode.TRAIN:
+                return model_fn(*args, **kwargs)
+            (aside, judge), self._waiting = self._waiting, None
+            if self.shapes(params) != self.shapes(self._first):
+                with aside():
+                    judge(math.inf if isinstance(params, nn.Module) else 0)
+                return model_fn(*args, **kwargs)
+            return self._compare(lambda: model_fn(*args, **kwargs), params, batch, aside, judge)
 
         return witness
 
-    @torch.no_grad()
-    def _compare(self, params: nn.Module, inputs: torch.Tensor, logits: torch.Tensor) -> None:
-        assert self._waiting is not None
-        (aside, judge), self._waiting = self._waiting, None
-        with aside() as twin:
-            if self.shapes(params) != self.shapes(self._first):
-                return judge(math.inf if isinstance(params, nn.Module) else 0)
-            model, batch = self.on_twin(twin, params), {"inputs": inputs}
-            expected = twin.model_fn(model, batch, None, spec.ForwardPassMode.TRAIN, None, True)[0]
-            if logits.shape != expected.shape:
-                return judge(math.inf)
-            judge(float((logits.float() - expected.float()).norm() / expected.float().norm()))
+    def _compare(
+        self,
+        call: Callable[[], Any],
+        params: nn.Module,
+        batch: Any,
+        aside: inspector.TwinAside,
+        judge: Callable[[float], None],
+    ) -> Any:
+        """Returns what `call` does. The twin gets the buffers and draws that it started from."""
+        workload, model = self.workload, self.workload.model
+        rows = slice(None) if model.is_random or model.has_batch_statistics else slice(1)
+        passes, bare = workload.random_passes, unwrap(params)
+        before = {name: buffer.clone() for name, buffer in modules.buffers(bare).items()}
+        # Compiled code would draw other dropout masks than the twin's.
+        eager = torch.compiler.set_stance("force_eager") if model.is_random else None
+        with eager or contextlib.nullcontext():
+            result = call()
+        with aside() as twin, torch.no_grad(), generators.seeded(0):
+            module = self.on_twin(twin, params)
+            modules.load_buffers(module, before)
+            for ours, theirs in zip(*map(modules.dropouts, (module, bare)), strict=False):
+                ours.p = theirs.p
+            twin.call_label, twin.random_passes = workload.call_label, passes
+            part = internals.map_tensors(lambda x: x[rows] if x.ndim else x, dict(batch))
+            expected = twin.model_fn(module, part, None, spec.ForwardPassMode.TRAIN, None, True)[0]
+            judge(inspector.distance(_arrays(result[0], rows), _arrays(expected, rows)))
+        return result
+
+
+def _arrays(outputs: Any, rows: slice) -> list[torch.Tensor]:
+    tensors = (x for x in trees.leaves(outputs) if torch.is_tensor(x))
+    return [torch.atleast_1d(x.detach())[rows].float() for x in tensors]
 
 
 def _outline(model: nn.Module) -> list[Any]:
-    """All that a forward pass depends on, but for the weights."""
-    return [
+    """All that a forward pass depends on, but for what training and tuning may change."""
+    tables = modules.buffers(model, persistent=False)
+    layers = [
         (
             type(module),
-            bool(module._forward_hooks or module._forward_pre_hooks),
-            {k: _mark(v) for k, v in vars(module).items() if k[0] != "_" and k != "training"},
+            internals.count_forward_hooks(module),
+            {k: _mark(v) for k, v in vars(module).items() if not _may_change(module, k)},
             [type(p) for p in module.parameters(recurse=False)],
-            [buffer.cpu().double().numpy().tobytes() for buffer in module.buffers(recurse=False)],
         )
         for module in model.modules()
     ]
+    return [*layers, *map(_bytes, tables.values())]
+
+
+def _may_change(module: nn.Module, name: str) -> bool:
+    is_rate = name == "p" and isinstance(module, modules.DROPOUTS)
+    return name[0] == "_" or name == "training" or is_rate
 
 
 def _mark(value: Any) -> Any:
     """Something that compares by value where that is safe."""
+    if isinstance(value, numerics.Forward):
+        return value.setting.policy, id(value.own)
     return value if isinstance(value, int | float | str | None) else id(value)
+
+
+def _bytes(buffer: torch.Tensor) -> bytes:
+    return buffer.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()

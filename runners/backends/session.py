@@ -9,8 +9,8 @@ import tempfile
 import traceback
 from collections.abc import Iterator
 from types import ModuleType
-from unittest import mock
 
+from timetrial.common import patching
 from timetrial.common.errors import CommandError, UsageError
 from timetrial.runners.backends import jax_gpus
 from timetrial.runners.backends.interface import Backend
@@ -33,7 +33,7 @@ def open_backend(options: Options) -> Iterator[Backend]:
     """With peers, an error inside the block ends every rank's process."""
     with (
         tempfile.TemporaryDirectory(prefix="timetrial-", ignore_cleanup_errors=True) as scratch,
-        mock.patch.dict(os.environ, _environment(options, scratch)),
+        patching.environment(_environment(options, scratch)),
     ):
         backend = _import_backend(options.framework).Backend(options)
         try:

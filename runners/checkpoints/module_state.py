@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from timetrial.runners import plugin_source
+from timetrial.common import python_source
 from timetrial.runners.checkpoints import digests
 from timetrial.runners.checkpoints.codec import Codec
 from timetrial.runners.plugin_files import Sources
@@ -37,7 +37,7 @@ class ModuleState:
 
     def _globals(self) -> Iterator[tuple[str, Any]]:
         for file, module in self._sources.modules().items():
-            imported = plugin_source.names_bound_by_imports(self._sources.contents[file])
+            imported = python_source.names_bound_by_imports(self._sources.contents[file])
             for name, value in list(vars(module).items()):
                 if not name.startswith("__") and name not in imported:
                     yield f"{file}:{name}", value

@@ -1,6 +1,7 @@
-"""One PyTorch rank's weights and tensors, in two files that `torch.save` writes.
+"""One PyTorch rank's weights and tensors, in files that `torch.save` writes.
 
-`weights.pt` is the model's state dict, under its bare names. `arrays.pt` is a list that holds the
+`weights.pt` and, if the model has buffers, `buffers.pt` are its state dict, under its bare names.
+They are apart since only the buffers differ between ranks. `arrays.pt` is a list that holds the
 bytes of each storage once, so views stay views, also those of another dtype.
 """
 
@@ -14,7 +15,8 @@ import torch
 
 from timetrial.runners.checkpoints import codec, names
 from timetrial.runners.checkpoints.codec import Node
-from timetrial.workloads.lm.pytorch.workload import unwrap
+from timetrial.workloads.pytorch import modules
+from timetrial.workloads.pytorch.modules import unwrap
 
 
 def read_weights(files_by_rank: list[dict[str, bytes]]) -> dict[str, np.ndarray]:
@@ -31,12 +33,14 @@ class Codec(codec.Codec):
         self._parameters = dict(self._model.named_parameters())
         self._device = next(self._model.parameters()).device
         self._weights: dict[str, torch.Tensor] = {}
+        self._buffers: dict[str, torch.Tensor] = {}
         self._stored: list[torch.Tensor] = []
         # The storages are kept too, so that no address is reused.
         self._places: dict[Any, tuple[int | str, torch.UntypedStorage]] = {}
 
     def known(self) -> dict[str, Any]:
-        parts = [*self._model.named_modules(), *self._parameters.items()]
+        buffers = modules.buffers(self._model).items()
+        parts = [*self._model.named_modules(), *self._parameters.items(), *buffers]
         return {f"model.{name}": part for name, part in parts} | {"params": self._first}
 
     def is_array(self, value: Any) -> bool:
@@ -71,11 +75,14 @@ class Codec(codec.Codec):
         self._weights = {name: copies[id(p)] for name, p in tensors.items() if id(p) in copies}
         moved = {}
         for name, p in self._parameters.items():
-            fills_storage = p.is_contiguous() and p.nbytes == p.untyped_storage().nbytes()
-            if model is self._model and fills_storage:
+            if model is self._model and _fills_storage(p):
                 self._places[_address(p)] = (name, p.untyped_storage())
             else:  # As in a plug-in's flat buffer.
                 moved[name] = p.detach()
+        for name, buffer in modules.buffers(self._model).items():
+            self._buffers[name] = buffer.detach().to("cpu", copy=True)
+            if _fills_storage(buffer):
+                self._places[_address(buffer)] = (name, buffer.untyped_storage())
         on_gpu = self._device.type == "cuda"
         return {
             "cpu_rng": torch.get_rng_state().numpy(),
@@ -120,7 +127,8 @@ class Codec(codec.Codec):
         return self._store(torch.frombuffer(bytearray(content), dtype=torch.uint8))
 
     def end_save(self) -> dict[str, bytes]:
-        return {"weights.pt": _to_bytes(self._weights), "arrays.pt": _to_bytes(self._stored)}
+        files = {"weights.pt": _to_bytes(self._weights), "arrays.pt": _to_bytes(self._stored)}
+        return files | ({"buffers.pt": _to_bytes(self._buffers)} if self._buffers else {})
 
     def begin_load(self, files: dict[str, bytes]) -> None:
         weights, self._stored = _from_bytes(files["weights.pt"]), _from_bytes(files["arrays.pt"])
@@ -129,6 +137,19 @@ class Codec(codec.Codec):
                 p.data = torch.empty_like(weights[name], device=p.device)
             p.detach().copy_(weights[name])
             self._places[name] = (name, p.untyped_storage())
+        for name, saved in (
+            _from_bytes(files["buffers.pt"]) if "buffers.pt" in files else {}
+        ).items():
+            self._places[name] = (name, self._load_buffer(name, saved).untyped_storage())
+
+    def _load_buffer(self, name: str, saved: torch.Tensor) -> torch.Tensor:
+        """Into the same object, for whatever else holds it. Training may have reshaped it."""
+        path, _, own = name.rpartition(".")
+        module, saved = self._model.get_submodule(path), saved.to(self._device, copy=True)
+        if (buffer := getattr(module, own, None)) is None:
+            module.register_buffer(own, buffer := saved)
+        buffer.data = saved
+        return buffer
 
     def get(self, node: Node, fresh: Any) -> Any:
         if "device" in node:
@@ -209,6 +230,10 @@ def _flatten(wrapper: Any) -> tuple[dict[str, torch.Tensor], Any]:
     others = {name: getattr(wrapper, name) for name in attributes}
     inner = {name: others.pop(name) for name in attributes if torch.is_tensor(others[name])}
     return inner, (others, context)
+
+
+def _fills_storage(tensor: torch.Tensor) -> bool:
+    return tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes()
 
 
 def _address(tensor: torch.Tensor) -> tuple[Any, ...]:

@@ -4,20 +4,30 @@ Between steps the arrays stay as the plug-in returned them. They are converted o
 checkpoints, while the clock is stopped.
 """
 
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
 
+from timetrial.common import trees
+from timetrial.datasets.examples import Batch
 from timetrial.runners.algorithm import Algorithm
 from timetrial.workloads import jax_devices, spec
+from timetrial.workloads.jax.adapter import Workload, narrowed
 
 
 class PmapAlgorithm(Algorithm):
     @property
     def params(self) -> spec.ParameterContainer:
-        """The first device's."""
-        return jax.tree.map(lambda leaf: jax_devices.replicate(_rows(leaf)[0]), self.held_params)
+        return jax.tree.map(_of_first_device, self.held_params)
+
+    @property
+    def model(self) -> spec.ModelInitState:
+        has_state = cast(Workload, self.workload).model.state_shapes is not None
+        return self.params, jax.tree.map(_of_first_device, self.model_state) if has_state else None
+
+    def _hold_state(self, model_state: spec.ModelAuxiliaryState) -> spec.ModelAuxiliaryState:
+        return jax.tree.map(_on_each_device, model_state)
 
     def unshared_params(self) -> Any:
         """Under local SGD and its like, each device has weights of its own."""
@@ -32,12 +42,15 @@ class PmapAlgorithm(Algorithm):
         return state
 
 
-def to_device(windows: np.ndarray) -> dict[str, spec.Tensor]:
-    """A batch of shape (devices, rows for each, length)."""
-    stacked = windows.reshape(jax.device_count(), -1, windows.shape[1])
-    halves = [np.array(half, np.int32) for half in (stacked[..., :-1], stacked[..., 1:])]
-    inputs, targets = jax_devices.shard_batch(halves)
-    return {"inputs": inputs, "targets": targets, "weights": None}
+def to_device(batch: Batch) -> dict[str, spec.Tensor]:
+    """A batch of shape (devices, rows for each, ...)."""
+    devices = jax.device_count()
+    stacked = trees.apply(lambda rows: rows.reshape(devices, -1, *rows.shape[1:]), narrowed(batch))
+    return jax_devices.shard_batch(stacked)
+
+
+def _of_first_device(leaf: Any) -> jax.Array:
+    return jax_devices.replicate(_rows(leaf)[0])
 
 
 def _on_each_device(leaf: jax.Array) -> jax.Array:

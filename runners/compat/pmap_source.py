@@ -5,7 +5,7 @@ import importlib
 from collections.abc import Iterable
 from pathlib import Path
 
-from timetrial.runners import plugin_source
+from timetrial.common import python_source
 
 _GIVEN = {"current_param_container", "batch"}
 
@@ -41,7 +41,7 @@ def restore_tree_map() -> None:
 
 
 def _statements(file: Path) -> list[ast.stmt]:
-    return plugin_source.parse(file.read_bytes()).body
+    return python_source.parse(file.read_bytes()).body
 
 
 def _mapped_names(node: ast.stmt) -> set[str]:

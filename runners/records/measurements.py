@@ -11,10 +11,9 @@ from timetrial.runners.records.ownership import Claim
 
 Row = dict[str, Any]
 
-EVAL_COLUMNS = (
+_OF_EVERY_EVAL = (
     *("accumulated_eval_time", "accumulated_logging_time", "accumulated_submission_time"),
-    *("global_step", "preemption_count", "score", "total_duration", "train/loss", "train/ppl"),
-    *("validation/loss", "validation/num_examples", "validation/ppl", "tokens"),
+    *("global_step", "preemption_count", "score", "total_duration"),
 )
 
 
@@ -28,19 +27,22 @@ class Measurements:
     def __init__(
         self,
         claim: Claim,
+        figures: Iterable[str],
         segments: dict[str, int],
         evals: Sequence[Row],
         sizes: dict[str, int] | None = None,
     ) -> None:
-        """All but the claim are a checkpoint's. Rows logged after it are left behind."""
+        """`figures` name an eval's own columns. The arguments after them are a checkpoint's, and
+        rows logged after it are left behind."""
+        columns = [*sorted({*_OF_EVERY_EVAL, *figures}), "tokens"]  # AlgoPerf's order, then ours.
         self.segments = segments | {claim.tag: 0}
         self.sizes = dict(sizes or {})
         self._claim = claim
         self._log = claim.folder / "log"
         self._damaged: set[str] = set()
         self._evals = list(evals)
-        self._all_csv = _Csv(claim.folder, "measurements.csv")
-        self._eval_csv = _Csv(claim.folder, "eval_measurements.csv")
+        self._all_csv = _Csv(claim.folder, "measurements.csv", columns)
+        self._eval_csv = _Csv(claim.folder, "eval_measurements.csv", columns)
         self._all_csv.replace(list(self._read_segments()))
         self._eval_csv.replace(self._evals)
 
@@ -55,8 +57,10 @@ class Measurements:
             if is_eval:
                 self._eval_csv.replace(self._evals)
             return
-        if is_eval:
+        if is_eval and _columns(rows, self._eval_csv.columns) == self._eval_csv.columns:
             self._eval_csv.append(rows)
+        elif is_eval:
+            self._eval_csv.replace(self._evals)
         if _columns(rows, self._all_csv.columns) == self._all_csv.columns:
             self._all_csv.append(rows)
         else:  # A new column: rare, and the only time that old rows are written again.
@@ -99,15 +103,15 @@ class Measurements:
 
 
 class _Csv:
-    def __init__(self, folder: Folder, name: str) -> None:
-        self.columns: list[str] = []
+    def __init__(self, folder: Folder, name: str, first_columns: list[str]) -> None:
+        self.columns = self._first_columns = first_columns
         self._folder = folder
         self._name = name
         self._file: IO[bytes] | None = None
 
     def replace(self, rows: Sequence[Row]) -> None:
         self.close()
-        self.columns = _columns(rows, EVAL_COLUMNS)
+        self.columns = _columns(rows, self._first_columns)
         self._folder.write_bytes(self._name, _to_csv(rows, self.columns))
         if self._folder.is_disk:
             # Kept open: a run that takes over replaces the file, and can't be written into.

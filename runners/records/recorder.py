@@ -36,7 +36,9 @@ class TrialRecorder:
     def __post_init__(self) -> None:
         options, peers = self.setup.job.options, self.setup.backend.peers
         self._checkpoints = Writer(self.claim, peers, options.save_intermediate_checkpoints)
-        self._bar = console.ProgressBar(self.setup.rules.budget_sec, peers.is_leader)
+        self._bar = console.ProgressBar(
+            self.setup.rules.budget_sec, self.setup.workload.task.unit, peers.is_leader
+        )
         self._measurements: Measurements | None = None
         self._tensorboard: dashboards.TensorBoard | None = None
         self._wandb: dashboards.WeightsAndBiases | None = None
@@ -57,8 +59,8 @@ class TrialRecorder:
             self._describe()
             self.claim.folder.remove(reservation.FILE_NAME)
             segments, sizes = (saved.segments, saved.segment_bytes) if saved else ({}, {})
-            evals = progress.evals
-            self._measurements = log = Measurements(self.claim, segments, evals, sizes)
+            log = Measurements(self.claim, setup.eval_columns, segments, progress.evals, sizes)
+            self._measurements = log
             if dashboards.has_tensorboard():
                 step = saved.progress.step if saved else 0
                 self._tensorboard = dashboards.TensorBoard(self.claim, step, log.rows_from(step))
@@ -75,9 +77,10 @@ class TrialRecorder:
         if (text := strict_json.dumps(record)) != self._described:
             with self._writing():
                 folder.write_bytes(f"meta_data_{attempt}.json", text.encode())
-                for name in sorted(setup.sources.contents.keys() - self._saved_sources):
-                    folder.write_bytes(f"source_{attempt}/{name}", setup.sources.contents[name])
-            self._described, self._saved_sources = text, set(setup.sources.contents)
+                sources = setup.sources.contents | setup.workload_sources
+                for name in sorted(sources.keys() - self._saved_sources):
+                    folder.write_bytes(f"source_{attempt}/{name}", sources[name])
+            self._described, self._saved_sources = text, set(sources)
 
     def after_step(self, progress: Progress) -> bool:
         setup = self.setup
@@ -112,7 +115,7 @@ class TrialRecorder:
             self._describe()
             self._write(self.setup.metrics.take())
             self._write([row], is_eval=True)
-            console.say(console.eval_line(row))
+            console.say(console.eval_line(row, self.setup.job.definition.metric))
 
     def save(self, progress: Progress) -> None:
         if self.snapshots is None:

@@ -1,6 +1,7 @@
 """Notes that a trial has begun, before it has any record, so that a score counts it if it dies."""
 
 import contextlib
+import dataclasses
 import os
 from collections.abc import Iterator
 
@@ -18,7 +19,9 @@ def is_unused(trial: Folder) -> bool:
 
 
 def write(job: Job) -> None:
-    note = {"format_version": 1, "workload": job.definition.name, "target": job.definition.target}
+    definition = job.definition
+    note = {"format_version": 1, "workload": definition.name, "target": definition.target}
+    note["metric"] = dataclasses.asdict(definition.metric)
     with ownership.storage_errors(f"can't write to {job.folder}", error_type=UsageError):
         job.folder.write_json(FILE_NAME, note)
 

@@ -1,6 +1,7 @@
 """Whether a command may continue the trial that a folder holds."""
 
 import contextlib
+import dataclasses
 import json
 from collections.abc import Iterator
 from typing import Any
@@ -11,6 +12,7 @@ from timetrial.common.storage import Folder
 from timetrial.runners import console
 from timetrial.runners.checkpoints import store
 from timetrial.runners.records import documents, ownership
+from timetrial.workloads.definition import Definition
 
 # What makes two attempts one experiment, by its path in the provenance.
 _IDENTITY = {
@@ -27,8 +29,10 @@ _IDENTITY = {
     "number of processes": "devices.processes",
     "platform": "devices.platform",
 }
-# Moving the data doesn't change it, and the fingerprint is compared.
-_MAY_CHANGE = ("workload (data.dir)",)
+# Moving them doesn't change them, and their digests are compared.
+_MAY_CHANGE = ("workload (data.dir)", "workload (file.path)")
+# A setting that only one of two releases records is no difference, but these must match in full.
+_WHOLE = ("workload", "hyperparameters")
 # These don't stop a trial from continuing, but its time then mixes two conditions.
 _CONDITIONS = {
     "plug-in": "submission.sha256",
@@ -97,10 +101,16 @@ def is_edited(changed: list[str]) -> bool:
 
 def _check_same_trial(before: dict[str, Any], now: dict[str, Any], trial: Folder) -> None:
     now = json.loads(strict_json.dumps(now))
+    fields = (f for f in dataclasses.fields(Definition) if f.default is not dataclasses.MISSING)
+    defaults = json.loads(json.dumps({f.name: f.default for f in fields}, default=vars))
+    before = before | {"workload": defaults | before["workload"]}
     for what, path in _IDENTITY.items():
-        # A setting that only one of two releases records is no difference. A hyperparameter is.
-        every_key = what == "hyperparameters"
-        for key, old, new in _differences(_at(before, path), _at(now, path), every_key):
+        for key, old, new in _differences(_at(before, path), _at(now, path), what in _WHOLE):
+            if (what, key) == ("workload", "file.sha256"):
+                raise UsageError(
+                    f"can't resume {trial}: its workload's file has been edited since. Go back to "
+                    "the one in its source_<n> folder, or choose another --experiment_name."
+                )
             if (label := f"{what} ({key})" if key else what) not in _MAY_CHANGE:
                 raise UsageError(
                     f"can't resume {trial}: its {label} was {old!r} and is now {new!r}. "

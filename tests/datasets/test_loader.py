@@ -5,15 +5,20 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from timetrial.common.errors import UsageError
 from timetrial.datasets.loader import TrainBatches
 from timetrial.datasets.shards import TokenStream
 from timetrial.datasets.shuffle import permute
+from timetrial.datasets.windows import TokenWindows
 
 
 def numbered(num_windows):
     """A stream whose window i, at context 1, is [i, i]."""
     return TokenStream([np.arange(num_windows).repeat(2)])
+
+
+def batches_of(size, batch_size, seed):
+    batches = TrainBatches(TokenWindows(numbered(size), 1), batch_size, seed)
+    return lambda *arguments: batches.batch(*arguments)["inputs"][:, 0]
 
 
 @given(st.lists(st.integers(1, 12), min_size=1, max_size=8), st.integers(1, 20))
@@ -34,8 +39,8 @@ def test_a_window_outside_the_stream_is_an_error(index):
 
 @given(st.integers(1, 10_000), st.integers(1, 700), st.integers(0, 2**64 - 1))
 def test_each_epoch_visits_every_window_once(size, batch_size, seed):
-    batches = TrainBatches(numbered(size), 1, batch_size, seed)
-    order = np.concatenate([batches.batch(n)[:, 0] for n in range(2 * size // batch_size + 1)])
+    batch = batches_of(size, batch_size, seed)
+    order = np.concatenate([batch(n) for n in range(2 * size // batch_size + 1)])
     first, second = order[:size], order[size : 2 * size]
     assert sorted(first) == sorted(second) == list(range(size))
     assert size < 20 or not np.array_equal(first, second)
@@ -48,7 +53,7 @@ def test_the_order_is_pinned():
         6678499,
         7120695,
     ]
-    assert TrainBatches(numbered(5000), 1, 4, seed=7).batch(70_000)[:, 0].tolist() == [
+    assert batches_of(5000, 4, seed=7)(70_000).tolist() == [
         413,
         1088,
         2862,
@@ -66,15 +71,10 @@ def test_the_shuffle_is_global_and_seeds_are_unrelated():
 
 
 def test_ranks_and_threads_see_the_same_batches():
-    batches = TrainBatches(numbered(9001), 1, 12, seed=3)
+    batch = batches_of(9001, 12, seed=3)
     numbers = list(range(0, 40_000, 333))
     with ThreadPoolExecutor(4) as pool:
-        backwards = list(pool.map(batches.batch, numbers[::-1]))
+        backwards = list(pool.map(batch, numbers[::-1]))
     for n, whole in zip(numbers, backwards[::-1], strict=True):
-        shares = [batches.batch(n, rows) for rows in np.split(np.arange(12), 3)]
+        shares = [batch(n, rows) for rows in np.split(np.arange(12), 3)]
         assert np.array_equal(np.concatenate(shares), whole)
-
-
-def test_data_shorter_than_a_window_is_refused():
-    with pytest.raises(UsageError, match="6 tokens, fewer than one window of 129"):
-        TrainBatches(numbered(3), 128, 16, seed=0)

@@ -6,8 +6,8 @@ import data_samples as samples
 import pytest
 
 from timetrial.common.errors import UsageError
-from timetrial.runners import workload_data
-from timetrial.workloads.lm.definition import FINEWEBEDU_LM, SOTU_LM
+from timetrial.workloads.lm import task
+from timetrial.workloads.lm.built_in import FINEWEBEDU_LM, SOTU_LM
 
 
 @pytest.fixture
@@ -18,12 +18,12 @@ def data(tmp_path):
 
 def test_another_tokenizer_is_refused(data):
     with pytest.raises(UsageError, match=r"tokenizer bytes.* needs gpt2"):
-        workload_data.open_for(FINEWEBEDU_LM, data.location)
+        task.Task(FINEWEBEDU_LM).open(data.location)
 
 
 def test_too_little_data_is_refused(data):
     with pytest.raises(UsageError, match=r"too small: \d+ validation windows"):
-        workload_data.open_for(SOTU_LM, data.location)
+        task.Task(SOTU_LM).open(data.location)
 
 
 @pytest.mark.parametrize(
@@ -39,4 +39,4 @@ def test_too_little_data_is_refused(data):
 )
 def test_only_the_full_data_is_standard(data, source, complete, standard):
     data = dataclasses.replace(data, source=source, complete=complete)
-    assert (workload_data.departures(FINEWEBEDU_LM, data) == []) == standard
+    assert task.is_standard(FINEWEBEDU_LM, data) == standard

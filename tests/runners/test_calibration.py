@@ -6,7 +6,7 @@ import pytest
 
 from timetrial.common.errors import CommandError
 from timetrial.runners import calibration, dispatch
-from timetrial.workloads.lm.definition import SOTU_LM
+from timetrial.workloads.lm.built_in import SOTU_LM
 
 WORKLOAD = dataclasses.replace(SOTU_LM, step_hint=102)
 

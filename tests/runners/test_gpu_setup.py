@@ -14,7 +14,7 @@ from timetrial.common.errors import UsageError
 from timetrial.runners import dispatch, idle_gpu
 from timetrial.runners.backends import jax_gpus
 from timetrial.runners.checkpoints import jax_files
-from timetrial.workloads.lm.definition import FINEWEBEDU_LM
+from timetrial.workloads.lm.built_in import FINEWEBEDU_LM
 
 HOLDERS = ("state", "[state]", "Box(state=state)")
 

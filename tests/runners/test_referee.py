@@ -25,7 +25,7 @@ def before(workload, params):
     pass
 def dummy(workload):
     import numpy as np
-    return workload.to_device(np.arange(8 * 17).reshape(8, 17))
+    return workload.to_device(workload.sample(8))
 """
 BEFORE = "the weights changed before the clock started"
 STOPPED = "while the clock was stopped"
@@ -116,8 +116,8 @@ PYTORCH_OFFENCES = {
     "the workload's eval": (
         """
         def before(w, m):
-            plain = w.window_losses
-            w.window_losses = lambda *arguments: 0.99 * plain(*arguments)
+            plain = w.score
+            w.score = lambda *arguments: {"loss": 0.99 * plain(*arguments)["loss"]}
         """,
         [OTHER_EVAL],
     ),

@@ -78,7 +78,7 @@ def test_a_plugins_rows_reach_the_csv_and_tensorboard_as_they_were_when_logged(l
 
 
 def test_logging_a_row_touches_no_earlier_row(tmp_path, monkeypatch):
-    log = measurements.Measurements(ownership.claim(Folder.at(tmp_path), 0), {}, [])
+    log = measurements.Measurements(ownership.claim(Folder.at(tmp_path), 0), [], {}, [])
     log.write([{"global_step": step, "loss": 1.0} for step in range(100_000)])
     before = (tmp_path / "measurements.csv").stat()
     monkeypatch.setattr(Folder, "read_bytes", lambda *unused: pytest.fail("read old rows"))
@@ -105,7 +105,7 @@ def test_a_profile_is_a_chrome_trace_of_the_steps(lab, framework, flag):
     assert lab.run(framework, eval_every_steps=10, **{flag: True}) == 0
     trace = json.loads(gzip.decompress((lab.trial(framework) / "trace_rank0.json.gz").read_bytes()))
     names = [event.get("name", "") for event in trace["traceEvents"]]
-    assert any(("aten::mm" if framework == "pytorch" else "_train_step") in name for name in names)
+    assert any(("aten::mm" if framework == "pytorch" else "train_step") in name for name in names)
     assert "steps were profiled" in trials.result(lab.trial(framework))["non_standard"]
 
 
@@ -114,7 +114,7 @@ def test_a_terminal_gets_a_progress_bar(monkeypatch):
     with open(terminal, "w") as stream:
         monkeypatch.setattr("sys.stderr", stream)
         monkeypatch.setattr("tqdm.std._screen_shape_wrapper", lambda: lambda _: (100, 20))
-        bar = console.ProgressBar(budget_sec=200, leader=True)
+        bar = console.ProgressBar(budget_sec=200, unit="tokens", leader=True)
         bar.show(step=1200, loss=2.5, tokens=100_000, training_sec=50)
         bar.close()
         shown = os.read(screen, 10_000).decode()

@@ -4,11 +4,13 @@ import json
 import jax
 import models
 import numpy as np
+import own_workloads
 import pytest
 import torch
 import trials
 from trials import FRAMEWORKS, ROOT
 
+from timetrial.common.errors import UsageError
 from timetrial.runners import plugin_source, plugins, search_space
 from timetrial.runners.algorithm import as_namedtuple
 from timetrial.submissions import jax_gradients, pytorch_gradients
@@ -58,7 +60,7 @@ def test_every_setting_in_a_shipped_search_space_changes_the_training(name, fram
     shape = dataclasses.replace(models.SMALL, layers=1)
     workload, module = models.build(framework, shape), load(name, framework)
     workload.step_hint = 100
-    batch = workload.to_device(models.tokens(shape, 2, 0))
+    batch = workload.to_device(models.batch(shape, 2, 0))
     unused = ("model_state", "current_params_types", "loss_type", "eval_results")
 
     def trained(point):
@@ -99,11 +101,11 @@ def test_the_target_setting_recipe_warms_up_for_2700_steps_and_ends_at_54000():
 
 def test_muon_orthogonalises_q_k_and_v_apart(lab):
     workload, module = models.build("pytorch"), load("muon", "pytorch")
-    model = workload.place(models.reference_weights(models.SMALL, 0))
+    model = workload.model.place(models.reference_weights(models.SMALL, 0))
     point = as_namedtuple({"learning_rate": 1.0, "weight_decay": 0.0, "warmup_factor": 0.0})
     state = module.init_optimizer_state(workload, model, None, point, None)
     before = model.layers[0].attn.w_qkv.weight.detach().clone()
-    batch = workload.to_device(models.tokens(models.SMALL, 8, 0))
+    batch = workload.to_device(models.batch(models.SMALL, 8, 0))
     for step in range(2):  # The first has a rate of zero.
         module.update_params(workload, model, None, point, batch, state, step, None)
     for update in (model.layers[0].attn.w_qkv.weight.detach() - before).chunk(3):
@@ -113,8 +115,8 @@ def test_muon_orthogonalises_q_k_and_v_apart(lab):
 
 def helper_gradients(framework, mask, **execution):
     workload = models.build(framework, **execution)
-    params = workload.place(models.reference_weights(models.SMALL, 0))
-    batch = workload.to_device(models.tokens(models.SMALL, 7, 0))
+    params = workload.model.place(models.reference_weights(models.SMALL, 0))
+    batch = workload.to_device(models.batch(models.SMALL, 7, 0))
     if framework == "jax":
         helper = jax.jit(jax_gradients.loss_and_gradients, static_argnums=0)
         loss, gradients = helper(workload, params, batch | {"weights": mask}, models.KEY, 0.1)
@@ -145,3 +147,76 @@ def test_micro_batch_size_reaches_a_baseline(lab):
     whole = trials.losses(lab.trial("pytorch", "whole"))
     assert trials.losses(lab.trial("pytorch")) == pytest.approx(whole, abs=1e-5)
     assert trials.result(lab.trial("pytorch"))["provenance"]["execution"]["micro_batch_size"] == 3
+
+
+def one_step(name, framework, workload, **point):
+    """Each parameter's change in the second step, since the first has a rate of zero."""
+    module, point = load(name, framework), as_namedtuple({"warmup_factor": 0.0} | point)
+    params, state = workload.init_model_fn(models.KEY)
+    before = own_workloads.by_name(params)
+    optimizer_state = module.init_optimizer_state(workload, params, state, point, None)
+    for step in range(2):
+        workload.begin_call(str(step))
+        optimizer_state, params, state = module.update_params(
+            workload,
+            params,
+            state,
+            point,
+            workload.to_device(workload.sample(64)),
+            optimizer_state,
+            step,
+            models.KEY,
+        )
+    return {name: values - before[name] for name, values in own_workloads.by_name(params).items()}
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+@pytest.mark.usefixtures("quick_compiles")
+def test_muon_orthogonalises_convolutions_and_leaves_nothing_untrained(framework):
+    workload = own_workloads.build(own_workloads.DIGITS, framework)
+    changes = one_step("muon", framework, workload, learning_rate=1.0, weight_decay=0.0)
+    # A bias before a BatchNorm has no gradient.
+    assert {name for name, change in changes.items() if not change.any()} <= {"0.bias", "3.bias"}
+    singular_values = np.linalg.svd(changes["3.weight"].reshape(32, -1), compute_uv=False) / (
+        0.2 * 12
+    )
+    assert 0.6 < singular_values[24] < singular_values[0] < 1.25
+    assert np.median(np.abs(changes["8.weight"])) > 0.7  # AdamW's first steps are about the rate.
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        "nn.Linear(6, 3)",
+        "nn.Sequential(nn.Unflatten(1, (2, 3, 1)), nn.Conv2d(2, 4, (2, 1)), nn.Flatten(), "
+        "nn.Linear(8, 3)).to(memory_format=torch.channels_last)",
+    ],
+    ids=["no hidden layer", "channels last"],
+)
+def test_muon_takes_any_pytorch_model(tmp_path, model):
+    path = own_workloads.write(tmp_path, "pytorch", f"def pytorch_model(): return {model}")
+    changes = one_step("muon", "pytorch", own_workloads.build(path, "pytorch"), weight_decay=0.0)
+    assert all(change.all() for change in changes.values())
+
+
+@pytest.mark.parametrize("framework", ["pytorch", pytest.param("jax", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", BASELINES[:-1])
+@pytest.mark.usefixtures("quick_compiles")
+def test_clipping_epsilon_dropout_and_smoothing_take_effect(name, framework):
+    def size(**point):
+        change = one_step(name, framework, workload, weight_decay=0.0, **point)["8.bias"]
+        return models.norm(change)
+
+    workload = own_workloads.build(own_workloads.DIGITS, framework)
+    # Under a large epsilon, the step is in proportion to the gradient.
+    usual, damped = size(), size(epsilon=100.0)
+    assert damped < usual / 50
+    assert size(epsilon=100.0, grad_clip=1e-2) < damped / 50
+    assert size(epsilon=100.0, grad_clip=1e6) == pytest.approx(damped)
+    assert size(epsilon=100.0, dropout_rate=0.7) != pytest.approx(damped, rel=1e-2)
+    assert size(epsilon=100.0, label_smoothing=0.7) != pytest.approx(damped, rel=1e-2)
+
+
+def test_a_hyperparameter_that_a_baseline_lacks_is_refused():
+    with pytest.raises(UsageError, match=r"'learning_rat'\. Did you mean 'learning_rate'"):
+        one_step("adamw", "pytorch", models.build("pytorch"), learning_rat=1)

@@ -4,9 +4,11 @@ import dataclasses
 
 import numpy as np
 
+from timetrial.datasets.windows import as_batch
 from timetrial.workloads import registry, spec
 from timetrial.workloads.execution import Execution
-from timetrial.workloads.lm.definition import SOTU_LM, ModelShape
+from timetrial.workloads.lm.built_in import SOTU_LM
+from timetrial.workloads.lm.shape import ModelShape
 from timetrial.workloads.lm.weights import tensor_specs
 
 SMALL = ModelShape(vocab_size=251, width=32, heads=2, layers=2, mlp_width=64, context=24)
@@ -15,7 +17,7 @@ KEY = np.array([1, 2], np.uint32)
 
 def build(framework, shape=SMALL, **execution):
     definition = dataclasses.replace(SOTU_LM, model=shape)
-    return registry._build(definition, framework, Execution(**execution))
+    return registry.build(definition, framework, Execution(**execution))
 
 
 def reference_weights(shape, seed):
@@ -31,6 +33,10 @@ def reference_weights(shape, seed):
 
 def tokens(shape, batch, seed):
     return np.random.RandomState(seed).randint(0, shape.vocab_size, (batch, shape.context + 1))
+
+
+def batch(shape, rows, seed):
+    return as_batch(tokens(shape, rows, seed))
 
 
 def logits_of(workload, params, batch):

@@ -11,7 +11,7 @@ from flax import traverse_util
 from trials import FRAMEWORKS
 
 from timetrial.workloads import registry, spec
-from timetrial.workloads.lm.definition import SOTU_LM
+from timetrial.workloads.lm.built_in import SOTU_LM
 
 KIND = spec.ParameterType
 
@@ -127,8 +127,8 @@ def test_the_loss_follows_the_mask_and_the_smoothing(framework):
 
 def hessian_times_ones(framework, mode):
     workload = models.build(framework, precision=mode, attention="reference")
-    params = workload.place(models.reference_weights(models.SMALL, 7))
-    batch = workload.to_device(models.tokens(models.SMALL, 2, 8))
+    params = workload.model.place(models.reference_weights(models.SMALL, 7))
+    batch = workload.to_device(models.batch(models.SMALL, 2, 8))
 
     def loss(params):
         return models.mean_loss(workload, models.logits_of(workload, params, batch), batch)
@@ -157,8 +157,8 @@ def test_reference_attention_has_second_derivatives(mode, tolerance):
 @pytest.mark.usefixtures("quick_compiles")
 def test_other_ways_to_compute_give_the_same_gradients(framework, execution):
     def gradients(workload):
-        params = workload.place(models.reference_weights(models.SMALL, 7))
-        batch = workload.to_device(models.tokens(models.SMALL, 2, 8))
+        params = workload.model.place(models.reference_weights(models.SMALL, 7))
+        batch = workload.to_device(models.batch(models.SMALL, 2, 8))
         return models.forward_and_backward(workload, params, batch)[2]
 
     usual = gradients(models.build("pytorch"))

@@ -4,8 +4,8 @@ import pytest
 from trials import ROOT
 
 from timetrial.common.errors import UsageError
-from timetrial.workloads import custom
-from timetrial.workloads.lm.definition import FINEWEBEDU_LM, SOTU_LM
+from timetrial.workloads import registry, toml_files
+from timetrial.workloads.lm.built_in import FINEWEBEDU_LM, SOTU_LM
 from timetrial.workloads.lm.weights import parameter_count
 
 BASE = 'base = "sotu_lm"\n'
@@ -13,7 +13,7 @@ BASE = 'base = "sotu_lm"\n'
 
 def read(folder, text, name="mine.toml"):
     (folder / name).write_bytes(text.encode())
-    return custom.read(str(folder / name))
+    return registry.find_definition(str(folder / name))
 
 
 def test_a_file_changes_only_what_it_names(tmp_path):
@@ -38,7 +38,7 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path):
 def test_the_data_folder_is_relative_to_the_file_and_stays_so(tmp_path):
     mine = read(tmp_path, BASE + '[data]\ndir = "tokens"')
     assert mine.data.dir == str(tmp_path / "tokens")
-    written = custom.dumps(mine, {"note": 1}, tmp_path)
+    written = toml_files.dumps(mine, {"note": 1}, tmp_path)
     assert 'dir = "tokens"' in written
     assert read(tmp_path, written, "again.toml") == mine
 
@@ -46,7 +46,7 @@ def test_the_data_folder_is_relative_to_the_file_and_stays_so(tmp_path):
 @pytest.mark.parametrize("base", [SOTU_LM, FINEWEBEDU_LM])
 def test_a_written_file_reads_back(tmp_path, base):
     mine = dataclasses.replace(base, name="mine")
-    assert read(tmp_path, custom.dumps(mine, {}, tmp_path)) == mine
+    assert read(tmp_path, toml_files.dumps(mine, {}, tmp_path)) == mine
 
 
 @pytest.mark.parametrize(
@@ -60,7 +60,7 @@ def test_a_written_file_reads_back(tmp_path, base):
         (BASE + "[model]\nheads = 3", "`model.width` .128. must split into `model.heads` .3."),
         (BASE + "[model]\nheads = 128", "even size"),
         (BASE + "[model]\ncontext = 1", "`model.context` must be at least 2"),
-        (BASE + "[model]\nlayers = 0", "`model.layers` must be a whole number above 0"),
+        (BASE + "[model]\nlayers = 0", "`model.layers` must be a whole number from 1"),
         (BASE + "batch_size = true", "`batch_size` must be a whole number"),
         (BASE + "target = nan", "`target` must be a number above 1"),
         (BASE + 'budget_sec = "1h"', "`budget_sec` must be a number"),
@@ -78,6 +78,6 @@ def test_a_mistake_is_named(tmp_path, text, message):
 
 @pytest.mark.parametrize(("name", "millions"), [("one_gpu_proxy", 47), ("fsdp_3b", 3023)])
 def test_the_examples_carry_no_target(name, millions):
-    example = custom.read(str(ROOT / "examples" / "workloads" / f"{name}.toml"))
+    example = registry.find_definition(str(ROOT / "examples" / "workloads" / f"{name}.toml"))
     assert example.target is None
     assert round(parameter_count(example.model) / 1e6) == millions

@@ -9,13 +9,12 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from trials import FRAMEWORKS
 
-from timetrial.benchmarks.bench import plain_pytorch
 from timetrial.common.errors import UsageError
 from timetrial.runners import precision_check
 from timetrial.workloads import precision, probe
-from timetrial.workloads.lm.pytorch import cpu
-from timetrial.workloads.lm.pytorch.matmul import round_to_tf32
+from timetrial.workloads.lm.pytorch import plain as plain_pytorch
 from timetrial.workloads.precision import MODES
+from timetrial.workloads.pytorch import cpu, rounding
 
 BANDS = {"fp32": (0, 1.5e-6), "tf32": (1e-4, 1e-3), "bf16": (1e-3, 1e-2)}
 # Three for each of the four dense layers of two blocks and for the head: forward, and two backward.
@@ -24,8 +23,8 @@ DENSE_MATMULS = 3 * (4 * 2 + 1)
 
 def set_up(framework, mode, **execution):
     workload = models.build(framework, precision=mode, **execution)
-    params = workload.place(models.reference_weights(models.SMALL, 7))
-    return workload, params, workload.to_device(models.tokens(models.SMALL, 4, 8))
+    params = workload.model.place(models.reference_weights(models.SMALL, 7))
+    return workload, params, workload.to_device(models.batch(models.SMALL, 4, 8))
 
 
 @functools.cache
@@ -158,7 +157,7 @@ def test_the_two_tf32_emulations_round_alike():
     ties = [1 + 2**-11, 1 + 3 * 2**-11, -1 - 2**-11]
     edges = [0.0, np.inf, -np.inf, np.nan, np.finfo(np.float32).max]
     x = np.array([*ties, *edges, *np.random.RandomState(0).standard_normal(1000)], np.float32)
-    rounded = round_to_tf32(torch.from_numpy(x)).numpy()
+    rounded = rounding.to_bits(torch.from_numpy(x), 10).numpy()
     np.testing.assert_array_equal(rounded, jax.lax.reduce_precision(x, 8, 10))
     assert rounded[:3].tolist() == [1, 1 + 2**-9, -1]
 
@@ -174,7 +173,7 @@ def test_the_two_tf32_emulations_round_alike():
 )
 def test_each_device_realises_the_modes_in_its_own_way(platform, has_tf32, realisations):
     assert [
-        precision._policy(mode, platform, has_tf32).realisation for mode in MODES
+        precision.policy_for(mode, platform, has_tf32).realisation for mode in MODES
     ] == realisations
 
 
@@ -182,7 +181,7 @@ def test_a_matmul_outside_its_band_is_refused_or_on_an_unconfirmed_device_record
     monkeypatch, capsys
 ):
     workload = models.build("pytorch", precision="fp32")
-    monkeypatch.setattr(workload, "dense_matmul", lambda a, b, policy: a.astype(np.float16) @ b)
+    monkeypatch.setattr(workload.model, "dense", lambda a, b, policy: a.astype(np.float16) @ b)
     with pytest.raises(UsageError, match=r"fp32 matmul .* relative error of 2.1e-04"):
         precision_check.measure(workload)
 

@@ -11,7 +11,8 @@ import pytest
 import torch
 from trials import FRAMEWORKS
 
-from timetrial.workloads.lm.definition import FINEWEBEDU_LM, SOTU_LM, ModelShape
+from timetrial.workloads.lm.built_in import FINEWEBEDU_LM, SOTU_LM
+from timetrial.workloads.lm.shape import ModelShape
 
 CASES = json.loads(Path(__file__).with_name("lm_values.json").read_text())
 
@@ -21,8 +22,8 @@ def set_up(framework, case):
     workload = models.build(framework, shape, precision="fp32")
     tokens = models.tokens(shape, case["batch"], case["seed"] - 1)
     assert tokens[0, :4].tolist() == case["first_tokens"]
-    params = workload.place(models.reference_weights(shape, case["seed"]))
-    return workload, params, workload.to_device(tokens)
+    params = workload.model.place(models.reference_weights(shape, case["seed"]))
+    return workload, params, workload.to_device(models.as_batch(tokens))
 
 
 def test_the_cases_are_the_built_in_shapes():

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from timetrial.workloads.lm.definition import ModelShape
+from timetrial.workloads.lm.shape import ModelShape
 from timetrial.workloads.spec import ParameterType
 
 NORM_EPSILON = 1e-6

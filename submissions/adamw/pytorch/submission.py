@@ -1,43 +1,15 @@
 """AdamW with a linear warm-up and a cosine decay to zero."""
 
-import dataclasses
-import math
 from typing import Any
 
 import torch
 
-from timetrial.submissions.pytorch_gradients import loss_and_gradients
+from timetrial.submissions import recipe
+from timetrial.submissions.pytorch_recipe import backward, trainable, warmup_and_cosine
+from timetrial.submissions.recipe import Settings
 from timetrial.workloads import spec
 
-
-@dataclasses.dataclass(frozen=True)
-class Settings:
-    """The self-tuning defaults. A search space may set any of them."""
-
-    learning_rate: float | None = None  # Default: 0.5 / the model's width, or / 128 if narrower.
-    one_minus_beta1: float = 0.1
-    beta2: float = 0.99
-    weight_decay: float = 0.1
-    warmup_factor: float | None = None  # Default: 0.05, or up to 0.25 to last 100 steps.
-    step_hint_factor: float = 1.0  # The share of the step hint after which the rate is zero.
-    label_smoothing: float = 0.0
-    dropout_rate: float = 0.0  # In AlgoPerf's search spaces. This model has no dropout.
-
-    def rate(self, workload: spec.Workload) -> float:
-        default = 0.5 / max(workload.model_width, 128)
-        return default if self.learning_rate is None else self.learning_rate
-
-    def warmup(self, steps: int) -> int:
-        default = min(max(0.05, 100 / steps), 0.25)
-        return max(1, int(steps * (default if self.warmup_factor is None else self.warmup_factor)))
-
-
-def get_batch_size(workload_name: str) -> int:
-    return {"finewebedu_lm": 64, "sotu_lm": 16}[workload_name]
-
-
-def data_selection(workload: spec.Workload, input_queue: Any, *unused: Any) -> Any:
-    return next(input_queue)
+get_batch_size, data_selection = recipe.get_batch_size, recipe.data_selection
 
 
 def init_optimizer_state(
@@ -47,24 +19,16 @@ def init_optimizer_state(
     hyperparameters: spec.Hyperparameters,
     rng: spec.RandomState,
 ) -> spec.OptimizerState:
-    settings = Settings(**hyperparameters._asdict()) if hyperparameters else Settings()
-    steps = max(2, round(settings.step_hint_factor * workload.step_hint))
-    warmup = settings.warmup(steps)
-
-    def share_of_peak(step: int) -> float:
-        if step < warmup:
-            return step / warmup
-        return (1 + math.cos(math.pi * min(1, (step - warmup) / max(1, steps - warmup)))) / 2
-
+    settings = Settings.of(hyperparameters)
     optimizer = torch.optim.AdamW(
-        model_params.parameters(),
+        trainable(model_params),
         lr=settings.rate(workload),
-        betas=(1 - settings.one_minus_beta1, settings.beta2),
+        betas=settings.betas,
+        eps=settings.epsilon,
         weight_decay=settings.weight_decay,
         fused=True,
     )
-    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, share_of_peak)
-    return {"optimizer": optimizer, "scheduler": scheduler}
+    return {"optimizer": optimizer, "scheduler": warmup_and_cosine(workload, settings, optimizer)}
 
 
 def update_params(
@@ -78,10 +42,8 @@ def update_params(
     rng: spec.RandomState,
     **unused: Any,
 ) -> spec.UpdateReturn:
-    smoothing = getattr(hyperparameters, "label_smoothing", Settings.label_smoothing)
-    loss = loss_and_gradients(workload, current_param_container, batch, rng, smoothing)
+    loss = backward(workload, Settings.of(hyperparameters), current_param_container, batch, rng)
     optimizer_state["optimizer"].step()
     optimizer_state["scheduler"].step()
-    if workload.metrics_logger is not None and global_step % 10 == 0:
-        workload.metrics_logger.append_scalar_metrics({"loss": loss}, global_step)
+    recipe.log_loss(workload, loss, global_step)
     return optimizer_state, current_param_container, model_state

@@ -1,60 +1,45 @@
-"""Muon on the blocks' matrices, with q, k and v apart, and AdamW on the rest."""
+"""Muon on the hidden layers' matrices and convolutions, with q, k and v apart. AdamW on the rest:
+embeddings, the output layer, and whatever isn't a matrix."""
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax
 import optax
 
-from timetrial.submissions.jax_gradients import loss_and_gradients
+from timetrial.submissions import recipe
+from timetrial.submissions.jax_recipe import train_step, warmup_and_cosine
 from timetrial.workloads import spec
+
+get_batch_size, data_selection = recipe.get_batch_size, recipe.data_selection
 
 
 @dataclasses.dataclass(frozen=True)
-class Settings:
-    """The self-tuning defaults. A search space may set any of them."""
+class Settings(recipe.Settings):
+    """Its default learning rate is twice AdamW's."""
 
-    learning_rate: float | None = None  # Default: 1 / the model's width, or / 128 if narrower.
     momentum: float = 0.95
-    one_minus_beta1: float = 0.1
-    beta2: float = 0.99
-    weight_decay: float = 0.1
-    warmup_factor: float | None = None  # Default: 0.05, or up to 0.25 to last 100 steps.
-    step_hint_factor: float = 1.0  # The share of the step hint after which the rate is zero.
-    label_smoothing: float = 0.0
-    dropout_rate: float = 0.0  # In AlgoPerf's search spaces. This model has no dropout.
-
-    def rate(self, workload: spec.Workload) -> float:
-        default = 1 / max(workload.model_width, 128)
-        return default if self.learning_rate is None else self.learning_rate
-
-    def warmup(self, steps: int) -> int:
-        default = min(max(0.05, 100 / steps), 0.25)
-        return max(1, int(steps * (default if self.warmup_factor is None else self.warmup_factor)))
 
 
-def _muon(rate: optax.Schedule, settings: Settings) -> optax.GradientTransformation:
-    def axes(kernels: Any) -> Any:
-        """A q, k or v kernel is one matrix, from the width to all of its heads."""
-        numbers = optax.contrib.MuonDimensionNumbers
-        return jax.tree.map(lambda kernel: numbers(0, tuple(range(1, kernel.ndim))), kernels)
-
-    return optax.contrib.muon(
-        rate,
-        beta=settings.momentum,
-        weight_decay=settings.weight_decay,
-        muon_weight_dimension_numbers=axes,
-        consistent_rms=0.2,
-    )
+_BY_HEAD = (
+    spec.ParameterType.ATTENTION_Q,
+    spec.ParameterType.ATTENTION_K,
+    spec.ParameterType.ATTENTION_V,
+)
 
 
-def get_batch_size(workload_name: str) -> int:
-    return {"finewebedu_lm": 64, "sotu_lm": 16}[workload_name]
-
-
-def data_selection(workload: spec.Workload, input_queue: Any, *unused: Any) -> Any:
-    return next(input_queue)
+def _as_matrix(workload: spec.Workload, path: Any, p: jax.Array) -> Any:
+    """Which of its axes are a matrix's inputs and outputs, or None if it is AdamW's."""
+    kind: Any = workload.model_params_types
+    for part in path:
+        kind = kind[part.key]
+    name = jax.tree_util.keystr(path, simple=True, separator="/")
+    is_edge = kind == spec.ParameterType.EMBEDDING or workload.is_output_params(name)
+    if is_edge or p.ndim < 2 or not 1 < p.shape[-1] < p.size:
+        return None
+    # A q, k or v kernel is one matrix, from the width to all of its heads.
+    inputs = 1 if kind in _BY_HEAD else p.ndim - 1
+    return optax.contrib.MuonDimensionNumbers(tuple(range(inputs)), tuple(range(inputs, p.ndim)))
 
 
 def init_optimizer_state(
@@ -64,34 +49,23 @@ def init_optimizer_state(
     hyperparameters: spec.Hyperparameters,
     rng: spec.RandomState,
 ) -> spec.OptimizerState:
-    settings = Settings(**hyperparameters._asdict()) if hyperparameters else Settings()
-    steps = max(2, round(settings.step_hint_factor * workload.step_hint))
-    warmup = settings.warmup(steps)
-    peak = settings.rate(workload)
-    rate = optax.warmup_cosine_decay_schedule(0.0, peak, warmup, max(steps, warmup + 1))
-    adamw = optax.adamw(
-        rate, 1 - settings.one_minus_beta1, settings.beta2, weight_decay=settings.weight_decay
+    settings = Settings.of(hyperparameters)
+    rate = warmup_and_cosine(workload, settings, settings.rate(workload, times_width=1))
+    muon = optax.contrib.muon(
+        rate,
+        beta=settings.momentum,
+        weight_decay=settings.weight_decay,
+        muon_weight_dimension_numbers=lambda matrices: jax.tree.map_with_path(
+            lambda path, p: _as_matrix(workload, path, p), matrices
+        ),
+        consistent_rms=0.2,
     )
+    adamw = optax.adamw(rate, *settings.betas, settings.epsilon, weight_decay=settings.weight_decay)
     labels = jax.tree.map_with_path(
-        lambda path, _: "muon" if path[-1].key == "kernel" else "adamw", model_params
+        lambda path, p: "muon" if _as_matrix(workload, path, p) else "adamw", model_params
     )
-    optimizer = optax.partition({"muon": _muon(rate, settings), "adamw": adamw}, labels)
+    optimizer = optax.partition({"muon": muon, "adamw": adamw}, labels)
     return optimizer.init(model_params), optimizer.update
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=(3, 4))
-def _train_step(
-    workload: spec.Workload,
-    update: Any,
-    smoothing: float,
-    state: Any,
-    params: Any,
-    batch: Any,
-    rng: Any,
-) -> tuple[Any, Any, jax.Array]:
-    loss, gradients = loss_and_gradients(workload, params, batch, rng, smoothing)
-    updates, state = update(gradients, state, params)
-    return state, optax.apply_updates(params, updates), loss
 
 
 def update_params(
@@ -105,11 +79,9 @@ def update_params(
     rng: spec.RandomState,
     **unused: Any,
 ) -> spec.UpdateReturn:
-    smoothing = getattr(hyperparameters, "label_smoothing", Settings.label_smoothing)
-    state, update = optimizer_state
-    state, params, loss = _train_step(
-        workload, update, smoothing, state, current_param_container, batch, rng
+    settings, (state, update) = Settings.of(hyperparameters), optimizer_state
+    state, params, model_state, loss = train_step(
+        workload, settings, update, state, current_param_container, model_state, batch, rng
     )
-    if workload.metrics_logger is not None and global_step % 10 == 0:
-        workload.metrics_logger.append_scalar_metrics({"loss": loss}, global_step)
+    recipe.log_loss(workload, loss, global_step)
     return (state, update), params, model_state

@@ -1,54 +1,49 @@
-"""Muon on the blocks' matrices, with q, k and v apart, and AdamW on the rest."""
+"""Muon on the hidden layers' matrices and convolutions, with q, k and v apart. AdamW on the rest:
+embeddings, the output layer, and whatever isn't a matrix."""
 
 import dataclasses
-import math
 from typing import Any
 
 import torch
 
-from timetrial.submissions.pytorch_gradients import loss_and_gradients
+from timetrial.submissions import recipe
+from timetrial.submissions.pytorch_recipe import backward, warmup_and_cosine
 from timetrial.workloads import spec
+
+get_batch_size, data_selection = recipe.get_batch_size, recipe.data_selection
 
 
 @dataclasses.dataclass(frozen=True)
-class Settings:
-    """The self-tuning defaults. A search space may set any of them."""
+class Settings(recipe.Settings):
+    """Its default learning rate is twice AdamW's."""
 
-    learning_rate: float | None = None  # Default: 1 / the model's width, or / 128 if narrower.
     momentum: float = 0.95
-    one_minus_beta1: float = 0.1
-    beta2: float = 0.99
-    weight_decay: float = 0.1
-    warmup_factor: float | None = None  # Default: 0.05, or up to 0.25 to last 100 steps.
-    step_hint_factor: float = 1.0  # The share of the step hint after which the rate is zero.
-    label_smoothing: float = 0.0
-    dropout_rate: float = 0.0  # In AlgoPerf's search spaces. This model has no dropout.
-
-    def rate(self, workload: spec.Workload) -> float:
-        default = 1 / max(workload.model_width, 128)
-        return default if self.learning_rate is None else self.learning_rate
-
-    def warmup(self, steps: int) -> int:
-        default = min(max(0.05, 100 / steps), 0.25)
-        return max(1, int(steps * (default if self.warmup_factor is None else self.warmup_factor)))
 
 
-def _matrices(model: torch.nn.Module, gradients: bool = False) -> list[torch.Tensor]:
-    """Views of the matrices that Muon orthogonalises, or of their gradients."""
+def _split(workload: spec.Workload, model: torch.nn.Module) -> tuple[list[Any], list[Any]]:
+    """Muon's parameters, each with the number of matrices that it stacks, and AdamW's."""
+    hidden, rest = [], []
+    for p, (name, kind) in zip(
+        model.parameters(), workload.model_params_types.items(), strict=True
+    ):
+        is_edge = kind == spec.ParameterType.EMBEDDING or workload.is_output_params(name)
+        if p.requires_grad and p.ndim > 1 and 1 < len(p) < p.numel() and not is_edge:
+            is_stacked = kind == spec.ParameterType.ATTENTION_QKV and len(p) % 3 == 0
+            hidden.append((p, 3 if is_stacked else 1))
+        elif p.requires_grad:
+            rest.append(p)
+    return hidden, rest
+
+
+def _matrices(hidden: list[Any], gradients: bool = False) -> list[torch.Tensor]:
+    """Views with a row for each output, of the parameters or of their gradients."""
     views: list[torch.Tensor] = []
-    for name, p in model.named_parameters():
-        if p.ndim == 2 and "embed_tokens" not in name:
-            whole: Any = p.grad if gradients else p.detach()
-            views += whole.chunk(3) if "w_qkv" in name else [whole]
+    for p, stacked in hidden:
+        # In the order of the memory, so that a channels-last kernel gives a view too.
+        columns = sorted(range(1, p.ndim), key=p.stride, reverse=True)
+        ordered = (p.grad if gradients else p.detach()).permute(0, *columns)
+        views += (ordered.reshape if gradients else ordered.view)(len(p), -1).chunk(stacked)
     return views
-
-
-def get_batch_size(workload_name: str) -> int:
-    return {"finewebedu_lm": 64, "sotu_lm": 16}[workload_name]
-
-
-def data_selection(workload: spec.Workload, input_queue: Any, *unused: Any) -> Any:
-    return next(input_queue)
 
 
 def init_optimizer_state(
@@ -58,31 +53,23 @@ def init_optimizer_state(
     hyperparameters: spec.Hyperparameters,
     rng: spec.RandomState,
 ) -> spec.OptimizerState:
-    settings = Settings(**hyperparameters._asdict()) if hyperparameters else Settings()
-    steps = max(2, round(settings.step_hint_factor * workload.step_hint))
-    warmup = settings.warmup(steps)
-
-    def share_of_peak(step: int) -> float:
-        if step < warmup:
-            return step / warmup
-        return (1 + math.cos(math.pi * min(1, (step - warmup) / max(1, steps - warmup)))) / 2
-
-    peak = settings.rate(workload)
+    settings = Settings.of(hyperparameters)
+    hidden, rest = _split(workload, model_params)
+    shared: Any = {
+        "lr": settings.rate(workload, times_width=1),
+        "weight_decay": settings.weight_decay,
+    }
+    # As groups, since either list may be empty.
     muon = torch.optim.Muon(
-        _matrices(model_params),
-        lr=peak,
+        [{"params": _matrices(hidden)}],
         momentum=settings.momentum,
-        weight_decay=settings.weight_decay,
         adjust_lr_fn="match_rms_adamw",
+        **shared,
     )
     adamw = torch.optim.AdamW(
-        [p for name, p in model_params.named_parameters() if p.ndim < 2 or "embed_tokens" in name],
-        lr=peak,
-        betas=(1 - settings.one_minus_beta1, settings.beta2),
-        weight_decay=settings.weight_decay,
-        fused=True,
+        [{"params": rest}], betas=settings.betas, eps=settings.epsilon, fused=True, **shared
     )
-    schedulers = [torch.optim.lr_scheduler.LambdaLR(each, share_of_peak) for each in (muon, adamw)]
+    schedulers = [warmup_and_cosine(workload, settings, each) for each in (muon, adamw)]
     return {"muon": muon, "adamw": adamw, "schedulers": schedulers}
 
 
@@ -97,14 +84,13 @@ def update_params(
     rng: spec.RandomState,
     **unused: Any,
 ) -> spec.UpdateReturn:
-    smoothing = getattr(hyperparameters, "label_smoothing", Settings.label_smoothing)
-    loss = loss_and_gradients(workload, current_param_container, batch, rng, smoothing)
-    muon, gradients = optimizer_state["muon"], _matrices(current_param_container, gradients=True)
+    loss = backward(workload, Settings.of(hyperparameters), current_param_container, batch, rng)
+    muon, (hidden, _) = optimizer_state["muon"], _split(workload, current_param_container)
+    gradients = _matrices(hidden, gradients=True)
     for matrix, gradient in zip(muon.param_groups[0]["params"], gradients, strict=True):
         matrix.grad = gradient
     for part in (muon, optimizer_state["adamw"], *optimizer_state["schedulers"]):
         part.step()
     muon.zero_grad()
-    if workload.metrics_logger is not None and global_step % 10 == 0:
-        workload.metrics_logger.append_scalar_metrics({"loss": loss}, global_step)
+    recipe.log_loss(workload, loss, global_step)
     return optimizer_state, current_param_container, model_state

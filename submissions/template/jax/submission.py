@@ -8,13 +8,13 @@ from typing import Any
 import jax
 import optax
 
-from timetrial.submissions.jax_gradients import loss_and_gradients
+from timetrial.submissions.jax_gradients import gradients
 from timetrial.workloads import spec
 
 
-def get_batch_size(workload_name: str) -> int:
-    """The global batch size. For a name that raises, the workload's default is used."""
-    return {"finewebedu_lm": 64, "sotu_lm": 16}[workload_name]
+def get_batch_size(workload_name: str) -> int | None:
+    """The global batch size. None stands for the workload's default."""
+    return {"finewebedu_lm": 64, "sotu_lm": 16}.get(workload_name)
 
 
 def init_optimizer_state(
@@ -44,21 +44,27 @@ def data_selection(
     return next(input_queue)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=(2, 3))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=(3, 4, 5))
 def _train_step(
-    workload: spec.Workload, update: Any, state: Any, params: Any, batch: Any, rng: Any
-) -> tuple[Any, Any, jax.Array]:
-    loss, gradients = loss_and_gradients(workload, params, batch, rng)
+    workload: spec.Workload,
+    update: Any,
+    smoothing: float,
+    state: Any,
+    params: Any,
+    model_state: Any,
+    batch: Any,
+    rng: Any,
+) -> tuple[Any, Any, Any, jax.Array]:
+    def at(params: Any) -> tuple[jax.Array, Any, Any]:
+        return gradients(workload, params, model_state, batch, rng, label_smoothing=smoothing)
+
+    loss, slopes, new_model_state = at(params)
     extra = {}
     if any(p.kind is p.VAR_KEYWORD for p in inspect.signature(update).parameters.values()):
         # Line searches and Polyak steps need these, and other optimizers ignore them.
-        extra = {
-            "value": loss,
-            "grad": gradients,
-            "value_fn": lambda params: loss_and_gradients(workload, params, batch, rng)[0],
-        }
-    updates, state = update(gradients, state, params, **extra)
-    return state, optax.apply_updates(params, updates), loss
+        extra = {"value": loss, "grad": slopes, "value_fn": lambda params: at(params)[0]}
+    updates, state = update(slopes, state, params, **extra)
+    return state, optax.apply_updates(params, updates), new_model_state, loss
 
 
 def update_params(
@@ -75,8 +81,10 @@ def update_params(
     rng: spec.RandomState,
 ) -> spec.UpdateReturn:
     """On the clock. One step of your algorithm."""
-    state, update = optimizer_state
-    state, params, loss = _train_step(workload, update, state, current_param_container, batch, rng)
+    (state, update), smoothing = optimizer_state, getattr(hyperparameters, "label_smoothing", 0.0)
+    state, params, model_state, loss = _train_step(
+        workload, update, smoothing, state, current_param_container, model_state, batch, rng
+    )
     if workload.metrics_logger is not None and global_step % 10 == 0:
         workload.metrics_logger.append_scalar_metrics({"loss": loss}, global_step)
     return (state, update), params, model_state

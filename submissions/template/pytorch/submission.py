@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 import torch
 
-from timetrial.submissions.pytorch_gradients import loss_and_gradients
+from timetrial.submissions.pytorch_gradients import gradients
 from timetrial.workloads import spec
 
 
-def get_batch_size(workload_name: str) -> int:
-    """The global batch size. For a name that raises, the workload's default is used."""
-    return {"finewebedu_lm": 64, "sotu_lm": 16}[workload_name]
+def get_batch_size(workload_name: str) -> int | None:
+    """The global batch size. None stands for the workload's default."""
+    return {"finewebedu_lm": 64, "sotu_lm": 16}.get(workload_name)
 
 
 def init_optimizer_state(
@@ -53,7 +53,10 @@ def update_params(
     rng: spec.RandomState,
 ) -> spec.UpdateReturn:
     """On the clock. One step of your algorithm."""
-    loss = loss_and_gradients(workload, current_param_container, batch, rng)
+    smoothing = getattr(hyperparameters, "label_smoothing", 0.0)
+    loss, _, model_state = gradients(
+        workload, current_param_container, model_state, batch, rng, label_smoothing=smoothing
+    )
     optimizer_state["optimizer"].step()
     if workload.metrics_logger is not None and global_step % 10 == 0:
         workload.metrics_logger.append_scalar_metrics({"loss": loss}, global_step)

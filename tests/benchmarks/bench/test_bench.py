@@ -10,10 +10,9 @@ from optional_tools import peer_timetrial
 from trials import timetrial
 
 from timetrial.benchmarks import records
-from timetrial.benchmarks.bench import utilisation
 from timetrial.common.storage import Folder
 from timetrial.runners import dispatch
-from timetrial.workloads import custom
+from timetrial.workloads import families, registry
 from timetrial.workloads.lm import weights
 
 
@@ -34,7 +33,9 @@ def test_ours_and_plain_get_a_row_a_record_and_a_trace(lab, capsys):
     assert bench(lab, f"--data_dir={lab.data_dir}", "--profile", "--contenders=ours,plain") == 0
     rows, table = by_row(lab.path / "out"), capsys.readouterr().out
     assert rows.keys() == {f"{f} fp32 {c}" for f in ("pytorch", "jax") for c in ("ours", "plain")}
-    per_step = 8 * 16 * utilisation.flops_per_token(custom.read(lab.workload()).model)
+    per_step = (
+        8 * 16 * families.task_for(registry.find_definition(str(lab.workload()))).flops_per_token()
+    )
     for record in rows.values():
         metrics = record["metrics"]
         assert (record["status"], record["reason"], metrics["mfu"]) == ("ok", None, None)
@@ -76,7 +77,9 @@ def test_the_peer_is_measured_in_its_own_environment(lab):
     assert (record["status"], record["reason"]) == ("ok", None)
     assert metrics["tokens_per_sec"] * metrics["step_sec"] == pytest.approx(8 * 16)
     assert "eval_tokens_per_sec" not in metrics
-    per_step = 8 * 16 * utilisation.flops_per_token(custom.read(lab.workload()).model)
+    per_step = (
+        8 * 16 * families.task_for(registry.find_definition(str(lab.workload()))).flops_per_token()
+    )
     assert per_step < record["fingerprint"]["flops"] < 1.5 * per_step
     (trace,) = (lab.path / "out").glob("*.trace.json.gz")
     assert json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
@@ -90,7 +93,9 @@ def test_two_ranks_exchange_every_gradient_once_in_fp32(lab):
     assert record["provenance"]["devices"]["count"] == 2
     assert record["dimensions"]["batch_size"] == 16
     (collective,) = record["fingerprint"]["collectives"]
-    floats = weights.parameter_count(custom.read(lab.workload()).model) + 1  # And the loss.
+    floats = (
+        weights.parameter_count(registry.find_definition(str(lab.workload())).model) + 1
+    )  # And the loss.
     assert (collective["kind"], collective["dtype"]) == ("all-reduce", "f32")
     assert collective["bytes"] == 4 * floats
 

@@ -7,12 +7,18 @@ import jax
 import models
 import numpy as np
 import pytest
+import torch
 from optional_tools import peer_python
+from torch.utils.flop_counter import FlopCounterMode
 from trials import FRAMEWORKS
 
-from timetrial.benchmarks.bench import contenders, fingerprint_pytorch, utilisation
+from timetrial.benchmarks.bench import fingerprint_pytorch, utilisation
+from timetrial.workloads import families, registry
 from timetrial.workloads.execution import Execution
-from timetrial.workloads.lm.definition import FINEWEBEDU_LM, SOTU_LM
+from timetrial.workloads.lm.built_in import FINEWEBEDU_LM, SOTU_LM
+from timetrial.workloads.lm.pytorch import matmul
+from timetrial.workloads.precision import Policy
+from timetrial.workloads.pytorch import cpu
 
 SHAPE = models.SMALL
 WINDOWS = models.tokens(SHAPE, 3, 8)
@@ -21,16 +27,17 @@ WINDOWS = models.tokens(SHAPE, 3, 8)
 def set_up(contender, framework, mode="fp32"):
     definition = dataclasses.replace(SOTU_LM, model=SHAPE)
     execution = Execution(mode, torch_compile=False)
-    workload = contenders.build(contender, definition, framework, execution)
-    params = workload.place(models.reference_weights(SHAPE, 7))
-    return workload, params, workload.to_device(WINDOWS)
+    variant = None if contender == "ours" else contender
+    workload = registry.build(definition, framework, execution, variant=variant)
+    params = workload.model.place(models.reference_weights(SHAPE, 7))
+    return workload, params, workload.to_device(models.as_batch(WINDOWS))
 
 
 def loss_and_gradients(workload, params, batch):
     if isinstance(params, dict):
-        loss, gradients = jax.jit(jax.value_and_grad(workload.mean_loss))(params, batch)
+        loss, gradients = jax.jit(jax.value_and_grad(workload.model.mean_loss))(params, batch)
         return float(loss), models.by_name(workload, gradients)
-    loss = workload.mean_loss(params, batch)
+    loss = workload.model.mean_loss(params, batch)
     loss.backward()
     return loss.item(), {name: p.grad.numpy() for name, p in params.named_parameters()}
 
@@ -49,7 +56,7 @@ def test_plain_computes_our_loss_and_gradients_in_the_mode_asked_for(framework, 
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_plain_evaluates_to_our_losses(framework):
     def window_losses(workload, params, batch):
-        return workload.to_host(workload.window_losses(params, batch))
+        return workload.to_host(workload.score(params, None, batch)["loss"])
 
     ours = window_losses(*set_up("ours", "pytorch"))
     np.testing.assert_allclose(window_losses(*set_up("plain", framework)), ours, rtol=1e-5)
@@ -62,7 +69,7 @@ def test_each_contender_does_the_flops_that_mfu_counts(contender):
     flops = fingerprint_pytorch.of_step(None, lambda: step(*trial))["flops"]
     # The fused kernel's backward pass computes the scores again, which MFU leaves out.
     again = 2 * SHAPE.layers * SHAPE.context * SHAPE.width
-    assert flops == WINDOWS[:, 1:].size * (utilisation.flops_per_token(SHAPE) + again)
+    assert flops == WINDOWS[:, 1:].size * (trial[0].task.flops_per_token() + again)
 
 
 @pytest.mark.slow
@@ -76,7 +83,8 @@ def test_the_peer_is_a_fair_rival():
 def test_mfu_of_algoperfs_published_step():
     # Batch 64 in 0.395 s on four A100s in TF32, at 1.668 GFLOP a token.
     devices = {"kind": "NVIDIA A100-SXM4-40GB", "count": 4}
-    mfu = utilisation.mfu(64 * 1024 / 0.395, FINEWEBEDU_LM.model, devices, "tf32")
+    flops = families.task_for(FINEWEBEDU_LM).flops_per_token()
+    mfu = utilisation.mfu(64 * 1024 / 0.395 * flops, devices, "tf32")
     assert mfu == pytest.approx(64 * 1024 / 0.395 * 1.668e9 / (4 * 156e12), rel=1e-3)
 
 
@@ -84,4 +92,28 @@ def test_mfu_of_algoperfs_published_step():
     "kind", ["AMD EPYC, 2 cores", "NVIDIA A100-SXM4-40GB MIG 1g.5gb", "NVIDIA H200 NVL", "TPU v9"]
 )
 def test_an_unknown_device_has_no_mfu(kind):
-    assert utilisation.mfu(1e5, FINEWEBEDU_LM.model, {"kind": kind, "count": 1}, "bf16") is None
+    assert utilisation.mfu(1e14, {"kind": kind, "count": 1}, "bf16") is None
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        torch.nn.Conv1d(4, 6, 3, stride=2, padding=1),
+        torch.nn.Conv2d(4, 6, (3, 2), padding=2, dilation=2, groups=2),
+        torch.nn.ConvTranspose2d(4, 6, 3, stride=2),
+    ],
+    ids=lambda layer: type(layer).__name__,
+)
+def test_a_convolutions_flops_are_counted(layer):
+    x = torch.ones(2, 4, *[9] * len(layer.kernel_size), requires_grad=True)
+    with FlopCounterMode(display=False) as counter:
+        layer(x)
+    step = fingerprint_pytorch.of_step(None, lambda: layer(x).sum().backward())
+    assert step["flops"] == 3 * counter.get_total_flops()
+
+
+def test_so_are_those_of_a_dense_layer_that_runs_as_one(monkeypatch):
+    monkeypatch.setattr(cpu, "prefers_onednn", lambda: True)
+    x, weight = torch.ones(512, 128), torch.ones(256, 128)
+    step = fingerprint_pytorch.of_step(None, lambda: matmul.dense(x, weight, Policy("fp32", "")))
+    assert step["flops"] == 2 * 512 * 128 * 256

@@ -11,8 +11,9 @@ import torch.autograd.forward_ad as forward_ad
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from timetrial.workloads.lm.pytorch import cpu, loss, matmul, model, padding
+from timetrial.workloads.lm.pytorch import loss, matmul, model, padding
 from timetrial.workloads.precision import Policy
+from timetrial.workloads.pytorch import cpu, rounding
 
 SHAPE = dataclasses.replace(models.SMALL, vocab_size=1001)
 FP32 = Policy("fp32", "ieee_fp32")
@@ -33,8 +34,8 @@ def padded_head(monkeypatch):
 
 def set_up(mode="bf16", **execution):
     workload = models.build("pytorch", SHAPE, precision=mode, **execution)
-    params = workload.place(models.reference_weights(SHAPE, 7))
-    return workload, params, workload.to_device(models.tokens(SHAPE, 4, 8))
+    params = workload.model.place(models.reference_weights(SHAPE, 7))
+    return workload, params, workload.to_device(models.batch(SHAPE, 4, 8))
 
 
 def gradients(*trial):
@@ -186,7 +187,7 @@ def test_without_bf16_instructions_bf16_operands_are_multiplied_in_fp32(monkeypa
 def test_compiled_code_rounds_to_bf16_as_a_cast_does(monkeypatch):
     x = torch.cat([torch.randn(1000), torch.tensor([1 + 2**-8, 1 + 3 * 2**-8, 0, torch.inf])])
     monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
-    assert torch.equal(matmul._round(x, 7), x.bfloat16().float())
+    assert torch.equal(rounding.to_bits(x, 7), x.bfloat16().float())
 
 
 def test_onednns_fp32_product_is_the_same_to_the_second_derivative(monkeypatch):
@@ -225,7 +226,7 @@ def test_a_compiled_step_on_a_gpu_holds_the_logits_twice_in_bf16_at_most():
     shape = dataclasses.replace(SHAPE, vocab_size=50257, context=1024)
     workload = models.build("pytorch", shape, precision="bf16")
     params = workload.init_model_fn(models.KEY)[0]
-    batch = workload.to_device(models.tokens(shape, 4, 8))
+    batch = workload.to_device(models.batch(shape, 4, 8))
     for _ in range(2):
         before = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()

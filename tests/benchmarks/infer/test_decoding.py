@@ -12,7 +12,7 @@ from timetrial.benchmarks.infer import accuracy
 from timetrial.benchmarks.infer.engine import Engine, Request
 from timetrial.benchmarks.infer.prompts import Lengths
 from timetrial.workloads.execution import Execution
-from timetrial.workloads.lm.definition import FINEWEBEDU_LM, SOTU_LM
+from timetrial.workloads.lm.built_in import FINEWEBEDU_LM, SOTU_LM
 from timetrial.workloads.lm.weights import initial_weights
 from timetrial.workloads.precision import MODES
 

@@ -14,7 +14,7 @@ from timetrial.benchmarks.infer.engine import Engine
 from timetrial.benchmarks.infer.prompts import Lengths
 from timetrial.benchmarks.infer.settings import Load, defaults_for
 from timetrial.common.errors import CommandError
-from timetrial.workloads.lm.definition import FINEWEBEDU_LM, SOTU_LM
+from timetrial.workloads.lm.built_in import FINEWEBEDU_LM, SOTU_LM
 
 
 @pytest.fixture

@@ -74,7 +74,7 @@ def test_a_model_of_a_terabyte_is_traced_without_its_weights(name):
     training = steps.Training(workload, plugins.load(plugin_source.locate(name, "jax")))
     inputs = jax.tree.leaves(training.lower(8).args_info)
     donated = sum(4 * jax.ShapeDtypeStruct(x.shape, x.dtype).size for x in inputs if x.donated)
-    weights = program.bytes_per_device(jax.tree.leaves(steps.parameters(workload)))
+    weights = program.bytes_per_device(jax.tree.leaves(workload.abstract_model()))
     assert weights > 1e12
     assert donated == pytest.approx(3 * weights)
 

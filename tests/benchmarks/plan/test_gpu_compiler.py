@@ -9,7 +9,7 @@ from trials import ROOT
 
 from timetrial.benchmarks.plan import fingerprint
 from timetrial.workloads.lm import weights
-from timetrial.workloads.lm.definition import ModelShape
+from timetrial.workloads.lm.shape import ModelShape
 
 pytestmark = [pytest.mark.gpu_compiler, pytest.mark.slow]
 
@@ -26,10 +26,11 @@ with Topology.parse("a100-40gb:4").attached():
     from timetrial.runners import plugin_source, plugins
     from timetrial.workloads import registry
     from timetrial.workloads.execution import Execution
-    from timetrial.workloads.lm.definition import SOTU_LM, ModelShape
+    from timetrial.workloads.lm.built_in import SOTU_LM
+    from timetrial.workloads.lm.shape import ModelShape
     shape = ModelShape(int(sys.argv[2]), width=256, heads=2, layers=1, mlp_width=256, context=512)
     definition = dataclasses.replace(SOTU_LM, model=shape)
-    workload = registry._build(definition, "jax", Execution(sys.argv[1]))
+    workload = registry.build(definition, "jax", Execution(sys.argv[1]))
     lowered = steps.Training(workload, plugins.load(plugin_source.locate("adamw", "jax"))).lower(12)
     options = [{"xla_gpu_enable_triton_gemm": triton} for triton in (True, False)]
     print(json.dumps([lowered.compile(each).as_text() for each in options]))

@@ -10,7 +10,6 @@ import pytest
 from timetrial.benchmarks.plan import gpu_program
 from timetrial.workloads import jax_devices
 from timetrial.workloads.lm.jax import attention
-from timetrial.workloads.lm.jax.model import Transformer
 from timetrial.workloads.precision import Policy
 
 
@@ -38,9 +37,10 @@ def test_the_gpus_model_has_the_cpus_gradients(mode, tolerance):
         workload = models.build(framework, precision=mode, remat=mode == "bf16")
         if framework == "jax":
             changes = {"for_gpu": True, "attention_kernel": "blocked"}
-            workload.model = Transformer(dataclasses.replace(workload.model.config, **changes))
-        params = workload.place(models.reference_weights(models.SMALL, 0))
-        batch = workload.to_device(models.tokens(models.SMALL, 2, 0))
+            usual = workload.model.config
+            workload.model.config = lambda policy: dataclasses.replace(usual(policy), **changes)
+        params = workload.model.place(models.reference_weights(models.SMALL, 0))
+        batch = workload.to_device(models.batch(models.SMALL, 2, 0))
         return models.forward_and_backward(workload, params, batch)[2]
 
     assert models.distance(gradients("jax", mode), gradients("pytorch", "fp32")) < tolerance

@@ -14,9 +14,9 @@ from flax import linen as nn
 
 from timetrial.workloads import jax_devices
 from timetrial.workloads.lm import weights
-from timetrial.workloads.lm.definition import ModelShape
 from timetrial.workloads.lm.jax import attention, tpu_norms
 from timetrial.workloads.lm.jax.model import Transformer
+from timetrial.workloads.lm.shape import ModelShape
 from timetrial.workloads.precision import Policy
 
 BF16_STEP = 2**-8
@@ -94,8 +94,8 @@ def test_the_tpus_model_is_as_close_to_fp32_as_the_cpus():
         workload = models.build("jax", SHAPE, precision=mode)
         config = dataclasses.replace(workload.model.config, attention_kernel=kernel)
         workload.model = Transformer(config)
-        params = workload.place(models.reference_weights(SHAPE, 0))
-        batch = workload.to_device(models.tokens(SHAPE, 2, 0))
+        params = workload.model.place(models.reference_weights(SHAPE, 0))
+        batch = workload.to_device(models.batch(SHAPE, 2, 0))
         return models.forward_and_backward(workload, params, batch)[2]
 
     exact = gradients("fp32", "xla")

@@ -10,9 +10,9 @@ import pytest
 
 from timetrial.benchmarks.plan import steps
 from timetrial.runners import plugin_source, plugins
-from timetrial.workloads.lm.definition import ModelShape
+from timetrial.workloads.jax.adapter import Workload
 from timetrial.workloads.lm.jax import matmul, splash
-from timetrial.workloads.lm.jax.workload import Workload
+from timetrial.workloads.lm.shape import ModelShape
 
 SHAPE = ModelShape(vocab_size=257, width=128, heads=1, layers=1, mlp_width=128, context=128)
 
@@ -22,8 +22,8 @@ def lowered(monkeypatch):
     """Gives AdamW's step in a mode, as text."""
     start, attend = Workload.__base__.__init__, splash.attend
 
-    def start_on_tpu(self, definition, execution, platform, *rest):
-        start(self, definition, execution, "tpu", *rest)
+    def start_on_tpu(self, definition, execution, data, platform, *rest):
+        start(self, definition, execution, data, "tpu", *rest)
 
     monkeypatch.setattr(Workload.__base__, "__init__", start_on_tpu)
     monkeypatch.setattr(splash, "attend", lambda interpret, *qkv: attend(False, *qkv))

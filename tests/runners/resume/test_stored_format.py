@@ -1,6 +1,7 @@
 """Trials that format version 1 wrote must open in every later release. Never write them again."""
 
 import json
+import re
 import shutil
 import sys
 import types
@@ -58,12 +59,13 @@ def test_stored_trials_are_scored(tmp_path):
 
 
 @pytest.mark.parametrize("framework", trials.FRAMEWORKS)
-def test_ordinary_state_needs_no_pickle_and_none_of_our_classes(lab, framework):
+def test_ordinary_state_needs_no_pickle_and_none_of_our_private_names(lab, framework):
     assert lab.run(framework, max_global_steps=1) == 0
     (checkpoint,) = resume_kit.checkpoints(lab.trial(framework))
     tree = checkpoint.read(0, only="state")["state.json"].decode()
     assert '"kind":"numpy"' in tree
-    assert '"kind":"pickle"' not in tree and '"timetrial.' not in tree
+    assert '"kind":"pickle"' not in tree
+    assert set(re.findall(r'"timetrial\.([\w.]+)', tree)) <= {"submissions.pytorch_recipe"}
 
 
 def test_a_class_is_found_after_its_module_has_moved(monkeypatch):

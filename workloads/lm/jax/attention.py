@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh, PartitionSpec
 
-from timetrial.workloads.lm.definition import ModelShape
 from timetrial.workloads.lm.jax.matmul import accumulate_in_fp32, lax_precision, operand_dtype
+from timetrial.workloads.lm.shape import ModelShape
 from timetrial.workloads.lm.weights import NORM_EPSILON
 from timetrial.workloads.precision import Policy
 

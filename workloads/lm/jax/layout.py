@@ -1,14 +1,13 @@
-"""How the shared, PyTorch-named tensors map onto the JAX parameter tree and onto devices."""
+"""How the shared, PyTorch-named tensors map onto the JAX parameter tree."""
 
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from flax import traverse_util
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from timetrial.workloads.lm import weights
-from timetrial.workloads.lm.definition import ModelShape
+from timetrial.workloads.lm.shape import ModelShape
 from timetrial.workloads.spec import ParameterType, ShapeTuple
 
 _PATHS = {
@@ -53,11 +52,3 @@ def shapes_and_types(model: ModelShape) -> tuple[dict[str, Any], dict[str, Any]]
 
 def nest(by_path: dict[str, Any]) -> dict[str, Any]:
     return traverse_util.unflatten_dict(by_path, sep="/")
-
-
-def parameter_sharding(shape: tuple[int, ...], mesh: Mesh, fsdp: bool) -> NamedSharding:
-    """Under FSDP a matrix is split on its first axis that divides among the devices."""
-    axes = [axis for axis, size in enumerate(shape) if size % mesh.size == 0]
-    if not fsdp or len(shape) < 2 or not axes:
-        return NamedSharding(mesh, PartitionSpec())
-    return NamedSharding(mesh, PartitionSpec(*[None] * axes[0], "batch"))

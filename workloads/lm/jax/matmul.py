@@ -6,10 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from timetrial.workloads.jax import barriers, rounding
 from timetrial.workloads.precision import Policy
-
-_TF32_MANTISSA_BITS = 10
-_BF16_MANTISSA_BITS = 7
 
 _Pair = tuple[jax.Array, jax.Array]
 
@@ -40,32 +38,23 @@ def dense(
     `reference` computes the same values in a way that has forward-mode derivatives too.
     """
     kernel = kernel.astype(jnp.float32)
+    multiply = functools.partial(jnp.tensordot, axes=axes, precision=lax.Precision.DEFAULT)
     if policy.realisation == "emulated_tf32":
-        return _rounded_matmul(x, kernel, axes, _TF32_MANTISSA_BITS)
+        return rounding.product(multiply, x, kernel, "tf32")
     if policy.mode != "bf16":
         return jnp.tensordot(x, kernel, axes, precision=lax_precision(policy))
     if reference:
-        product = _rounded_matmul(x.astype(jnp.float32), kernel, axes, _BF16_MANTISSA_BITS)
-        return product.astype(jnp.bfloat16)
+        return rounding.product(multiply, x.astype(jnp.float32), kernel, "bf16").astype(
+            jnp.bfloat16
+        )
     return (_gpu_bf16_matmul if on_gpu else _bf16_matmul)(axes, x.astype(jnp.bfloat16), kernel)
 
 
 def accumulate_in_fp32(a: jax.Array, b: jax.Array, axes: int | None = None) -> jax.Array:
-    """`a @ b`, or `tensordot(a, b, axes)`, in fp32. On a CPU, every product of bf16 must be this.
-
-    XLA:CPU leaves the operands in bf16 if its fast library takes the product as it is written. A
-    later pass may fold a neighbouring transpose into it, and then no kernel is left that can run
-    it ("Unsupported element type for DotThunk"). The barriers keep the neighbours out.
-    """
+    """`a @ b`, or `tensordot(a, b, axes)`, of bf16 in fp32."""
     multiply = jnp.matmul if axes is None else functools.partial(jnp.tensordot, axes=axes)
-    a, b = _barrier_on("cpu", a), _barrier_on("cpu", b)
-    product = multiply(a, b, precision=lax.Precision.DEFAULT, preferred_element_type=jnp.float32)
-    return _barrier_on("cpu", product)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _barrier_on(platform: str, x: jax.Array) -> jax.Array:
-    return lax.platform_dependent(x, default=lambda x: x, **{platform: lax.optimization_barrier})
+    options = {"precision": lax.Precision.DEFAULT, "preferred_element_type": jnp.float32}
+    return barriers.around_bf16_matmul(functools.partial(multiply, **options), a, b)
 
 
 def _bf16_product(a: jax.Array, b: jax.Array, axes: int, on_gpu: bool) -> jax.Array:
@@ -79,7 +68,7 @@ def _bf16_forward(
     on_gpu: bool, axes: int, x: jax.Array, kernel: jax.Array
 ) -> tuple[jax.Array, _Pair]:
     # Left to itself, the TPU's compiler reads and casts the fp32 kernel again for every tile.
-    kernel = _barrier_on("tpu", kernel.astype(jnp.bfloat16))
+    kernel = barriers.on("tpu", kernel.astype(jnp.bfloat16))
     return _bf16_product(x, kernel, axes, on_gpu), (x, kernel)
 
 
@@ -103,24 +92,3 @@ def _mixed_matmul(on_gpu: bool, axes: int, x: jax.Array, kernel: jax.Array) -> j
 
 _mixed_matmul.defvjp(_bf16_forward, _bf16_backward)
 _bf16_matmul, _gpu_bf16_matmul = (functools.partial(_mixed_matmul, gpu) for gpu in (False, True))
-
-
-def _rounded_matmul(x: jax.Array, kernel: jax.Array, axes: int, bits: int) -> jax.Array:
-    """An fp32 matmul whose operands keep `bits` mantissa bits, forward and backward."""
-    x, kernel = _round_value(x, bits), _round_value(kernel, bits)
-    return _round_gradient(jnp.tensordot(x, kernel, axes, precision=lax.Precision.DEFAULT), bits)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _round_value(x: jax.Array, bits: int) -> jax.Array:
-    return lax.reduce_precision(x, exponent_bits=8, mantissa_bits=bits)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _round_gradient(x: jax.Array, bits: int) -> jax.Array:
-    return x
-
-
-_round_value.defjvp(lambda bits, x, tangent: (_round_value(x[0], bits), tangent[0]))
-# JAX transposes reduce_precision into itself, so rounding the tangent rounds the gradient.
-_round_gradient.defjvp(lambda bits, x, tangent: (x[0], lax.reduce_precision(tangent[0], 8, bits)))

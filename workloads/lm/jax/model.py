@@ -12,9 +12,8 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from timetrial.workloads.lm import weights
-from timetrial.workloads.lm.definition import ModelShape
 from timetrial.workloads.lm.jax import attention, matmul, tpu_norms
-from timetrial.workloads.lm.workload import HEAD_MULTIPLE
+from timetrial.workloads.lm.shape import HEAD_MULTIPLE, ModelShape
 from timetrial.workloads.precision import Policy
 
 _KEPT = "kept"

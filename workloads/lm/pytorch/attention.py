@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend
 
-from timetrial.workloads.lm.pytorch import cpu
 from timetrial.workloads.lm.pytorch.matmul import operand_dtype
 from timetrial.workloads.lm.weights import NORM_EPSILON
 from timetrial.workloads.precision import Policy
+from timetrial.workloads.pytorch import cpu, internals
 
 # Up to this context x head size, a CPU's bf16 kernel spends longer packing than it saves.
 _LARGEST_SMALL_HEAD = 2**13
@@ -60,8 +60,10 @@ def _kernel_dtype(
 
 def kernel_name(shape_BHTK: tuple[int, ...], policy: Policy, device: torch.device) -> str:
     """The kernel that SDPA picks for training on such inputs."""
+    if device.type == "meta":  # In `plan`, where it stands for a GPU.
+        return "sdpa_flash" if policy.mode == "bf16" else "sdpa_efficient"
     dtype = _kernel_dtype(shape_BHTK, operand_dtype(policy), device)
     x = torch.empty(shape_BHTK, dtype=dtype, device=device, requires_grad=True)
-    choice = torch._fused_sdp_choice(x, x, x, is_causal=True, scale=1.0)
+    choice = internals.attention_kernel(x)
     name = "sdpa_" + SDPBackend(choice).name.lower().removesuffix("_attention")
     return name if dtype == operand_dtype(policy) else f"{name}_in_fp32"

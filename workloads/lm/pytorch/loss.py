@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from timetrial.workloads.lm.pytorch import padding
+from timetrial.workloads.pytorch import internals, modules
 
 _IGNORED = -100  # The target that F.cross_entropy gives no loss.
 # Uncompiled, this many logits are upcast at a time: what a CPU's cache holds, or what keeps a GPU
@@ -24,7 +25,7 @@ def token_losses(
     label_smoothing: float = 0.0,
     compiled: bool = False,
 ) -> torch.Tensor:
-    if padding.is_traced() or (not compiled and logits_BTV.numel() <= _chunk_size(logits_BTV)):
+    if modules.is_traced() or (not compiled and logits_BTV.numel() <= _chunk_size(logits_BTV)):
         return stock_token_losses(logits_BTV, targets_BT, label_smoothing)
     rows = (logits_BTV.flatten(0, -2), targets_BT.flatten().long())
     return _CrossEntropy.apply(*rows, label_smoothing, compiled).view(targets_BT.shape)
@@ -70,7 +71,7 @@ class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None, None, None]:
         (logits_NV, targets_N), (weights_N,) = ctx.saved_tensors, gradients
-        is_batched = padding.is_traced() or not torch._C._has_storage(weights_N)
+        is_batched = modules.is_traced() or not internals.has_storage(weights_N)
         if torch.is_grad_enabled() or is_batched:  # A second derivative, or a Jacobian.
             gradient_NV = _slopes(logits_NV, targets_N, ctx.smoothing) * weights_N[:, None]
             return gradient_NV.to(logits_NV.dtype), None, None, None

@@ -3,15 +3,12 @@
 The casts are explicit, because autocast treats the CPU and CUDA differently.
 """
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 
-from timetrial.workloads.lm.pytorch import cpu
-from timetrial.workloads.precision import Policy
+from timetrial.workloads.precision import MANTISSA_BITS, Policy
+from timetrial.workloads.pytorch import cpu, rounding
 
-_FP32_BITS, _TF32_BITS, _BF16_BITS = 23, 10, 7  # Of the mantissa.
 # Below these, oneDNN's set-up and its copy of the weights cost more than it saves.
 _ONEDNN_MIN_ROWS, _ONEDNN_MIN_WEIGHTS = 512, 2**14
 
@@ -23,12 +20,12 @@ def operand_dtype(policy: Policy) -> torch.dtype:
 def dense(x: torch.Tensor, weight: torch.Tensor, policy: Policy) -> torch.Tensor:
     """`x @ weight.T`, in the operands' dtype."""
     if policy.realisation == "emulated_tf32":
-        return _rounded_linear(x, weight, _TF32_BITS)
+        return _rounded_linear(x, weight, MANTISSA_BITS["tf32"])
     if policy.mode != "bf16":
         return _fp32_linear(x.float(), weight.float())
     if x.is_cpu and not cpu.has_bf16():
         # Products of bf16 values are exact in fp32, so this is what the instructions compute.
-        return _rounded_linear(x, weight, _BF16_BITS).bfloat16()
+        return _rounded_linear(x, weight, MANTISSA_BITS["bf16"]).bfloat16()
     return F.linear(x.bfloat16(), weight.bfloat16())
 
 
@@ -43,52 +40,5 @@ def _fp32_linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
 
 def _rounded_linear(x: torch.Tensor, weight: torch.Tensor, bits: int) -> torch.Tensor:
     """An fp32 matmul whose operands keep `bits` mantissa bits, forward and backward."""
-    x, weight = (_RoundValue.apply(operand.float(), bits) for operand in (x, weight))
-    return _RoundGradient.apply(_fp32_linear(x, weight), bits)
-
-
-def round_to_tf32(x: torch.Tensor) -> torch.Tensor:
-    return _round(x, _TF32_BITS)
-
-
-def _round(x: torch.Tensor, kept_bits: int) -> torch.Tensor:
-    """Rounds to the nearest value with that many mantissa bits, with ties to even."""
-    # Inductor would drop a cast there and back.
-    if kept_bits == _BF16_BITS and not torch.compiler.is_compiling():
-        return x.bfloat16().float()
-    bits, dropped = x.view(torch.int32), _FP32_BITS - kept_bits
-    rounded = (bits >> dropped).bitwise_and_(1).add_(bits).add_(2 ** (dropped - 1) - 1)
-    value = rounded.bitwise_and_(-(2**dropped)).view(torch.float32)
-    # The carry can turn a NaN into a zero. Adding x's own zero, or NaN, keeps it.
-    return value.add_(x.clamp(0.0, 0.0))
-
-
-class _RoundValue(torch.autograd.Function):
-    """Rounds an operand, and lets its gradient through."""
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(x: torch.Tensor, bits: int) -> torch.Tensor:
-        return _round(x, bits)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        ctx.bits = inputs[1]
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return gradient, None
-
-
-class _RoundGradient(_RoundValue):
-    """Lets a product through and rounds its gradient, an operand of both backward matmuls."""
-
-    @staticmethod
-    def forward(x: torch.Tensor, bits: int) -> torch.Tensor:
-        # Not `x` itself, which would make the logits a view that can't be edited in place.
-        return x.detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return _RoundValue.apply(gradient, ctx.bits), None
+    x, weight = (rounding.operand(operand, bits) for operand in (x, weight))
+    return rounding.product(_fp32_linear(x, weight), bits)

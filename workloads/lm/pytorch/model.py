@@ -13,9 +13,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from timetrial.workloads.lm import weights
-from timetrial.workloads.lm.definition import ModelShape
 from timetrial.workloads.lm.pytorch import attention, matmul, padding
+from timetrial.workloads.lm.shape import ModelShape
 from timetrial.workloads.precision import Policy
+from timetrial.workloads.pytorch import internals, modules
 
 
 class Dense(nn.Linear):
@@ -40,7 +41,7 @@ class Head(Dense):
 
     def forward(self, x: torch.Tensor, policy: Policy) -> torch.Tensor:  # type: ignore[override]
         # Only the product is compiled: a graph that ended in the slice would copy its gradient.
-        product = _compiled_product() if self.compiled and not padding.is_traced() else _product
+        product = _compiled_product() if self.compiled and not modules.is_traced() else _product
         logits = product(x, self.weight, self.padding, policy)
         return padding.trim(logits, self.out_features) if self.padding else logits
 
@@ -121,6 +122,7 @@ class Block(nn.Module):
 class Transformer(nn.Module):
     """Its weights are unset until a state dict is loaded."""
 
+    is_workload_model = True  # On the class, since a checkpoint may hold a copy without it.
     cos: torch.Tensor
     sin: torch.Tensor
 
@@ -148,9 +150,9 @@ class Transformer(nn.Module):
         cos, sin = self.cos[: tokens_BT.shape[-1]], self.sin[: tokens_BT.shape[-1]]
         x_BTD = self.embed_tokens(tokens_BT)
         for block in self.layers:
-            if torch._C._are_functorch_transforms_active():
+            if internals.functorch_is_active():
                 # torch.func can neither enter a compiled graph nor recompute.
-                x_BTD = block._call_impl(x_BTD, cos, sin, policy)
+                x_BTD = internals.call_uncompiled(block, x_BTD, cos, sin, policy)
             elif self.remat and torch.is_grad_enabled():
                 x_BTD = checkpoint(block, x_BTD, cos, sin, policy, use_reentrant=False)
             else:

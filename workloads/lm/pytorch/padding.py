@@ -11,15 +11,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-
-def is_traced() -> bool:
-    """Under `torch.compile` or `torch.func`, tensors have no memory to look into."""
-    return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+from timetrial.workloads.pytorch import internals, modules
 
 
 def trim(padded: torch.Tensor, width: int) -> torch.Tensor:
     """The first `width` columns, with no copy."""
-    return padded[..., :width] if is_traced() else _Trim.apply(padded, width)
+    return padded[..., :width] if modules.is_traced() else _Trim.apply(padded, width)
 
 
 def whole_rows(rows_NV: torch.Tensor) -> torch.Tensor:
@@ -51,7 +48,7 @@ class _Trim(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
         (gradient,) = gradients
-        base: Any = gradient._base
+        base: Any = internals.base_of(gradient)
         may_share = getattr(base, "is_zero_padded", False) and not torch.is_grad_enabled()
         if may_share and base.numel() == ctx.shape.numel():
             padded = base.view(ctx.shape)

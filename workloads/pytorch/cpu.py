@@ -7,6 +7,8 @@ import platform
 
 import torch
 
+from timetrial.workloads.pytorch import internals
+
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _LARGEST_HEAP_BLOCK = 32 * 2**20  # glibc accepts no more.
 _KEPT_FREE_BYTES = 2**30
@@ -41,7 +43,7 @@ def _has_bf16_instructions() -> bool:
     # oneDNN also says yes where it only emulates them with plain AVX-512.
     is_native = any(has for name, has in torch.cpu.get_capabilities().items() if "bf16" in name)
     is_built_in = torch.backends.mkldnn.is_available()
-    return is_native and is_built_in and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return is_native and is_built_in and internals.onednn_has_bf16()
 
 
 @functools.cache

@@ -6,7 +6,6 @@ AlgoPerf has no bf16 mode, so that is the usual recipe: each matmul's operands a
 Shapes: B batch, T and S time, D width, H heads, K head size, V vocabulary.
 """
 
-import functools
 from typing import Any
 
 import jax
@@ -14,10 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from timetrial.workloads.execution import Execution
+from timetrial.workloads.jax.adapter import Workload
 from timetrial.workloads.lm import weights
-from timetrial.workloads.lm.definition import Definition, ModelShape
-from timetrial.workloads.lm.jax import workload as ours
+from timetrial.workloads.lm.jax import member
+from timetrial.workloads.lm.shape import ModelShape
+from timetrial.workloads.precision import Policy
 
 
 def logits(params: Any, tokens_BT: jax.Array, shape: ModelShape, mode: str) -> jax.Array:
@@ -71,25 +71,20 @@ def _mlp(params: Any, x_BTD: jax.Array, mode: str) -> jax.Array:
     return _einsum(mode, "bti,io->bto", hidden, params["Dense_1"]["kernel"])
 
 
-def _token_losses(params: Any, batch: Any, shape: ModelShape, mode: str) -> jax.Array:
-    logits_BTV = logits(params, batch["inputs"], shape, mode).astype(jnp.float32)
-    return optax.softmax_cross_entropy_with_integer_labels(logits_BTV, batch["targets"])
-
-
-class Workload(ours.Workload):
-    """Ours for the weights, the data, the mesh and the precision setting, around another model."""
-
-    def __init__(self, definition: Definition, execution: Execution) -> None:
-        super().__init__(definition, execution)
+class Model(member.Model):
+    def __init__(self, workload: Workload) -> None:
+        super().__init__(workload)
         self.attention_kernel = "xla"
-        self._losses = functools.partial(_token_losses, shape=definition.model)
-        self._evaluate = jax.jit(
-            lambda params, batch: self._losses(params, batch, mode=self.eval_precision.mode).sum(1),
-            out_shardings=self.batch_sharding,
-        )
+
+    def forward(
+        self, params: Any, state: Any, batch: Any, policy: Policy, rng: Any, dropout_rate: Any
+    ) -> tuple[Any, None]:
+        return logits(params, batch["inputs"], self.shape, policy.mode), None
+
+    def losses(self, outputs: Any, targets: Any, label_smoothing: Any) -> tuple[Any, None]:
+        logits_BTV = outputs.astype(jnp.float32)
+        return optax.softmax_cross_entropy_with_integer_labels(logits_BTV, targets), None
 
     def mean_loss(self, params: Any, batch: dict[str, jax.Array]) -> jax.Array:
-        return self._losses(params, batch, mode=self.precision.mode).mean()
-
-    def window_losses(self, params: Any, batch: dict[str, jax.Array]) -> jax.Array:
-        return self._evaluate(params, batch)
+        outputs, _ = self.forward(params, None, batch, self.workload.precision, None, None)
+        return self.losses(outputs, batch["targets"], 0.0)[0].mean()

@@ -4,22 +4,21 @@ The whole model is one compiled graph and the loss another, and the head is not 
 no bf16 mode, so that is the usual recipe: autocast, with the logits upcast for the loss.
 """
 
-import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import torch
-import torch._dynamo
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from timetrial.workloads import spec
-from timetrial.workloads.execution import Execution
 from timetrial.workloads.lm import weights
-from timetrial.workloads.lm.definition import Definition, ModelShape
-from timetrial.workloads.lm.pytorch import workload as ours
+from timetrial.workloads.lm.pytorch import member
+from timetrial.workloads.lm.shape import ModelShape
+from timetrial.workloads.precision import Policy
+from timetrial.workloads.pytorch import internals
+from timetrial.workloads.pytorch.adapter import Workload
 
 
 class Attention(nn.Module):
@@ -91,44 +90,44 @@ def _token_losses(logits_BTV: torch.Tensor, targets_BT: torch.Tensor) -> torch.T
     return F.cross_entropy(logits_NV, targets_BT.flatten(), reduction="none").view_as(targets_BT)
 
 
-class Workload(ours.Workload):
-    """Ours for the data, the device and the precision setting, around another model."""
+class Model(member.Model):
+    def __init__(self, workload: Workload) -> None:
+        super().__init__(workload)
+        workload.compiled = workload.execution.torch_compile is not False
+        self._losses = torch.compile(_token_losses) if workload.compiled else _token_losses
 
-    def __init__(self, definition: Definition, execution: Execution) -> None:
-        compiles = execution.torch_compile is not False
-        super().__init__(definition, dataclasses.replace(execution, torch_compile=compiles))
-        self._losses = torch.compile(_token_losses) if compiles else _token_losses
-
-    def init_model_fn(
-        self,
-        rng: spec.RandomState,
-        dropout_rate: float | None = None,
-        aux_dropout_rate: float | None = None,
-    ) -> spec.ModelInitState:
-        model: Any = self.place(weights.initial_weights(self.definition.model, rng))
-        if torch.distributed.is_initialized():
-            # Splits the one graph at DDP's buckets, or no exchange would overlap with it.
-            torch._dynamo.config.optimize_ddp = True
-            devices = [self.device] if self.platform == "gpu" else None
-            model = DistributedDataParallel(model, device_ids=devices)
-        return torch.compile(model) if self.compiled else model, None
+    def build(self, words: Any) -> Any:
+        module = super().build(words)
+        return module if torch.distributed.is_initialized() else self._compile(module)
 
     def place(self, tensors: Iterable[tuple[str, np.ndarray]]) -> Any:
-        with self.device:
-            model = Transformer(self.definition.model)
-        model.load_state_dict({name: torch.from_numpy(values) for name, values in tensors})
-        return model
+        with self.workload.device:
+            module = Transformer(self.shape)
+        module.load_state_dict({name: torch.from_numpy(values) for name, values in tensors})
+        return module
 
-    def autocast(self, mode: str) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, enabled=mode == "bf16")
+    def distribute(self, module: nn.Module) -> Any:
+        # Splits the one graph at DDP's buckets, or no exchange would overlap with it.
+        internals.configure_compiler(split_for_ddp=True)
+        devices = [self.workload.device] if self.workload.platform == "gpu" else None
+        return self._compile(DistributedDataParallel(module, device_ids=devices))
+
+    def _compile(self, module: nn.Module) -> Any:
+        return torch.compile(module) if self.workload.compiled else module
+
+    def autocast(self, policy: Policy) -> torch.autocast:
+        return torch.autocast(self.workload.device.type, torch.bfloat16, policy.mode == "bf16")
 
     def mean_loss(self, params: nn.Module, batch: dict[str, torch.Tensor]) -> torch.Tensor:
-        with self.autocast(self.precision.mode):
-            logits_BTV = params(batch["inputs"])
+        logits_BTV = self.evaluate(params, batch, self.workload.precision)
         return self._losses(logits_BTV, batch["targets"]).mean()
 
-    @torch.no_grad()
-    def window_losses(self, params: nn.Module, batch: dict[str, torch.Tensor]) -> torch.Tensor:
-        with self.autocast(self.eval_precision.mode):
-            logits_BTV = params(batch["inputs"])
-        return self._losses(logits_BTV, batch["targets"]).sum(-1)
+    def bare(self, params: nn.Module) -> nn.Module:
+        return params
+
+    def evaluate(self, module: Any, batch: Any, policy: Policy) -> torch.Tensor:
+        with self.autocast(policy):
+            return module(batch["inputs"])
+
+    def losses(self, outputs: Any, targets: Any, label_smoothing: float) -> tuple[Any, None]:
+        return self._losses(outputs, targets), None

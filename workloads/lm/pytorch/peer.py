@@ -13,17 +13,17 @@ import transformers
 from torch import nn
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from timetrial.benchmarks.bench import plain_pytorch
 from timetrial.workloads.lm import weights
+from timetrial.workloads.lm.pytorch import plain
 
 
-class Workload(plain_pytorch.Workload):
+class Model(plain.Model):
     def place(self, tensors: Iterable[tuple[str, np.ndarray]]) -> Any:
         """With Llama's own initial weights."""
         # Compiled, Llama's "sdpa" is given an explicit mask, which rules out flash attention. Under
         # a name that has no mask function, the same code passes `is_causal` instead.
         transformers.AttentionInterface.register("causal", sdpa_attention_forward)
-        shape = self.definition.model
+        shape = self.shape
         settings: dict[str, Any] = {
             "vocab_size": shape.vocab_size,
             "hidden_size": shape.width,
@@ -37,10 +37,10 @@ class Workload(plain_pytorch.Workload):
             "use_cache": False,
             "attn_implementation": "causal",
         }
-        with self.device:
+        with self.workload.device:
             return transformers.LlamaForCausalLM(transformers.LlamaConfig(**settings)).train()
 
     def mean_loss(self, params: nn.Module, batch: dict[str, torch.Tensor]) -> torch.Tensor:
         targets = batch["targets"]
-        with self.autocast(self.precision.mode):
+        with self.autocast(self.workload.precision):
             return params(input_ids=batch["inputs"], labels=targets, shift_labels=targets).loss

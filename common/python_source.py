@@ -1,0 +1,40 @@
+"""What a user's Python file imports, told from its source without running it."""
+
+import ast
+import functools
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+_NEVER_OWN = ("timetrial", "algoperf", "algorithmic_efficiency")
+
+
+def imported_files(path: Path, roots: Sequence[Path]) -> Iterator[Path]:
+    """The files under `roots`, or relative to this one, that any import statement in it names."""
+    for statement in _imports(path.read_bytes()):
+        level, package = getattr(statement, "level", 0), getattr(statement, "module", None)
+        for alias in statement.names:
+            parts = ".".join(filter(None, (package, alias.name))).split(".")
+            if not level and parts[0] in _NEVER_OWN:
+                continue
+            for root in path.parents[level - 1 : level] if level else roots:
+                places = [root.joinpath(*parts[: n + 1]) for n in range(len(parts))]
+                files = (f for at in places for f in (at / "__init__.py", at.with_suffix(".py")))
+                yield from (file.resolve() for file in files if os.path.isfile(file))
+
+
+def names_bound_by_imports(source: bytes) -> set[str]:
+    return {alias.asname or alias.name for node in _imports(source) for alias in node.names}
+
+
+@functools.lru_cache(maxsize=256)
+def parse(source: bytes) -> ast.Module:
+    """Empty for a helper that isn't valid Python, since it may never be imported."""
+    try:
+        return ast.parse(source)
+    except (SyntaxError, ValueError):
+        return ast.Module([], [])
+
+
+def _imports(source: bytes) -> list[ast.Import | ast.ImportFrom]:
+    return [n for n in ast.walk(parse(source)) if isinstance(n, ast.Import | ast.ImportFrom)]

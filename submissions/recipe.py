@@ -1,0 +1,71 @@
+"""What the baselines share in both frameworks: their common settings, batches and logging."""
+
+import dataclasses
+from typing import Any, Self
+
+from timetrial.common.errors import UsageError, unknown
+from timetrial.workloads import families, spec
+
+__all__ = ["Settings", "data_selection", "get_batch_size", "log_loss"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """The self-tuning defaults. A search space may set any of them, and a subclass may add more."""
+
+    learning_rate: float | None = None  # Default: 0.5 / the model's width, or / 128 if narrower.
+    one_minus_beta1: float = 0.1
+    beta2: float = 0.99
+    epsilon: float = 1e-8
+    weight_decay: float = 0.1
+    warmup_factor: float | None = None  # Default: 0.05, or up to 0.25 to last 100 steps.
+    step_hint_factor: float = 1.0  # The share of the step hint that the schedule is planned for.
+    grad_clip: float | None = None  # The largest norm of all the gradients together.
+    label_smoothing: float = 0.0
+    dropout_rate: float | None = None  # Default: the model's own.
+
+    @classmethod
+    def of(cls, hyperparameters: spec.Hyperparameters) -> Self:
+        """With a search space's point, or with None under self-tuning."""
+        given = {
+            name: getattr(hyperparameters, name) for name in getattr(hyperparameters, "_fields", ())
+        }
+        for name in given.keys() - cls.__dataclass_fields__.keys():
+            raise UsageError(unknown("hyperparameter", name, cls.__dataclass_fields__))
+        return cls(**given)
+
+    def __post_init__(self) -> None:
+        if self.grad_clip is not None and not self.grad_clip > 0:
+            raise UsageError(f"grad_clip must be above 0, or null for none, not {self.grad_clip}.")
+
+    @property
+    def betas(self) -> tuple[float, float]:
+        return 1 - self.one_minus_beta1, self.beta2
+
+    def rate(self, workload: spec.Workload, times_width: float = 0.5) -> float:
+        """The peak learning rate."""
+        default = times_width / max(workload.model_width, 128)
+        return default if self.learning_rate is None else self.learning_rate
+
+    def steps(self, workload: spec.Workload) -> tuple[int, int]:
+        """The lengths of the warm-up and of the whole schedule."""
+        whole = max(2, round(self.step_hint_factor * workload.step_hint))
+        default = min(max(0.05, 100 / whole), 0.25)
+        share = default if self.warmup_factor is None else self.warmup_factor
+        return max(1, int(whole * share)), whole
+
+
+def get_batch_size(workload_name: str) -> int | None:
+    """The workload's own, which None stands for."""
+    definition = families.built_in().get(workload_name)
+    return definition.batch_size if definition else None
+
+
+def data_selection(workload: spec.Workload, input_queue: Any, *unused: Any) -> Any:
+    return next(input_queue)
+
+
+def log_loss(workload: spec.Workload, loss: spec.Tensor, global_step: int) -> None:
+    """At every tenth step."""
+    if workload.metrics_logger is not None and global_step % 10 == 0:
+        workload.metrics_logger.append_scalar_metrics({"loss": loss}, global_step)

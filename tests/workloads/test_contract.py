@@ -1,0 +1,142 @@
+"""What every family promises. A new one adds a line to FAMILIES."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import cluster_kit
+import jax
+import models
+import own_workloads
+import pytest
+import resume_kit
+import torch
+import trials
+from own_workloads import KEY
+from trials import FRAMEWORKS
+
+from timetrial.runners import precision_check
+from timetrial.runners.backends.peers import Peers
+from timetrial.runners.evaluation import Evaluator
+from timetrial.submissions import jax_gradients, pytorch_gradients
+from timetrial.workloads import families, registry, spec
+from timetrial.workloads.execution import Execution
+from timetrial.workloads.precision import MODES
+
+
+@dataclasses.dataclass
+class Family:
+    #: Writes a tiny workload named `tiny`, given the lab.
+    file: Callable
+    #: JAX's parameters, under PyTorch's names and in its layout, given the workload and them.
+    in_pytorch: Callable
+    #: As `file`, with frozen statistics and no dropout.
+    without_batch_effects: Callable
+
+
+def digits(lab, *changes):
+    text = own_workloads.DIGITS.read_text().replace("target=0.98", "num_validation_examples=13")
+    for old, new in (("eval_every_steps=20", "eval_every_steps=5"), *changes):
+        assert old in text
+        text = text.replace(old, new)
+    (lab.path / "tiny.py").write_text(text)
+    return lab.path / "tiny.py"
+
+
+FAMILIES = {
+    "lm": Family(trials.Lab.workload, models.by_name, trials.Lab.workload),
+    "user": Family(
+        digits,
+        lambda workload, params: own_workloads.digits_in_pytorch(params),
+        lambda lab: digits(
+            lab,
+            ("Dropout(0.2", "Dropout(0.0"),
+            ("nn.BatchNorm2d(after), ", ""),
+            ("BatchNorm(not train", "BatchNorm(True"),
+        ),
+    ),
+}
+pytestmark = pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
+
+
+def build(lab, family, framework, **execution):
+    definition = registry.find_definition(str(family.file(lab)))
+    task = families.task_for(definition)
+    data = task.open(task.locate(str(lab.data_dir)))
+    return registry.build(definition, framework, Execution(**execution), data)
+
+
+def test_both_frameworks_agree(lab, family):
+    ours, theirs = (build(lab, family, framework) for framework in ("jax", "pytorch"))
+    (params, state), (module, _) = ours.init_model_fn(KEY), theirs.init_model_fn(KEY)
+    for name, values in family.in_pytorch(ours, params).items():
+        module.get_parameter(name).detach().copy_(torch.tensor(values))
+    rows, options = ours.sample(8), {"label_smoothing": 0.1, "dropout_rate": 0.0}
+    step = jax.jit(jax_gradients.gradients, static_argnums=0)
+    loss, slopes, _ = step(ours, params, state, ours.to_device(rows), KEY, **options)
+    batch = theirs.to_device(rows)
+    expected, named, _ = pytorch_gradients.gradients(theirs, module, None, batch, KEY, **options)
+    assert float(loss) == pytest.approx(float(expected), rel=1e-5)
+    named = {name: gradient.numpy() for name, gradient in named.items()}
+    assert models.distance(family.in_pytorch(ours, slopes), named) < 1e-5
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_the_three_modes_are_real(lab, family, framework):
+    found = {}
+    for mode in MODES:
+        workload = build(lab, family, framework, precision=mode)
+        assert precision_check.measure(workload)["in_band"]
+        assert precision_check.audit_model(workload)["share_in_mode"] > 0.8
+        batch, model = workload.to_device(workload.sample(8)), workload.init_model_fn(KEY)
+        forward = functools.partial(own_workloads.outputs, workload, mode=spec.ForwardPassMode.EVAL)
+        forward = jax.jit(forward) if framework == "jax" else forward
+        found[mode] = {"outputs": models.as_numpy(forward(model, batch)[0])}
+    tf32, bf16 = (models.distance(found[mode], found["fp32"]) for mode in ("tf32", "bf16"))
+    assert 5e-5 < tf32 < 1e-3 < bf16 < 2e-2
+
+
+@pytest.mark.parametrize("framework", ["pytorch", pytest.param("jax", marks=pytest.mark.slow)])
+def test_resume_is_exact(lab, family, framework):
+    resume_kit.assert_resumes_exactly(lab, framework, workload=family.file(lab), precision="bf16")
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_an_eval_counts_each_example_once(lab, family, framework):
+    workload = build(lab, family, framework)
+    model, batch = workload.init_model_fn(KEY), workload.data.validation.read_fixed(range(13))
+    batch = workload.to_device(batch)
+    outputs, _ = own_workloads.outputs(workload, model, batch, spec.ForwardPassMode.EVAL)
+    expected = float(models.mean_loss(workload, outputs, batch))
+    for workload.eval_batch_size in (5, 32):
+        row = Evaluator(workload, workload.data, Peers())(model, lambda: None)
+        assert row["validation/loss"] == pytest.approx(expected, rel=1e-6)
+        assert row["validation/num_examples"] == 13
+
+
+def on_two(framework, flags):
+    finished = (cluster_kit.jax_hosts if framework == "jax" else cluster_kit.torchrun)(flags)
+    assert [each.returncode for each in finished] == [0] * len(finished), finished[0].stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_two_ranks_match_one(lab, family, framework):
+    flags = {"workload": family.without_batch_effects(lab), "submission_path": "template"}
+    assert lab.run(framework, experiment_name="one", **flags) == 0
+    on_two(framework, lab.flags(framework, **flags))
+    alone = trials.losses(lab.trial(framework, "one"))
+    assert trials.losses(lab.trial(framework)) == pytest.approx(alone, rel=1e-5)
+    assert alone[10] < alone[1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_two_ranks_resume_exactly(lab, family, framework):
+    flags, trial = lab.flags(framework, workload=family.file(lab)), lab.trial(framework)
+    on_two(framework, flags)
+    unbroken = resume_kit.ending(trial)
+    resume_kit.rewind(trial, 5)
+    on_two(framework, [*flags, "--resume_last_run"])
+    assert resume_kit.ending(trial) == unbroken
+    assert trials.result(trial)["non_standard"] == ["tiny is a custom workload"]

@@ -1,0 +1,173 @@
+"""`spec.Workload` from a task and a model: what both frameworks share, and what the runner needs
+beyond the plug-in API."""
+
+import abc
+import contextlib
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from timetrial.common import trees
+from timetrial.datasets.examples import Batch, Data
+from timetrial.workloads import audit, families, family, precision, spec
+from timetrial.workloads.definition import Definition
+from timetrial.workloads.execution import Execution
+
+#: The attributes that change in any trial.
+CHANGING = (
+    *("metrics_logger", "eval_batch_size", "micro_batch_size_was_read", "model_was_run"),
+    *("dropout_rate", "call_label", "random_passes"),
+)
+
+
+class Adapter(spec.Workload):
+    """What this class and its subclasses add to `spec.Workload` is private to timetrial."""
+
+    model: family.Model
+    compiled: bool
+
+    def __init__(
+        self,
+        definition: Definition,
+        execution: Execution,
+        data: Data | None,
+        platform: str,
+        has_tf32: bool,
+        device_count: int,
+    ) -> None:
+        self.definition, self.execution, self.data = definition, execution, data
+        self.task = families.task_for(definition)
+        self.platform, self.has_tf32, self.device_count = platform, has_tf32, device_count
+        self.precision, self.eval_precision = (
+            precision.policy_for(mode or definition.reference_precision, platform, has_tf32)
+            for mode in (execution.precision, execution.eval_precision)
+        )
+        self.micro_batch_size_was_read = False
+        #: Set by `model_fn`, for the runner to clear.
+        self.model_was_run = False
+        #: The attention kernels that `model_fn` has used, where that depends on its inputs.
+        self.kernels_used: set[str] = set()
+        #: For a `model_fn` that is given none. None is the model's own.
+        self.dropout_rate: float | None = None
+        self.call_label: str | None = None
+        self.random_passes = 0
+
+        self.target_metric_name = definition.metric.name
+        self.validation_target_value = definition.target
+        self.max_allowed_runtime_sec = definition.budget_sec
+        self.eval_period_time_sec = definition.eval_period_sec
+        self.step_hint = definition.step_hint
+        self.step_hint_batch_size = definition.batch_size
+        self.eval_batch_size = definition.eval_batch_size
+        train, validation = (len(data.train), len(data.validation)) if data else (0, 0)
+        self.num_train_examples = train or definition.num_train_examples or 0
+        self.num_validation_examples = definition.num_validation_examples or validation
+        self.num_eval_train_examples = definition.num_eval_train_examples or min(
+            train, self.num_validation_examples
+        )
+        self.num_test_examples = len(data.test) if data and data.test else 0
+
+    def _adopt(self, model: family.Model) -> None:
+        self.model, self.loss_type, self.model_width = model, model.loss_type, model.width
+        self.param_shapes, self.model_params_types = model.param_shapes, model.param_types
+
+    def loss_fn(
+        self,
+        label_batch: spec.Tensor,
+        logits_batch: spec.Tensor,
+        mask_batch: spec.Tensor | None = None,
+        label_smoothing: float = 0.0,
+    ) -> dict[str, spec.Tensor]:
+        losses, counted = self.model.losses(logits_batch, label_batch, label_smoothing)
+        if mask_batch is not None:
+            weights = self.model.weights_for(mask_batch, losses)
+            counted = weights if counted is None else counted * weights
+        count = self._count(losses, counted)
+        losses = losses if counted is None else losses * counted
+        return {"summed": losses.sum(), "n_valid_examples": count, "per_example": losses}
+
+    def output_activation_fn(self, logits_batch: spec.Tensor, framework: str) -> spec.Tensor:
+        return self.model.activation(logits_batch)
+
+    def is_output_params(self, param_key: spec.ParameterKey) -> bool:
+        return self.model.is_output(param_key)
+
+    def has_reached_validation_target(self, eval_result: Mapping[str, float]) -> bool:
+        metric, target = self.definition.metric, self.validation_target_value
+        return target is not None and bool(metric.meets(eval_result[metric.column], target))
+
+    @property
+    def parameter_count(self) -> int:
+        return sum(math.prod(leaf.shape_tuple) for leaf in trees.leaves(self.param_shapes))
+
+    def begin_call(self, label: str) -> None:
+        """Before each call of the plug-in, with a label that no other call of any trial has."""
+        self.call_label, self.random_passes = label, 0
+
+    def read_micro_batch_size(self) -> int | None:
+        """For the gradient helpers. The runner refuses the flag if nothing calls this."""
+        self.micro_batch_size_was_read = True
+        return self.execution.micro_batch_size
+
+    def eval_rows_per_pass(self, eval_batch_size: int) -> int:
+        """The global eval batch, cut down to fit in memory and to divide among the devices."""
+        each = min(eval_batch_size // self.device_count, self.task.most_eval_rows)
+        return max(1, each) * self.device_count
+
+    def sample(self, rows: int) -> Batch:
+        """A batch on the host: the first training examples, or else made-up ones."""
+        data = self.data or self.task.synthetic(rows)
+        assert data is not None
+        return data.train.read_fixed(np.arange(rows) % len(data.train))
+
+    @property
+    def audited_rows(self) -> int:
+        """On each device. Batch statistics need several."""
+        return 4 if self.task.is_users or self.model.has_batch_statistics else 1
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Puts the process-wide matmul setting in the eval precision."""
+        self.set_matmul_precision(self.eval_precision)
+        try:
+            yield
+        finally:
+            self.set_matmul_precision(self.precision)
+
+    @abc.abstractmethod
+    def _count(self, losses: spec.Tensor, counted: spec.Tensor | None) -> spec.Tensor:
+        """The sum of `counted` when it is broadcast to the losses, or their number, in fp32."""
+
+    @abc.abstractmethod
+    def set_matmul_precision(self, policy: precision.Policy) -> None:
+        """Sets what an fp32 matmul or convolution means in this process."""
+
+    @abc.abstractmethod
+    def matmul_precision_is_set(self) -> bool:
+        """Whether the process-wide setting is still the training mode's."""
+
+    @abc.abstractmethod
+    def specimen(self) -> spec.ModelInitState:
+        """A model to try things on, which no other rank knows of."""
+
+    @abc.abstractmethod
+    def operators(self) -> list[audit.Operator]:
+        """Those of a forward and a backward pass over `audited_rows`, for one device."""
+
+    @abc.abstractmethod
+    def local_rows(self, batch_size: int) -> np.ndarray:
+        """The rows of a global batch that this process loads."""
+
+    @abc.abstractmethod
+    def to_device(self, batch: Batch) -> dict[str, spec.Tensor]:
+        """This process's rows as plug-ins get them, `weights` included. Doesn't wait."""
+
+    @abc.abstractmethod
+    def score(self, params: Any, model_state: Any, batch: dict[str, spec.Tensor]) -> Any:
+        """The model's `scores` in the eval precision, on the device."""
+
+    @abc.abstractmethod
+    def to_host(self, rows: spec.Tensor) -> np.ndarray:
+        """This process's part of an array that has an entry for each row of a batch."""

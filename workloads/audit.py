@@ -1,0 +1,31 @@
+"""The multiplying operators of one training pass, and the share of them that obeys the mode."""
+
+import collections
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Operator:
+    name: str
+    #: What is multiplied: a mode's name, or another type's, such as `fp16`.
+    operands: str
+    flops: int
+
+
+def summarise(operators: Iterable[Operator], mode: str, examples: int) -> dict[str, Any]:
+    """For a record. The share is None if the model multiplies nothing."""
+    flops = collections.Counter[tuple[str, str]]()
+    for operator in operators:
+        flops[operator.name, operator.operands] += operator.flops
+    total = flops.total()
+    in_mode = sum(count for (_, operands), count in flops.items() if operands == mode)
+    return {
+        "share_in_mode": in_mode / total if total else None,
+        "flops_per_example": total / examples,
+        "operators": [
+            {"operator": name, "operands": operands, "share": count / total}
+            for (name, operands), count in (+flops).most_common()
+        ],
+    }

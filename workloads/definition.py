@@ -1,0 +1,56 @@
+"""What a workload is: one frozen value that both frameworks read."""
+
+import dataclasses
+from typing import Any
+
+from timetrial.common.metrics import PERPLEXITY, Metric
+
+
+@dataclasses.dataclass(frozen=True)
+class DataChoice:
+    """The data that a workload's target was set on."""
+
+    #: The `timetrial prepare` source, and the folder's name under --data_dir.
+    source: str | None = None
+    #: None accepts any tokenizer that fits the vocabulary.
+    tokenizer: str | None = None
+    #: Where a workload file says that the data is.
+    dir: str | None = None
+    fingerprint: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class SourceFile:
+    """A user's .py file. The digests cover the files beside it that it imports."""
+
+    path: str
+    sha256: str
+    #: What it was when the target was calibrated, if that was another.
+    calibrated_sha256: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Definition:
+    """The defaults are what a record or a file that lacks the key means."""
+
+    name: str
+    #: The family's own settings: a frozen dataclass, or a dict.
+    model: Any
+    data: DataChoice
+    #: A value of the metric, on the validation split.
+    target: float | None
+    budget_sec: float
+    eval_period_sec: float
+    step_hint: int
+    batch_size: int
+    eval_batch_size: int
+    #: For the three sizes, None leaves it to the data.
+    num_train_examples: int | None
+    num_validation_examples: int | None
+    num_eval_train_examples: int | None
+    reference_precision: str
+    #: Replaces `eval_period_sec` as the cadence.
+    eval_every_steps: int | None = None
+    metric: Metric = PERPLEXITY
+    family: str = "lm"
+    file: SourceFile | None = None

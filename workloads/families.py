@@ -1,0 +1,55 @@
+"""The families, and what can be told of a definition from them, with no framework."""
+
+import dataclasses
+import functools
+import importlib
+import importlib.machinery
+import importlib.util
+from collections.abc import Mapping
+from typing import Any
+
+from timetrial.common.metrics import Metric
+from timetrial.workloads.definition import DataChoice, Definition, SourceFile
+from timetrial.workloads.family import Task
+
+#: Each is a package beside this file, with the modules `task`, `pytorch` and `jax`.
+_FAMILIES = ("lm", "user")
+
+
+def task_class(family: str) -> type[Task]:
+    return importlib.import_module(f"{__package__}.{family}.task").Task
+
+
+def task_for(definition: Definition) -> Task:
+    return task_class(definition.family)(definition)
+
+
+def model_class(family: str, framework: str, variant: str | None = None) -> Any:
+    """A `variant`, such as `plain`, is a model that `bench` measures beside the family's own."""
+    name = ".".join(filter(None, (__package__, family, framework, variant)))
+    return importlib.import_module(name).Model
+
+
+def has_variant(family: str, framework: str, variant: str) -> bool:
+    """It doesn't import the framework."""
+    found = importlib.util.find_spec(f"{__package__}.{family}.{framework}")
+    folders = (found and found.submodule_search_locations) or []
+    return importlib.machinery.PathFinder.find_spec(variant, folders) is not None
+
+
+@functools.cache
+def built_in() -> dict[str, Definition]:
+    return {each.name: each for family in _FAMILIES for each in task_class(family).built_in}
+
+
+def from_record(table: Mapping[str, Any]) -> Definition:
+    """Undoes `dataclasses.asdict`, of this release or an earlier one."""
+    parts = {"data": DataChoice, "metric": Metric, "file": SourceFile}
+    built = {key: kind(**table[key]) for key, kind in parts.items() if table.get(key)}
+    definition = Definition(**{**table, **built})
+    model = task_class(definition.family).model_from(table["model"])
+    return dataclasses.replace(definition, model=model)
+
+
+def default_for_bench(platform: str) -> Definition:
+    return built_in()["sotu_lm" if platform == "cpu" else "finewebedu_lm"]

@@ -1,0 +1,127 @@
+"""What a family of workloads provides: one task, and a model for each framework.
+
+A family says what is computed. The adapters say how: on which devices and in which precision.
+"""
+
+import abc
+import contextlib
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+
+from timetrial.common.errors import UsageError
+from timetrial.datasets.examples import Batch, Data
+from timetrial.workloads import settings, spec
+from timetrial.workloads.definition import Definition
+from timetrial.workloads.execution import FRAMEWORKS
+from timetrial.workloads.precision import Policy
+
+
+class Task(abc.ABC):
+    """A definition's data and metrics, with no framework."""
+
+    built_in: ClassVar[Sequence[Definition]] = ()
+    #: The names of those that are AlgoPerf's, which would take weeks on a CPU.
+    official: ClassVar[Sequence[str]] = ()
+    #: What a workload file may set under [model]. None leaves the check to the model.
+    model_rules: ClassVar[Mapping[str, settings.Rule] | None] = None
+    #: Whether its code is a user's, which may load a framework and must be tried before a trial.
+    is_users: ClassVar[bool] = False
+    #: What a record's `tokens` count.
+    unit: ClassVar[str] = "examples"
+    #: `bench`'s default batch for each device. None takes the workload's for all together.
+    bench_rows: ClassVar[int | None] = None
+    tokens_per_example = 1
+    #: How many examples one device can evaluate at once.
+    most_eval_rows = sys.maxsize
+
+    def __init__(self, definition: Definition) -> None:
+        self.definition = definition
+
+    @classmethod
+    def model_from(cls, table: Mapping[str, Any]) -> Any:
+        """`Definition.model`, from all of its keys. Refuses values that don't go together."""
+        return dict(table)
+
+    def frameworks(self) -> Sequence[str]:
+        """Those that it has a model for."""
+        return FRAMEWORKS
+
+    @abc.abstractmethod
+    def locate(self, data_dir: str) -> str:
+        """What `open` takes. Refuses data that is missing, if it can tell."""
+
+    @abc.abstractmethod
+    def open(self, location: str) -> Data: ...
+
+    def synthetic(self, examples: int) -> Data | None:
+        """At least that many made-up examples, if their shapes are known without real ones."""
+        return None
+
+    @abc.abstractmethod
+    def figures(self, scores: Mapping[str, Any]) -> dict[str, float]:
+        """`loss` and the metrics, from `Model.scores` of all of a split's examples, in order."""
+
+    def flops_per_token(self) -> float | None:
+        """Of a forward and backward pass. None leaves it to the audit's count."""
+        return None
+
+    def explaining(self, doing: str) -> contextlib.AbstractContextManager[None]:
+        """Inside, an error in a user's code becomes a message that names its line."""
+        return contextlib.nullcontext()
+
+    def sources(self) -> dict[str, bytes]:
+        """The user's files, by a relative name, to keep with a trial."""
+        return {}
+
+
+class Model(abc.ABC):
+    """What the models of both frameworks have. Each adapter's `Model` adds its own part."""
+
+    loss_type = spec.LossType.SOFTMAX_CROSS_ENTROPY
+    param_shapes: spec.ParameterShapeTree
+    param_types: spec.ParameterTypeTree
+    #: As `spec.Workload.model_width`.
+    width: int
+    #: The attention kernel in training, for the record.
+    attention_kernel: str | None = None
+    #: The classes of the framework's layers in it, whose code the referee watches.
+    layer_types: frozenset[type] = frozenset()
+
+    #: Whether training draws random numbers, and whether there are layers for `dropout_rate`.
+    is_random = has_dropout = False
+    #: Whether, in training, an example's outputs depend on the others in its batch.
+    has_batch_statistics = False
+    smooths_labels = True
+    #: Whether `losses` may leave targets out, so that their number isn't known beforehand.
+    ignores_targets = False
+
+    @abc.abstractmethod
+    def losses(self, outputs: Any, targets: Any, label_smoothing: Any) -> tuple[Any, Any]:
+        """In fp32, with a row for each example. Beside them: which of them count, or None."""
+
+    @abc.abstractmethod
+    def scores(self, outputs: Any, batch: Batch) -> dict[str, Any]:
+        """What `Task.figures` needs, on the device, with a row for each example."""
+
+    @abc.abstractmethod
+    def activation(self, outputs: Any) -> Any: ...
+
+    @abc.abstractmethod
+    def is_output(self, param_key: str) -> bool: ...
+
+    @abc.abstractmethod
+    def dense(self, a: np.ndarray, b: np.ndarray, policy: Policy) -> np.ndarray:
+        """`a @ b` as the model's dense layers compute it, for the probe."""
+
+    def weights_for(self, mask: Any, losses: Any) -> Any:
+        """The mask, with axes added at its end so that it broadcasts to the losses."""
+        sizes = zip(mask.shape, losses.shape, strict=False)
+        if mask.ndim > losses.ndim or any(size not in (1, wanted) for size, wanted in sizes):
+            raise UsageError(
+                f"`weights` of the shape {tuple(mask.shape)} don't fit losses of "
+                f"{tuple(losses.shape)}."
+            )
+        return mask.reshape(*mask.shape, *[1] * (losses.ndim - mask.ndim))

@@ -1,0 +1,1 @@
+"""Private: any model as a JAX workload, in any precision. `workloads.pytorch` mirrors it."""

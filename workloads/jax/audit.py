@@ -1,0 +1,60 @@
+"""Reads the multiplying operators from a traced program. A fused kernel hides its own."""
+
+import math
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+from jax import lax
+from jax.extend import core
+from jax.interpreters import partial_eval
+
+from timetrial.workloads.audit import Operator
+from timetrial.workloads.jax import numerics, rounding
+
+_TYPES = {"bfloat16": "bf16", "float16": "fp16", "float64": "fp64"}
+#: What an fp32 product is at each precision.
+_ON_A_TPU = {lax.Precision.DEFAULT: "bf16", lax.Precision.HIGH: "tf32"}
+_WITH_TF32 = {lax.Precision.DEFAULT: "tf32"}
+
+
+def without_dead_code(program: core.Jaxpr) -> core.Jaxpr:
+    """Such as the gradient of the inputs, which the compiler would drop."""
+    return partial_eval.dce_jaxpr(program, [True] * len(program.outvars))[0]
+
+
+def operators(
+    program: core.Jaxpr, platform: str, has_tf32: bool, repeats: int = 1, scope: str = ""
+) -> Iterator[Operator]:
+    """A `while` loop's body counts once."""
+    modes = _ON_A_TPU if platform == "tpu" else _WITH_TF32 if has_tf32 else {}
+    for equation in program.eqns:
+        place = f"{scope}/{equation.source_info.name_stack}"
+        if equation.primitive in numerics.PRODUCTS:
+            if operands := _type(equation, place, modes):
+                yield Operator(equation.primitive.name, operands, repeats * _flops(equation))
+        elif equation.primitive.name != "pallas_call":
+            times = equation.params["length"] if equation.primitive.name == "scan" else 1
+            for inner in core.jaxprs_in_params(equation.params):
+                yield from operators(inner, platform, has_tf32, repeats * times, place)
+
+
+def _type(equation: Any, scope: str, modes: dict[lax.Precision, str]) -> str | None:
+    dtype = jax.numpy.result_type(*(operand.aval.dtype for operand in equation.invars)).name
+    if dtype != "float32":
+        return _TYPES.get(dtype)
+    if emulated := re.search(rounding.SCOPE + r"(\w+)", scope):
+        return emulated[1]
+    precision = next(iter(jax.tree.leaves(equation.params["precision"])), lax.Precision.DEFAULT)
+    return modes.get(precision, "fp32")
+
+
+def _flops(equation: Any) -> int:
+    left, right, result = (each.aval.shape for each in (*equation.invars, *equation.outvars))
+    numbers = equation.params["dimension_numbers"]
+    if equation.primitive is core.primitives.dot_general_p:
+        return 2 * math.prod(result) * math.prod(left[axis] for axis in numbers[0][0])
+    each_output = math.prod(right) // right[numbers.rhs_spec[0]]
+    # The zeros that a dilation puts between the inputs aren't multiplied.
+    return 2 * math.prod(result) * each_output // math.prod(equation.params["lhs_dilation"])

@@ -1,0 +1,46 @@
+"""What a family's JAX model provides."""
+
+import abc
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from timetrial.workloads import family, spec
+from timetrial.workloads.jax import numerics
+from timetrial.workloads.precision import Policy
+
+if TYPE_CHECKING:
+    from timetrial.workloads.jax.adapter import Workload
+
+#: The part of the model state that holds the weights which aren't trained.
+FROZEN = "frozen_params"
+
+
+class Model(family.Model):
+    #: The model state as `jax.ShapeDtypeStruct`s, or None.
+    state_shapes: Any = None
+
+    def __init__(self, workload: "Workload") -> None:
+        self.workload = workload
+
+    @abc.abstractmethod
+    def build(self, words: Any) -> spec.ModelInitState:
+        """On the workload's mesh, with the initial weights that the words stand for."""
+
+    @abc.abstractmethod
+    def forward(
+        self, params: Any, state: Any, batch: Any, policy: Policy, rng: Any, dropout_rate: Any
+    ) -> tuple[Any, Any]:
+        """The outputs and the new state. It trains if `rng` isn't None."""
+
+    def row_weights(self, rows: int) -> jax.Array:
+        """`weights` under which every example counts in full."""
+        return jnp.ones(rows)
+
+    def dense(self, a: np.ndarray, b: np.ndarray, policy: Policy) -> np.ndarray:
+        multiply = numerics.governed(
+            jnp.matmul, policy, self.workload.platform, self.workload.has_tf32
+        )
+        return np.asarray(jax.jit(multiply)(a, b))

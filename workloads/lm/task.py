@@ -1,0 +1,142 @@
+"""Predicting the next token: where the tokens are, whether they fit, and the perplexity."""
+
+import dataclasses
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from timetrial.common.errors import UsageError
+from timetrial.common.metrics import perplexity
+from timetrial.common.storage import Folder
+from timetrial.datasets import shards
+from timetrial.datasets.examples import Data
+from timetrial.datasets.windows import TokenWindows
+from timetrial.workloads import family, settings
+from timetrial.workloads.definition import Definition
+from timetrial.workloads.lm.built_in import FINEWEBEDU_LM, SOTU_LM
+from timetrial.workloads.lm.shape import ModelShape
+
+MAX_LAYERS = 100_000
+# An eval pass holds at most this many logits on a device: 2 GiB in fp32.
+_MAX_EVAL_LOGITS = 2**29
+
+
+class Task(family.Task):
+    built_in = (FINEWEBEDU_LM, SOTU_LM)
+    official = (FINEWEBEDU_LM.name,)
+    model_rules = {field.name: settings.COUNT for field in dataclasses.fields(ModelShape)} | {
+        "layers": (
+            f"a whole number from 1 to {MAX_LAYERS:,}",
+            lambda v: settings.COUNT[1](v) and v <= MAX_LAYERS,
+        )
+    }
+    unit = "tokens"
+    bench_rows = 16  # As in AlgoPerf: a batch of 64 on four GPUs.
+
+    def __init__(self, definition: Definition) -> None:
+        super().__init__(definition)
+        self._shape: ModelShape = definition.model
+        self.tokens_per_example = self._shape.context
+        self.most_eval_rows = _MAX_EVAL_LOGITS // (self._shape.context * self._shape.vocab_size)
+
+    @classmethod
+    def model_from(cls, table: Mapping[str, Any]) -> ModelShape:
+        model = ModelShape(**table)
+        if model.width % (2 * model.heads):
+            raise UsageError(
+                f"`model.width` ({model.width}) must split into `model.heads` ({model.heads}) "
+                "heads of an even size, because RoPE rotates pairs."
+            )
+        for key in ("context", "vocab_size"):
+            if getattr(model, key) < 2:
+                raise UsageError(f"`model.{key}` must be at least 2.")
+        return model
+
+    def locate(self, data_dir: str) -> str:
+        """The `sotu` corpus is prepared on first use."""
+        definition = self.definition
+        choice = definition.data
+        if choice.source is None:
+            home, places = str(choice.dir), [str(choice.dir)]
+        else:
+            home = str(Folder.at(data_dir) / choice.source)
+            places = [home, data_dir]
+        for place in places:
+            if shards.has_dataset(place):
+                return place
+        if choice.source == "sotu":
+            from timetrial.datasets import prepare
+
+            prepare.prepare_sotu(home)
+            return home
+        raise UsageError(
+            f"there is no prepared data for {definition.name} in {places[-1]}. Make it with:\n"
+            f"timetrial prepare --source={choice.source or 'YOUR_FILES'} "
+            f"--data_dir={shlex.quote(home)}"
+        )
+
+    def open(self, location: str) -> Data:
+        dataset = shards.open_dataset(location)
+        _check_fit(self.definition, dataset)
+        context, fingerprint = self._shape.context, dataset.fingerprint
+        other_data = (f"not the full data that {self.definition.name} is defined on",)
+        return Data(
+            TokenWindows(dataset.train, context, fingerprint),
+            TokenWindows(dataset.validation, context, fingerprint),
+            fingerprint,
+            dataset.source,
+            dataset.tokenizer,
+            departures=() if is_standard(self.definition, dataset) else other_data,
+        )
+
+    def synthetic(self, examples: int) -> Data:
+        size = examples * (self._shape.context + 1)
+        tokens = np.random.RandomState(0).randint(0, self._shape.vocab_size, size, np.int32)
+        windows = TokenWindows(shards.TokenStream([tokens]), self._shape.context)
+        return Data(windows, windows, fingerprint="synthetic", source="synthetic", tokenizer="none")
+
+    def figures(self, scores: Mapping[str, Any]) -> dict[str, float]:
+        tokens = len(scores["loss"]) * self._shape.context
+        loss = float(scores["loss"].sum(dtype=np.float64)) / tokens
+        return {"loss": loss, "ppl": perplexity(loss)}
+
+    def flops_per_token(self) -> int:
+        """As the PaLM paper counts them. Padding and recomputation don't count."""
+        model = self._shape
+        dense = model.layers * model.width * (4 * model.width + 3 * model.mlp_width)
+        head = model.vocab_size * model.width
+        return 6 * (dense + head) + 12 * model.layers * model.context * model.width
+
+
+def is_standard(definition: Definition, dataset: shards.Dataset) -> bool:
+    choice = definition.data
+    if choice.fingerprint is not None:
+        return dataset.fingerprint == choice.fingerprint
+    is_whole = dataset.complete and dataset.source in ("finewebedu", "algoperf")
+    return is_whole or choice.source != "finewebedu"
+
+
+def _check_fit(definition: Definition, dataset: shards.Dataset) -> None:
+    model, where = definition.model, f"the data in {dataset.location}"
+    if definition.data.tokenizer not in (None, dataset.tokenizer):
+        raise UsageError(
+            f"{where} was made with the tokenizer {dataset.tokenizer}, and {definition.name} needs "
+            f"{definition.data.tokenizer}. Prepare it again, or name it in a workload file."
+        )
+    if dataset.vocab_size > model.vocab_size:
+        raise UsageError(
+            f"{where} was made with the tokenizer {dataset.tokenizer}, of {dataset.vocab_size} "
+            f"tokens, and the model has {model.vocab_size}. Raise `model.vocab_size`."
+        )
+    for split, stream, key in (
+        ("validation", dataset.validation, "num_validation_examples"),
+        ("training", dataset.train, "num_eval_train_examples"),
+    ):
+        held, needed = stream.num_windows(model.context), getattr(definition, key)
+        if held < needed:
+            raise UsageError(
+                f"{where} is too small: {held:,} {split} windows, and {definition.name} evaluates "
+                f"{needed:,}. Prepare more, or lower `{key}` in a workload file."
+            )

@@ -1,0 +1,183 @@
+"""The plug-in API over any PyTorch model."""
+
+import contextlib
+import hashlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from timetrial.common import generators, trees
+from timetrial.datasets.examples import Batch, Data
+from timetrial.workloads import families, pytorch_devices, spec
+from timetrial.workloads.adapter import Adapter
+from timetrial.workloads.audit import Operator
+from timetrial.workloads.definition import Definition
+from timetrial.workloads.execution import Execution
+from timetrial.workloads.precision import Policy
+from timetrial.workloads.pytorch import audit, modules, numerics
+from timetrial.workloads.pytorch.model import Model
+
+
+class Workload(Adapter):
+    model: Model
+
+    def __init__(
+        self,
+        definition: Definition,
+        execution: Execution,
+        data: Data | None = None,
+        variant: str | None = None,
+    ) -> None:
+        self.device = pytorch_devices.device()
+        on_gpu = self.device.type != "cpu"
+        super().__init__(
+            definition,
+            execution,
+            data,
+            platform="gpu" if on_gpu else "cpu",
+            has_tf32=on_gpu and torch.cuda.get_device_capability(self.device) >= (8, 0),
+            device_count=pytorch_devices.world_size(),
+        )
+        # A compiled graph has no second derivative, which is what reference attention is for.
+        asked = execution.torch_compile
+        self.compiled = on_gpu and execution.attention == "fused" if asked is None else asked
+        self._adopt(families.model_class(definition.family, "pytorch", variant)(self))
+
+    def init_model_fn(
+        self,
+        rng: spec.RandomState,
+        dropout_rate: float | None = None,
+        aux_dropout_rate: float | None = None,
+    ) -> spec.ModelInitState:
+        self.dropout_rate = self.dropout_rate if dropout_rate is None else dropout_rate
+        module = _marked(self.model.build(rng))
+        return self.distribute(module) if dist.is_initialized() else module, None
+
+    def distribute(self, module: nn.Module) -> nn.Module:
+        return self.model.distribute(module)
+
+    def specimen(self) -> spec.ModelInitState:
+        return _marked(self.model.specimen()), None
+
+    def model_fn(
+        self,
+        params: nn.Module,
+        augmented_and_preprocessed_input_batch: Mapping[str, torch.Tensor],
+        model_state: spec.ModelAuxiliaryState,
+        mode: spec.ForwardPassMode,
+        rng: spec.RandomState,
+        update_batch_norm: bool,
+        dropout_rate: float | None = None,
+    ) -> tuple[Any, None]:
+        self.model_was_run, trains = True, mode == spec.ForwardPassMode.TRAIN
+        is_module = isinstance(params, nn.Module)  # Under torch.func it may be any function.
+        if is_module:
+            params.train(trains)
+        if is_module and self.model.has_dropout:
+            modules.set_dropout(params, self.dropout_rate if dropout_rate is None else dropout_rate)
+        keeps_buffers = is_module and trains and not update_batch_norm
+        with (
+            torch.set_grad_enabled(trains and torch.is_grad_enabled()),
+            # A plug-in's own autocast block must not change the mode that the run reports.
+            numerics.autocast(self.device, False),
+            modules.spare_buffers(params) if keeps_buffers else contextlib.nullcontext(),
+            self._own_draws() if trains and self.model.is_random else contextlib.nullcontext(),
+        ):
+            return self.model.forward(params, augmented_and_preprocessed_input_batch), None
+
+    @contextlib.contextmanager
+    def _own_draws(self) -> Iterator[None]:
+        """Gives each rank and pass its own dropout masks. The global generators are the same on
+        all ranks, which plug-ins rely on, so they are only borrowed."""
+        if self.call_label is None or torch.compiler.is_compiling():
+            yield
+            return
+        self.random_passes += 1
+        label = f"{self.call_label} {pytorch_devices.rank()} {self.random_passes}"
+        seed = int.from_bytes(hashlib.shake_128(label.encode()).digest(6))
+        with contextlib.ExitStack() as stack:
+            on_gpu = self.device.type == "cuda"
+            gpus = [torch.cuda.default_generators[self.device.index]] if on_gpu else []
+            for generator in (torch.default_generator, *gpus):
+                stack.callback(generator.set_state, generator.get_state())
+                generator.manual_seed(seed)
+            yield
+
+    def _count(self, losses: torch.Tensor, counted: torch.Tensor | None) -> torch.Tensor:
+        if counted is None:
+            return losses.new_full((), losses.numel())
+        return counted.expand_as(losses).sum(dtype=torch.float32)
+
+    def set_matmul_precision(self, policy: Policy) -> None:
+        # Only these setters: after the newer ones, the getters that Inductor calls raise.
+        matmuls, convolutions = _settings(policy)
+        torch.set_float32_matmul_precision(matmuls)
+        torch.backends.cudnn.allow_tf32 = convolutions
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+
+    def matmul_precision_is_set(self) -> bool:
+        try:
+            settings = (torch.get_float32_matmul_precision(), torch.backends.cudnn.allow_tf32)
+        except RuntimeError:  # Something used one of the newer setters.
+            return False
+        reduces_in_bf16 = torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction
+        return settings == _settings(self.precision) and not reduces_in_bf16
+
+    def operators(self) -> list[Operator]:
+        module, batch = self.specimen()[0].train(), self.to_device(self.sample(self.audited_rows))
+        with (
+            generators.seeded(0),
+            torch.compiler.set_stance("force_eager"),
+            audit.Watch(self.precision, self.has_tf32) as watch,
+        ):
+            outputs = self.model.forward(module, batch)
+            self.loss_fn(batch["targets"], outputs, batch["weights"])["summed"].backward()
+        return watch.operators
+
+    def local_rows(self, batch_size: int) -> np.ndarray:
+        return np.split(np.arange(batch_size), self.device_count)[pytorch_devices.rank()]
+
+    def to_device(self, batch: Batch) -> dict[str, spec.Tensor]:
+        return trees.apply(self._put, {**batch, "weights": batch.get("weights")})
+
+    def _put(self, array: np.ndarray) -> torch.Tensor:
+        tensor = as_tensor(array)
+        if self.device.type == "cuda":
+            return tensor.pin_memory().to(self.device, non_blocking=True)
+        return tensor.to(self.device)
+
+    @torch.no_grad()
+    def score(self, params: nn.Module, model_state: Any, batch: dict[str, torch.Tensor]) -> Any:
+        module = self.model.bare(params)
+        with (
+            numerics.autocast(self.device, False),
+            modules.in_eval_mode(params),
+            modules.spare_buffers(module),
+        ):
+            if self.device_count > 1:  # Each rank has its own statistics, and one model is scored.
+                for buffer in modules.buffers(module).values():
+                    dist.broadcast(buffer, 0)
+            return self.model.scores(self.model.evaluate(module, batch, self.eval_precision), batch)
+
+    def to_host(self, rows: torch.Tensor) -> np.ndarray:
+        return rows.cpu().numpy()
+
+
+def as_tensor(array: np.ndarray) -> torch.Tensor:
+    """Floats become fp32 and integers int64, but for bytes, which are pixels."""
+    is_small = array.dtype in (np.uint8, np.bool_)
+    dtype = array.dtype if is_small else np.float32 if array.dtype.kind == "f" else np.int64
+    return torch.from_numpy(np.ascontiguousarray(array, dtype))
+
+
+def _marked(module: nn.Module) -> nn.Module:
+    setattr(module, modules.MARK, True)
+    return module
+
+
+def _settings(policy: Policy) -> tuple[str, bool]:
+    return ("highest", False) if policy.mode == "fp32" else ("high", True)

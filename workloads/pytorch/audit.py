@@ -1,0 +1,40 @@
+"""Watches the multiplying operators as they run, forward and backward."""
+
+from typing import Any
+
+import torch
+
+from timetrial.workloads.audit import Operator
+from timetrial.workloads.precision import MANTISSA_BITS, Policy
+from timetrial.workloads.pytorch import flops, internals, rounding
+
+_TYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float64: "fp64"}
+
+
+class Watch(internals.DispatchMode):
+    def __init__(self, policy: Policy, has_tf32: bool) -> None:
+        super().__init__()
+        self.operators: list[Operator] = []
+        self._policy, self._has_tf32 = policy, has_tf32
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = func.__name__.partition(".")[0]
+        count, places = flops.count(name, internals.map_tensors(lambda x: x.shape, args))
+        operands = internals.tree_leaves([args[place] for place in places])
+        if count and operands[0].is_floating_point():
+            self.operators.append(Operator(name.strip("_"), self._type(name, operands), count))
+        return func(*args, **kwargs or {})
+
+    def _type(self, name: str, operands: list[torch.Tensor]) -> str:
+        if operands[0].dtype != torch.float32:
+            return _TYPES.get(operands[0].dtype, str(operands[0].dtype))
+        # An emulation is told by its operands' values, and not taken on trust.
+        mode = self._policy.mode
+        if self._policy.realisation in ("bf16", "emulated_tf32") and all(
+            rounding.to_bits(x.contiguous(), MANTISSA_BITS[mode]).allclose(x, 0, 0, equal_nan=True)
+            for x in operands
+        ):
+            return mode
+        backends, is_cudnn = torch.backends, "conv" in name or "cudnn_rnn" in name
+        allows_tf32 = backends.cudnn.allow_tf32 if is_cudnn else backends.cuda.matmul.allow_tf32
+        return "tf32" if self._has_tf32 and allows_tf32 else "fp32"

@@ -1,0 +1,132 @@
+"""Every private name of PyTorch's that timetrial uses, each with why no public one will do.
+
+When a new release of PyTorch breaks something, look here first.
+"""
+
+import contextlib
+import functools
+import importlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules import module as _all_modules
+from torch.utils import _python_dispatch, _pytree
+
+from timetrial.common import patching
+
+# The documented way to see operators as they run, backward ones included, has a private home.
+DispatchMode = _python_dispatch.TorchDispatchMode
+without_dispatch_modes = _python_dispatch._disable_current_modes
+# Libraries register their output classes with this, so it alone can map over them.
+map_tensors = functools.partial(_pytree.tree_map_only, torch.Tensor)
+tree_leaves = _pytree.tree_leaves
+# Under torch.func a tensor has no memory to look into, and nothing public tells that one is in it.
+functorch_is_active = torch._C._are_functorch_transforms_active
+has_storage = torch._C._has_storage
+# Hooks have no public listing.
+GLOBAL_FORWARD_HOOKS = (_all_modules._global_forward_hooks, _all_modules._global_forward_pre_hooks)
+
+
+def count_forward_hooks(module: nn.Module) -> int:
+    return len(module._forward_hooks) + len(module._forward_pre_hooks)
+
+
+def is_persistent(module: nn.Module, buffer_name: str) -> bool:
+    """`state_dict` would tell, but it runs hooks and a model may override it."""
+    return buffer_name not in module._non_persistent_buffers_set
+
+
+def call_uncompiled(module: nn.Module, *arguments: Any) -> Any:
+    """With its hooks, which `forward` would leave out."""
+    return module._call_impl(*arguments)
+
+
+def is_in_backward() -> bool:
+    """As when a checkpointed block is computed again."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def base_of(view: torch.Tensor) -> Any:
+    return view._base
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """A meta tensor has no address to tell its storage by."""
+    return tensor.untyped_storage()._cdata
+
+
+def attention_kernel(x: torch.Tensor) -> int:
+    """The `SDPBackend` that causal attention on such inputs gets. The public tests are CUDA's."""
+    return torch._fused_sdp_choice(x, x, x, is_causal=True, scale=1.0)
+
+
+def onednn_has_bf16() -> bool:
+    return torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def recurrent_layer_in_steps(name: str, is_packed: bool) -> Callable[..., Any]:
+    """The library's kernel hides its matmuls. This form of it calls `F.linear` for each."""
+    overloads = getattr(torch.ops.aten, name)
+    table = importlib.import_module("torch._decomp").decomposition_table
+    return table[overloads.data if is_packed else overloads.input]
+
+
+def configure_compiler(split_for_ddp: bool = False) -> None:
+    """`torch.compiler.config` lacks the first setting."""
+    config = importlib.import_module("torch._dynamo").config
+    # Where blocks are compiled one by one, DDP overlaps with them without splitting a graph.
+    config.optimize_ddp = split_for_ddp
+    # Each shape and precision is a graph of its own, and past the limit a block runs eagerly.
+    config.recompile_limit = 64
+
+
+@contextlib.contextmanager
+def around_compiling(start: Callable[[Any], None], end: Callable[[Any], None]) -> Iterator[None]:
+    """Nothing public tells when the compiler is at work."""
+    handler = importlib.import_module("torch._dynamo").callback_handler
+    handler.register_start_callback(start)
+    handler.register_end_callback(end)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ValueError):  # A plug-in has reset the compiler.
+            handler.remove_start_callback(start)
+            handler.remove_end_callback(end)
+
+
+# What follows lets `plan` take the meta device for GPUs, which PyTorch has no public way to say.
+
+COPY_TO = torch.ops.aten._to_copy.default
+READ_VALUE = torch.ops.aten._local_scalar_dense.default
+FLASH_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention
+EFFICIENT_ATTENTION = torch.ops.aten._scaled_dot_product_efficient_attention
+
+
+def optimizers_as_on_a_gpu() -> contextlib.AbstractContextManager[None]:
+    """There they work on all parameters at once, with temporaries of that size."""
+    return patching.attributes(
+        importlib.import_module("torch.optim.optimizer"),
+        _get_foreach_kernels_supported_devices=lambda: ["meta"],
+        _get_fused_kernels_supported_devices=lambda: ["meta"],
+    )
+
+
+def store_without_peers() -> Any:
+    """Importing it also registers the process group `fake`."""
+    return importlib.import_module("torch.testing._internal.distributed.fake_pg").FakeStore()
+
+
+def backend_like_inductor(compiler: Callable[..., Any]) -> Any:
+    """One that saves the same tensors for the backward pass, and hands its graphs to `compiler`."""
+    from functorch.compile import min_cut_rematerialization_partition
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._inductor.decomposition import select_decomp_table
+
+    def partition(*args: Any, **kwargs: Any) -> Any:
+        return min_cut_rematerialization_partition(*args, compiler="inductor", **kwargs)
+
+    return aot_autograd(
+        fw_compiler=compiler, decompositions=select_decomp_table(), partition_fn=partition
+    )

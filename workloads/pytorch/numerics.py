@@ -1,0 +1,191 @@
+"""Applies a precision policy to a model that knows nothing of it.
+
+fp32, and TF32 on a device that has it, need only the process's flags. bf16 is autocast. A function
+mode does the rest: it emulates what the device lacks, and evens out autocast's devices.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from timetrial.common import patching
+from timetrial.workloads.precision import MANTISSA_BITS, Policy
+from timetrial.workloads.pytorch import cpu, internals, rounding
+
+#: The products, by name, with the place of an argument that is only added.
+_PRODUCTS = {
+    **dict.fromkeys(("matmul", "__matmul__", "__rmatmul__", "mm", "bmm", "mv", "dot"), -1),
+    **dict.fromkeys(("einsum", "tensordot", "inner", "linalg_matmul"), -1),
+    **dict.fromkeys(("addmm", "baddbmm", "addbmm", "addmv"), 0),
+    **{f"conv{kind}{axes}d": 2 for kind in ("", "_transpose") for axes in (1, 2, 3)},
+    **{"linear": 2, "bilinear": 3},
+}
+_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+_CELLS = tuple(f"{name}_cell" for name in _RECURRENT)
+#: CUDA's autocast upcasts most of these, and the CPU's none.
+_IN_FP32 = frozenset(
+    (
+        *("layer_norm", "group_norm", "rms_norm", "instance_norm", "normalize", "norm"),
+        *("linalg_vector_norm", "softmax", "log_softmax", "logsumexp", "softplus"),
+        *("sum", "cumsum", "var", "std", "pow", "__pow__", "exp", "log", "rsqrt"),
+    )
+)
+
+
+@dataclasses.dataclass
+class Setting:
+    """One for all of a model's layers."""
+
+    policy: Policy
+    device: torch.device
+    compiled: bool = False
+
+
+def govern(model: nn.Module, setting: Setting) -> None:
+    """On the module itself, so that the mode holds for its copies and however it is called."""
+    for module in model.modules():
+        if module is model or any(True for _ in module.children()):
+            vars(module)["forward"] = Forward(module, setting, is_root=module is model)
+
+
+class Forward:
+    def __init__(self, module: nn.Module, setting: Setting, is_root: bool) -> None:
+        self.module, self.setting, self.is_root = module, setting, is_root
+        self.own = vars(module).get("forward")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        setting, forward = self.setting, self.own or type(self.module).forward
+        args = args if self.own else (self.module, *args)
+        # A checkpointed block is computed again in the backward pass, outside the model's call.
+        if not self.is_root and (torch.compiler.is_compiling() or not internals.is_in_backward()):
+            return forward(*args, **kwargs)
+        if self.is_root and setting.compiled and not internals.functorch_is_active():
+            forward = forward if torch.compiler.is_compiling() else _compiled(forward)
+        with applying(setting.policy, setting.device):
+            return forward(*args, **kwargs)
+
+
+@functools.cache
+def _compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compile(forward, dynamic=False)
+
+
+@contextlib.contextmanager
+def applying(policy: Policy, device: torch.device) -> Iterator[None]:
+    with autocast(device, policy.mode == "bf16"):
+        if policy.realisation in ("bf16", "emulated_tf32"):
+            with _Mode(policy, device):
+                yield
+        else:
+            yield
+
+
+def autocast(device: torch.device, enabled: bool) -> torch.amp.autocast:
+    """With no cache, a weight that is used twice gets its two gradients summed in fp32."""
+    return torch.amp.autocast(_kind(device), torch.bfloat16, enabled, cache_enabled=False)
+
+
+def _kind(device: torch.device) -> str:
+    """The meta device has no autocast, so the CPU's only keeps track of where it is on."""
+    return "cuda" if device.type == "cuda" else "cpu"
+
+
+class _Mode(TorchFunctionMode):
+    def __init__(self, policy: Policy, device: torch.device) -> None:
+        super().__init__()
+        self._device, self._bits = device, MANTISSA_BITS[policy.mode]
+        self._is_bf16 = policy.mode == "bf16"
+        self._emulates = not self._is_bf16 or (device.type == "cpu" and not cpu.has_bf16())
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        # A model may keep a part out of bf16 by turning autocast off there.
+        if self._is_bf16 and not torch.is_autocast_enabled(_kind(self._device)):
+            return func(*args, **kwargs)
+        if name in _IN_FP32 and args and getattr(args[0], "dtype", None) == torch.bfloat16:
+            return func(args[0].float(), *args[1:], **kwargs)
+        if name in _PRODUCTS and (self._emulates or self._device.type == "meta"):
+            return self._product(func, _PRODUCTS[name], args, kwargs)
+        if name in _RECURRENT:
+            return self._recurrent(func, name, args)
+        if name in _CELLS and self._emulates:
+            return self._cell(name.removesuffix("_cell"), *args)
+        if name == "scaled_dot_product_attention" and self._device.type == "cpu":
+            # With dropout, the CPU's kernel would upcast.
+            has_dropout = args[4] if len(args) > 4 else kwargs.get("dropout_p")
+            func = _attention if has_dropout else func
+        if name == "scaled_dot_product_attention" and (self._emulates or func is _attention):
+            with self:
+                return _attention(*args, **kwargs)
+        if name == "multi_head_attention_forward" and (self._emulates or not args[0].is_cuda):
+            with self:
+                return torch.overrides.redispatch_function(func, types, args, kwargs)
+        return func(*args, **kwargs)
+
+    def _product(self, func: Any, addend: int, args: Any, kwargs: dict[str, Any]) -> Any:
+        tensors = (x for x in internals.tree_leaves((args, kwargs)) if torch.is_tensor(x))
+        if any(x.dtype not in (torch.float32, torch.bfloat16) for x in tensors):
+            return func(*args, **kwargs)
+        if not self._emulates:
+            args, kwargs = internals.map_tensors(torch.Tensor.bfloat16, (args, kwargs))
+            return func(*args, **kwargs)
+
+        def operand(value: Any, is_added: bool) -> Any:
+            bits = None if is_added and not self._is_bf16 else self._bits
+            return internals.map_tensors(lambda x: rounding.operand(x, bits) if bits else x, value)
+
+        args = [operand(value, place == addend) for place, value in enumerate(args)]
+        kwargs = {key: operand(value, key == "bias") for key, value in kwargs.items()}
+        with autocast(self._device, False):
+            result = rounding.product(func(*args, **kwargs), self._bits)
+        return result.bfloat16() if self._is_bf16 else result
+
+    def _recurrent(self, func: Any, name: str, args: Any) -> Any:
+        if self._emulates:
+            is_packed = torch.is_tensor(args[1]) and not args[1].is_floating_point()
+            with self, patching.attributes(torch.backends.mkldnn, enabled=False):
+                return internals.recurrent_layer_in_steps(name, is_packed)(*args)
+        # CUDA's autocast would choose fp16 for cuDNN, whichever type it was asked for.
+        cast = internals.map_tensors(lambda x: x.bfloat16() if x.is_floating_point() else x, args)
+        with autocast(self._device, False):
+            return func(*cast)
+
+    def _cell(self, name: str, x: torch.Tensor, state: Any, *weights: Any) -> Any:
+        """As a layer of one step."""
+        given = [weight for weight in weights if weight is not None]
+        state = internals.map_tensors(lambda part: part[None], state)
+        one_layer = (len(given) > 2, 1, 0.0, False, False, False)
+        _, *new = self._recurrent(None, name, (x[None], state, given, *one_layer))
+        return (new[0][0], new[1][0]) if name == "lstm" else new[0][0]
+
+
+def _attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> torch.Tensor:
+    """`scaled_dot_product_attention`, with its two products in sight."""
+    if enable_gqa:
+        key, value = (x.repeat_interleave(query.size(-3) // x.size(-3), -3) for x in (key, value))
+    scores = (query @ key.mT).float() * (query.size(-1) ** -0.5 if scale is None else scale)
+    if is_causal:
+        attn_mask = scores.new_ones(scores.shape[-2:], dtype=torch.bool).tril()
+    if attn_mask is not None:
+        is_flags = attn_mask.dtype == torch.bool
+        scores = scores.masked_fill(~attn_mask, -math.inf) if is_flags else scores + attn_mask
+    sees_nothing = scores.isneginf().all(-1, keepdim=True)
+    weights = scores.masked_fill(sees_nothing, 0).softmax(-1).masked_fill(sees_nothing, 0)
+    return torch.dropout(weights, dropout_p, train=True) @ value

@@ -1,0 +1,59 @@
+"""Emulates a mode on a device that lacks it: an fp32 product whose operands keep fewer mantissa
+bits, forward and backward."""
+
+from typing import Any
+
+import torch
+
+from timetrial.workloads.precision import MANTISSA_BITS
+
+
+def operand(x: torch.Tensor, bits: int) -> torch.Tensor:
+    return _RoundValue.apply(x.float(), bits)
+
+
+def product(y: torch.Tensor, bits: int) -> torch.Tensor:
+    return _RoundGradient.apply(y, bits)
+
+
+def to_bits(x: torch.Tensor, kept_bits: int) -> torch.Tensor:
+    """Rounds to the nearest value with that many mantissa bits, with ties to even."""
+    # Inductor would drop a cast there and back.
+    if kept_bits == MANTISSA_BITS["bf16"] and not torch.compiler.is_compiling():
+        return x.bfloat16().float()
+    bits, dropped = x.view(torch.int32), MANTISSA_BITS["fp32"] - kept_bits
+    rounded = (bits >> dropped).bitwise_and_(1).add_(bits).add_(2 ** (dropped - 1) - 1)
+    value = rounded.bitwise_and_(-(2**dropped)).view(torch.float32)
+    # The carry can turn a NaN into a zero. Adding x's own zero, or NaN, keeps it.
+    return value.add_(x.clamp(0.0, 0.0))
+
+
+class _RoundValue(torch.autograd.Function):
+    """Rounds an operand, and lets its gradient through."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(x: torch.Tensor, bits: int) -> torch.Tensor:
+        return to_bits(x, bits)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        ctx.bits = inputs[1]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return gradient, None
+
+
+class _RoundGradient(_RoundValue):
+    """Lets a product through and rounds its gradient, an operand of both backward matmuls."""
+
+    @staticmethod
+    def forward(x: torch.Tensor, bits: int) -> torch.Tensor:
+        # Not `x` itself, which would make the logits a view that can't be edited in place.
+        return x.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return _RoundValue.apply(gradient, ctx.bits), None

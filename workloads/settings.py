@@ -1,0 +1,63 @@
+"""What each setting in a user's workload file may be, be that TOML or Python."""
+
+import math
+import numbers
+import re
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+from timetrial.common.errors import UsageError, unknown
+from timetrial.workloads.precision import MODES
+
+#: What a value must be, in words and as a test.
+Rule = tuple[str, Callable[[Any], bool]]
+
+
+def _is_number(value: Any, kind: type = numbers.Real) -> bool:
+    return isinstance(value, kind) and not isinstance(value, bool) and abs(value) < math.inf  # type: ignore[arg-type]
+
+
+def number_above(low: float) -> Rule:
+    return f"a number above {low}", lambda v: _is_number(v) and v > low
+
+
+def one_of(choices: Collection[str]) -> Rule:
+    return f"one of {', '.join(choices)}", lambda v: isinstance(v, str) and v in choices
+
+
+COUNT: Rule = ("a whole number above 0", lambda v: _is_number(v, numbers.Integral) and v > 0)
+TEXT: Rule = ("text in quotes", lambda v: isinstance(v, str) and v != "")
+OF_ANY_WORKLOAD: dict[str, Rule] = {
+    "name": TEXT,
+    "target": ("a finite number", _is_number),
+    "budget_sec": number_above(0),
+    "eval_period_sec": number_above(0),
+    "eval_every_steps": COUNT,
+    "step_hint": COUNT,
+    "batch_size": COUNT,
+    "eval_batch_size": COUNT,
+    "num_validation_examples": COUNT,
+    "num_eval_train_examples": COUNT,
+    "reference_precision": one_of(MODES),
+}
+
+
+def check(table: Mapping[str, Any], rules: Mapping[str, Rule], prefix: str = "") -> None:
+    for key, value in table.items():
+        if key not in rules:
+            raise UsageError(unknown("key", prefix + key, (prefix + name for name in rules)))
+        expected, is_valid = rules[key]
+        if not is_valid(value):
+            raise UsageError(f"`{prefix}{key}` must be {expected}, not {value!r}.")
+    if "eval_period_sec" in table and "eval_every_steps" in table:
+        raise UsageError("give either `eval_period_sec` or `eval_every_steps`, not both.")
+
+
+def check_name(name: str, built_in: Collection[str]) -> str:
+    if name in built_in:
+        raise UsageError(f"{name!r} is a built-in workload. Give this one another `name`.")
+    if not re.fullmatch(r"\w[\w .+-]*", name):
+        raise UsageError(
+            f"{name!r} can't name a folder. Set `name` to letters, digits and any of _ . + -"
+        )
+    return name

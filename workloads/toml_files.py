@@ -1,0 +1,134 @@
+"""Workload files in TOML, which name a base workload and override parts of it."""
+
+import dataclasses
+import json
+import os
+import tomllib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from timetrial.common.errors import UsageError
+from timetrial.common.metrics import PERPLEXITY
+from timetrial.workloads import families, settings
+from timetrial.workloads.definition import DataChoice, Definition
+
+FORMAT_VERSION = 1
+
+_TABLE: settings.Rule = ("a table, such as [model]", lambda v: isinstance(v, dict))
+_DATA = {"dir": settings.TEXT, "fingerprint": settings.TEXT}
+
+_Finder = Callable[[str], Definition]
+
+
+def read(location: str, find_base: _Finder) -> Definition:
+    path = Path(location).expanduser()
+    try:
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise UsageError(f"can't read the workload file {path}: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid TOML in UTF-8: {error}") from None
+    try:
+        return _from_table(table, path, find_base)
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from None
+
+
+def dumps(definition: Definition, calibration: dict[str, Any], folder: Path) -> str:
+    """A file for `folder` that spells out `definition` and how its figures were obtained."""
+    values = dataclasses.asdict(definition)
+    values["data"]["dir"] = definition.data.dir and _nearby(definition.data.dir, folder)
+    values["data"] = {key: values["data"][key] for key in _DATA if values["data"][key]}
+    values |= {"format_version": FORMAT_VERSION, "calibration": calibration}
+    if definition.eval_every_steps:
+        del values["eval_period_sec"]
+    if definition.file:
+        values["base"] = _nearby(definition.file.path, folder)
+        values["calibration"] = calibration | {"base_sha256": definition.file.sha256}
+    else:
+        kin = families.task_class(definition.family).built_in
+        same_data = (each for each in kin if each.data.source == definition.data.source)
+        values["base"] = next(same_data, kin[-1]).name
+    return tomli_w.dumps({key: values[key] for key in _top_level() if values[key] is not None})
+
+
+def _top_level() -> dict[str, settings.Rule]:
+    names, is_built_in = settings.one_of(families.built_in())
+    return {
+        "format_version": (f"{FORMAT_VERSION} in this release", lambda v: v == FORMAT_VERSION),
+        "base": (f"{names}, or a .py file", lambda v: is_built_in(v) or _is_python(v)),
+        **settings.OF_ANY_WORKLOAD,
+        **dict.fromkeys(("model", "data", "calibration"), _TABLE),
+    }
+
+
+def _from_table(table: dict[str, Any], path: Path, find_base: _Finder) -> Definition:
+    top, name = _top_level(), table.get("base")
+    if not top["base"][1](name):
+        settings.check(table, top)
+        raise UsageError(f"`base` is missing. It must be {top['base'][0]}.")
+    base = find_base(_beside(path, table["base"]) if _is_python(name) else table["base"])
+    task = families.task_class(base.family)
+    if base.metric == PERPLEXITY:  # Below 1 it would be a loss that was taken for a perplexity.
+        top["target"] = settings.number_above(1)
+    homes = {"the top, before any table": top, "[model]": task.model_rules or {}, "[data]": _DATA}
+    _check(table, top, "", homes)
+    given = table.get("model", {})
+    any_value = dict.fromkeys(given, ("a value that JSON can hold", _fits_json))
+    _check(given, task.model_rules or any_value, "model.", homes)
+    _check(table.get("data", {}), _DATA, "data.", homes)
+
+    changes = {key: table[key] for key in settings.OF_ANY_WORKLOAD if key in table}
+    changes["name"] = settings.check_name(table.get("name", path.stem), families.built_in())
+    changes["model"] = task.model_from(dataclasses.asdict(base)["model"] | given)
+    changes["data"] = _data_choice(table.get("data", {}), base.data, path)
+    if "eval_period_sec" in table:
+        changes["eval_every_steps"] = None
+    calibrated = table.get("calibration", {}).get("base_sha256")
+    if base.file and calibrated not in (None, base.file.sha256):
+        changes["file"] = dataclasses.replace(base.file, calibrated_sha256=str(calibrated))
+    # The base's target was measured for its own model, data and validation set.
+    measured_on = ("model", "data", "num_validation_examples")
+    if any(changes.get(key, getattr(base, key)) != getattr(base, key) for key in measured_on):
+        changes.setdefault("target", None)
+    return dataclasses.replace(base, **changes)
+
+
+def _check(
+    table: dict[str, Any], rules: Mapping[str, settings.Rule], prefix: str, homes: dict[str, Any]
+) -> None:
+    for key in (key for key in table if key not in rules):
+        for home in (home for home, keys in homes.items() if key in keys):
+            raise UsageError(f"unknown key {prefix + key!r}. `{key}` belongs at {home}.")
+    settings.check(table, rules, prefix)
+
+
+def _data_choice(table: dict[str, str], base: DataChoice, path: Path) -> DataChoice:
+    if "dir" not in table:
+        return dataclasses.replace(base, fingerprint=table.get("fingerprint", base.fingerprint))
+    folder = table["dir"] if "://" in table["dir"] else _beside(path, table["dir"])
+    return DataChoice(dir=folder, fingerprint=table.get("fingerprint"))
+
+
+def _is_python(base: Any) -> bool:
+    return isinstance(base, str) and base.lower().endswith(".py")
+
+
+def _fits_json(value: Any) -> bool:
+    try:
+        return bool(json.dumps(value, allow_nan=False))
+    except (TypeError, ValueError):
+        return False
+
+
+def _beside(file: Path, name: str) -> str:
+    return os.path.abspath(file.parent / os.path.expanduser(name))
+
+
+def _nearby(path: str, folder: Path) -> str:
+    """Relative if it is inside the folder, so that the two can be moved together."""
+    inside = Path(path).is_relative_to(os.path.abspath(folder))
+    return os.path.relpath(path, folder) if inside else path

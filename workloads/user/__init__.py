@@ -1,0 +1,1 @@
+"""Private: the family of the workloads that users define in a .py file."""

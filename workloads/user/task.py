@@ -1,0 +1,135 @@
+"""The data and the metrics of a user's .py file."""
+
+import hashlib
+import inspect
+import os
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from timetrial.common import generators, trees
+from timetrial.common.errors import UsageError, unknown
+from timetrial.datasets.examples import Data, Examples
+from timetrial.workloads import family, losses
+from timetrial.workloads.definition import Definition
+from timetrial.workloads.execution import FRAMEWORKS
+from timetrial.workloads.user import source
+
+_SPLITS = ("train", "validation", "test")
+
+
+class Task(family.Task):
+    is_users = True
+
+    def __init__(self, definition: Definition) -> None:
+        super().__init__(definition)
+        assert definition.file is not None
+        self._file = definition.file
+
+    def find(self, name: str) -> Any:
+        """What the file defines under that name, or None."""
+        return getattr(source.load(self._file), name, None)
+
+    def explaining(self, doing: str) -> AbstractContextManager[None]:
+        return source.explaining(self._file, doing)
+
+    def sources(self) -> dict[str, bytes]:
+        return source.contents(Path(self._file.path))
+
+    def frameworks(self) -> list[str]:
+        """From the source, so that no framework is loaded."""
+        text = b"".join(self.sources().values())
+        named = [name for name in FRAMEWORKS if f"{name}_model".encode() in text]
+        return named or list(FRAMEWORKS)
+
+    def locate(self, data_dir: str) -> str:
+        return os.path.expanduser(self.definition.data.dir or data_dir)
+
+    def open(self, location: str) -> Data:
+        # Seeded, so that a random split is the same in every trial and on every rank.
+        with self.explaining("data()"), generators.seeded(0):
+            function = self.find("data")
+            splits = function(location) if inspect.signature(function).parameters else function()
+            _check_splits(splits, self.definition)
+            names = [name for name in _SPLITS if name in splits]
+            each = " ".join(splits[name].fingerprint for name in names)
+        fingerprint, name = hashlib.sha256(each.encode()).hexdigest(), self.definition.name
+        departures = {
+            f"not the data that {name} was calibrated on": self.definition.data.fingerprint
+            not in (None, fingerprint),
+            f"{Path(self._file.path).name} has changed since {name} was calibrated": (
+                self._file.calibrated_sha256 is not None
+            ),
+        }
+        found = tuple(reason for reason, applies in departures.items() if applies)
+        return Data(**splits, fingerprint=fingerprint, source="file", departures=found)
+
+    def figures(self, scores: Mapping[str, Any]) -> dict[str, float]:
+        sums = {key: rows for key, rows in scores.items() if key != "whole"}
+        found, function = losses.figures(sums, self.definition.metric.name), self.find("metrics")
+        if function is None:
+            return found
+        whole = scores["whole"]
+        if not np.isfinite(found["loss"]):  # The run has diverged, and many metrics would raise.
+            return {self.definition.metric.name: np.nan} | found
+        extra = {"weights": whole["weights"]} if takes(function, "weights") else {}
+        return found | _numbers(function(whole["outputs"], whole["targets"], **extra))
+
+
+def takes(function: Callable[..., Any], name: str) -> bool:
+    return name in inspect.signature(function).parameters
+
+
+def _check_splits(splits: Any, definition: Definition) -> None:
+    if not isinstance(splits, Mapping):
+        raise UsageError(
+            f"data() must return a dict of `train` and `validation`, not a {type(splits).__name__}."
+        )
+    for name in splits.keys() - set(_SPLITS):
+        raise UsageError(f"data() returns an {unknown('split', name, _SPLITS)}")
+    rows = {}
+    for name in dict.fromkeys((*_SPLITS[:2], *splits)):
+        if not isinstance(splits.get(name), Examples):
+            found = f"a {type(splits[name]).__name__}" if name in splits else "nothing"
+            raise UsageError(
+                f"data() returns {found} under {name!r}. Give it task.Arrays or task.Items."
+            )
+        if not len(splits[name]):
+            raise UsageError(f"the split {name!r} is empty.")
+        rows[name] = splits[name].read_fixed([0])
+        if rows[name].get("targets") is None:
+            raise UsageError(f"the split {name!r} has {', '.join(rows[name])}, and no `targets`.")
+        if _outline(rows[name]) != _outline(rows["train"]):
+            raise UsageError(
+                f"a row of {name!r} has {trees.describe(rows[name])}, and one of 'train' has "
+                f"{trees.describe(rows['train'])}. Their names, axes and kinds must agree."
+            )
+    for name, key in (
+        ("validation", "num_validation_examples"),
+        ("train", "num_eval_train_examples"),
+    ):
+        if (needed := getattr(definition, key) or 0) > len(splits[name]):
+            raise UsageError(f"`{key}` is {needed:,}, and {name!r} has {len(splits[name]):,}.")
+
+
+def _outline(batch: Any) -> dict[str, Any]:
+    """Sizes may differ, as when evals take larger images, and so may the weights."""
+    leaves = trees.named_leaves({key: batch[key] for key in batch if key != "weights"})
+    return {name: (array.ndim, array.dtype.kind == "f") for name, array in leaves}
+
+
+def _numbers(returned: Any) -> dict[str, float]:
+    if not isinstance(returned, Mapping):
+        raise UsageError(f"metrics() must return a dict, not a {type(returned).__name__}.")
+    for name, value in returned.items():
+        if not str(name).isidentifier() or name in ("loss", "num_examples"):
+            raise UsageError(f"metrics() returns {name!r}. Give it a name such as `top_5`.")
+        if np.ndim(value) or np.asarray(value).dtype.kind not in "biuf":
+            raise UsageError(
+                f"metrics() gets a whole split and must return one number for {name!r}, not "
+                f"{trees.describe(value) or repr(value)}."
+            )
+    return {name: float(value) for name, value in returned.items()}
