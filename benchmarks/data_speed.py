@@ -22,11 +22,11 @@ from absl import flags
 from timetrial.common.errors import CommandError, require
 from timetrial.common.flags import parse
 from timetrial.common.storage import Folder
-from timetrial.datasets import manifest, tokenization, verification
 from timetrial.datasets.loader import TrainBatches
-from timetrial.datasets.shards import open_dataset
-from timetrial.datasets.sources import sotu
-from timetrial.datasets.windows import TokenWindows
+from timetrial.datasets.text import manifest, tokenization, verification
+from timetrial.datasets.text.shards import open_dataset
+from timetrial.datasets.text.sources import sotu
+from timetrial.datasets.text.windows import TokenWindows
 
 _USAGE = """
 Usage: python -m timetrial.benchmarks.data_speed [flags]

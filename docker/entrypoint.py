@@ -70,7 +70,7 @@ def command_for(arguments: Sequence[str]) -> list[str]:
 
 
 def _launcher(flags: Sequence[str]) -> Sequence[str]:
-    from timetrial.runners import run_flags
+    from timetrial.runners.commands import run_flags
 
     # A mistake in the flags is reported here once, and not by every rank.
     framework = run_flags.parse(flags).framework

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from timetrial.common.errors import CommandError, UsageError, drop_output, unknown
 
 _COMMANDS = {
-    "run": ("runners.run_command", "Timed trials of one plug-in on one workload"),
-    "prepare": ("datasets.prepare_command", "Turn text into token shards"),
-    "calibrate": ("runners.calibrate_command", "Set a workload's target and budget from runs"),
+    "run": ("runners.commands.run", "Timed trials of one plug-in on one workload"),
+    "prepare": ("datasets.text.prepare_command", "Turn text into token shards"),
+    "calibrate": ("runners.commands.calibrate", "Set a workload's target and budget from runs"),
     "score": ("scoring.command", "Times to target, scores and the HTML report"),
     "bench": ("benchmarks.bench.command", "Training throughput and memory"),
     "plan": (

@@ -78,7 +78,7 @@ def synthetic_data(tmp_path_factory):
 @pytest.fixture(scope="session")
 def sotu_data(tmp_path_factory):
     """A --data_dir that holds the sotu corpus."""
-    from timetrial.datasets.prepare import prepare_sotu
+    from timetrial.datasets.text.prepare import prepare_sotu
 
     folder = tmp_path_factory.mktemp("data")
     prepare_sotu(str(folder / "sotu"))

@@ -9,7 +9,7 @@ import pytest
 import trials
 from trials import ROOT
 
-from timetrial.datasets.shards import open_dataset
+from timetrial.datasets.text.shards import open_dataset
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

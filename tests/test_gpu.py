@@ -9,7 +9,7 @@ import pytest
 import trials
 from trials import FRAMEWORKS
 
-from timetrial.runners import precision_check
+from timetrial.runners.trials.checks import precision_check
 from timetrial.workloads.precision import MODES
 
 pytestmark = pytest.mark.gpu

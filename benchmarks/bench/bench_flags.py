@@ -12,8 +12,8 @@ from absl import flags
 from timetrial.benchmarks.bench.cases import CONTENDERS
 from timetrial.common import flags as common_flags
 from timetrial.common.errors import UsageError, unknown
-from timetrial.runners import run_flags
-from timetrial.runners.options import Options
+from timetrial.runners.base.options import Options
+from timetrial.runners.commands import run_flags
 from timetrial.workloads.execution import FRAMEWORKS
 from timetrial.workloads.precision import MODES
 

@@ -4,12 +4,12 @@ from pathlib import Path
 
 from timetrial.benchmarks.bench.task import Task
 from timetrial.datasets.examples import Data
-from timetrial.runners import plugin_source
 from timetrial.runners.backends.interface import Backend
-from timetrial.runners.clock import Clock
-from timetrial.runners.job import Job
-from timetrial.runners.options import Options
-from timetrial.runners.trial_setup import Setup
+from timetrial.runners.base.clock import Clock
+from timetrial.runners.base.job import Job
+from timetrial.runners.base.options import Options
+from timetrial.runners.plugins import plugin_source
+from timetrial.runners.trials.setup import Setup
 from timetrial.workloads import families
 
 _SYNTHETIC_EXAMPLES = 4096

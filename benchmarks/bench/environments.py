@@ -55,7 +55,7 @@ def inspect(python: str, framework: str) -> Support:
 
 
 def _own_support(framework: str) -> Support:
-    from timetrial.runners import idle_gpu
+    from timetrial.runners.trials.checks import idle_gpu
     from timetrial.workloads import families, registry
     from timetrial.workloads.execution import Execution
 

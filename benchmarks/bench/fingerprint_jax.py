@@ -7,7 +7,7 @@ import jax
 
 from timetrial.benchmarks.plan import fingerprint
 from timetrial.common import patching
-from timetrial.runners.trial_setup import Setup
+from timetrial.runners.trials.setup import Setup
 
 
 def of_step(setup: Setup, step: Callable[[], object]) -> dict[str, Any]:

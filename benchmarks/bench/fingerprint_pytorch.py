@@ -14,7 +14,7 @@ from typing import Any
 
 from torch import profiler
 
-from timetrial.runners.trial_setup import Setup
+from timetrial.runners.trials.setup import Setup
 from timetrial.workloads.pytorch import flops
 
 _COLLECTIVE = re.compile(r"(?:gloo|nccl):(\w+)")

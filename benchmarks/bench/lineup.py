@@ -15,8 +15,9 @@ from timetrial.benchmarks.bench.rows import Row
 from timetrial.benchmarks.bench.task import Task
 from timetrial.common.errors import UsageError
 from timetrial.common.storage import Folder
-from timetrial.runners import console, idle_gpu
-from timetrial.runners.options import Options
+from timetrial.runners.base import console
+from timetrial.runners.base.options import Options
+from timetrial.runners.trials.checks import idle_gpu
 from timetrial.workloads import families, registry
 from timetrial.workloads.definition import Definition
 from timetrial.workloads.execution import FRAMEWORKS

@@ -11,7 +11,7 @@ from timetrial.benchmarks.bench.cases import Case
 from timetrial.benchmarks.bench.launching import Ending
 from timetrial.benchmarks.bench.task import Task
 from timetrial.common.storage import Folder
-from timetrial.runners import provenance
+from timetrial.runners.trials import provenance
 from timetrial.workloads import families
 
 _MEDIANS = (

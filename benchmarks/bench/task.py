@@ -4,7 +4,7 @@ import dataclasses
 import json
 from typing import Any
 
-from timetrial.runners.options import Options
+from timetrial.runners.base.options import Options
 from timetrial.workloads import families
 from timetrial.workloads.definition import Definition
 

@@ -21,11 +21,11 @@ from timetrial.benchmarks.bench.task import Task
 from timetrial.common.errors import CommandError
 from timetrial.common.storage import Folder
 from timetrial.runners.backends import session
-from timetrial.runners.loop import Loop
-from timetrial.runners.progress import Progress
+from timetrial.runners.base.progress import Progress
 from timetrial.runners.records import ownership
-from timetrial.runners.records.recorder import TrialRecorder
-from timetrial.runners.trial_setup import Setup
+from timetrial.runners.trials.loop import Loop
+from timetrial.runners.trials.recorder import TrialRecorder
+from timetrial.runners.trials.setup import Setup
 
 _WARM_UP_SEC = 0.5
 _TRAINING_SEC = 3.0

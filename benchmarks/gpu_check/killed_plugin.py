@@ -7,7 +7,7 @@ import signal
 import time
 from typing import Any
 
-from timetrial.runners import plugin_source
+from timetrial.runners.plugins import plugin_source
 
 KILLED_IN_STEP = 7
 _WAIT_SEC = 30

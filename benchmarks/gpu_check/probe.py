@@ -4,7 +4,8 @@ import sys
 
 from timetrial.benchmarks import records
 from timetrial.common.storage import Folder
-from timetrial.runners import idle_gpu, precision_check, provenance
+from timetrial.runners.trials import provenance
+from timetrial.runners.trials.checks import idle_gpu, precision_check
 from timetrial.workloads import registry
 from timetrial.workloads.execution import Execution
 from timetrial.workloads.precision import MODES

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from timetrial.benchmarks import records
 from timetrial.common.storage import Folder
-from timetrial.runners import provenance
+from timetrial.runners.trials import provenance
 
 
 @dataclasses.dataclass(frozen=True)

@@ -20,7 +20,7 @@ from timetrial.common import flags as common_flags
 from timetrial.common import interrupts
 from timetrial.common.errors import CommandError, UsageError, check_installed, unknown
 from timetrial.common.storage import Folder
-from timetrial.runners import console
+from timetrial.runners.base import console
 from timetrial.runners.records.ownership import storage_errors
 from timetrial.workloads import registry
 from timetrial.workloads.execution import FRAMEWORKS

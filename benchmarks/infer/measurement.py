@@ -18,9 +18,11 @@ from timetrial.benchmarks.infer.prompts import Lengths
 from timetrial.benchmarks.infer.report import Measurement
 from timetrial.benchmarks.infer.settings import Settings
 from timetrial.benchmarks.infer.supervisor import Pulse
-from timetrial.runners import console, precision_check, provenance
 from timetrial.runners.backends import session
-from timetrial.runners.options import Options
+from timetrial.runners.base import console
+from timetrial.runners.base.options import Options
+from timetrial.runners.trials import provenance
+from timetrial.runners.trials.checks import precision_check
 from timetrial.workloads.execution import Execution
 
 _REFERENCE = Execution(precision="fp32", attention="reference", torch_compile=False)

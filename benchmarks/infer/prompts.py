@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from timetrial.common.errors import UsageError
-from timetrial.datasets.shards import TokenStream
+from timetrial.datasets.text.shards import TokenStream
 
 # The pool is held in memory. MLPerf's own language pools are of this order.
 _LARGEST_POOL = 16_384

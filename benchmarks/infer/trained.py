@@ -13,9 +13,9 @@ import numpy as np
 from timetrial.common import trial_folders
 from timetrial.common.errors import CommandError, UsageError
 from timetrial.common.storage import Folder
-from timetrial.datasets import shards
+from timetrial.datasets.text import shards
+from timetrial.runners.base.options import Options
 from timetrial.runners.checkpoints import store
-from timetrial.runners.options import Options
 from timetrial.runners.records import documents
 from timetrial.runners.records.ownership import storage_errors
 from timetrial.workloads import families

@@ -15,9 +15,11 @@ from timetrial.benchmarks.plan.topology import Topology
 from timetrial.common import flags as common_flags
 from timetrial.common.errors import UsageError
 from timetrial.common.storage import Folder
-from timetrial.runners import plugin_source, run_flags, search_space
-from timetrial.runners.options import Options
+from timetrial.runners.base.options import Options
+from timetrial.runners.commands import run_flags
+from timetrial.runners.plugins import plugin_source
 from timetrial.runners.records.ownership import storage_errors
+from timetrial.runners.sweeps import search_space
 from timetrial.workloads import registry
 
 _USAGE = """

@@ -4,10 +4,12 @@ import abc
 from typing import Any
 
 from timetrial.common.errors import UsageError
-from timetrial.runners import console, plugin_source, plugins, precision_check
-from timetrial.runners.compat import pmap_source
-from timetrial.runners.options import Options
-from timetrial.runners.plugin_files import Sources
+from timetrial.runners.base import console
+from timetrial.runners.base.options import Options
+from timetrial.runners.plugins import loading, plugin_source
+from timetrial.runners.plugins.compat import pmap_source
+from timetrial.runners.plugins.plugin_files import Sources
+from timetrial.runners.trials.checks import precision_check
 from timetrial.workloads.adapter import Adapter
 
 #: One device's figures. It has `fits` and `memory_bytes`, and `memory` unless a compiler refused.
@@ -29,10 +31,10 @@ class Sizer(abc.ABC):
         path = plugin_source.locate(options.submission_path, options.framework)
         if options.framework == "jax" and pmap_source.is_certain(Sources(path).files):
             raise UsageError("plan can't size a plug-in written for jax.pmap. Plan a baseline.")
-        self.plugin = plugins.load(path, options.framework)
+        self.plugin = loading.load(path, options.framework)
         if precision_check.undo_change(workload):
             console.warn("the plug-in changed the matmul precision. As in a run, it is set back.")
-        plugins.check_helper_flags(options, self.plugin)
+        loading.check_helper_flags(options, self.plugin)
 
     @abc.abstractmethod
     def train(self, batch_size: int) -> Step:

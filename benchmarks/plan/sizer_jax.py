@@ -6,7 +6,7 @@ import jax
 
 from timetrial.benchmarks.plan import gpu_program, program, sizer, steps
 from timetrial.benchmarks.plan.topology import Gpus, Topology
-from timetrial.runners.options import Options
+from timetrial.runners.base.options import Options
 from timetrial.workloads import registry
 from timetrial.workloads.definition import Definition
 from timetrial.workloads.jax.adapter import Workload

@@ -14,9 +14,9 @@ from timetrial.benchmarks.plan.meta_memory import Meter
 from timetrial.benchmarks.plan.topology import Gpus
 from timetrial.common import trees
 from timetrial.common.errors import UsageError
-from timetrial.runners.algorithm import Algorithm, train_state
-from timetrial.runners.options import Options
-from timetrial.runners.records.plugin_metrics import PluginMetrics
+from timetrial.runners.base.options import Options
+from timetrial.runners.plugins.algorithm import Algorithm, train_state
+from timetrial.runners.plugins.plugin_metrics import PluginMetrics
 from timetrial.workloads import registry
 from timetrial.workloads.definition import Definition
 from timetrial.workloads.pytorch import adapter

@@ -9,8 +9,10 @@ from typing import Any
 from timetrial.benchmarks import records
 from timetrial.benchmarks.plan.sizer import Sizer, Step
 from timetrial.benchmarks.plan.topology import Gpus, Topology
-from timetrial.runners import console, mishaps, plugin_source, provenance, rules
-from timetrial.runners.options import Options
+from timetrial.runners.base import console
+from timetrial.runners.base.options import Options
+from timetrial.runners.plugins import plugin_source
+from timetrial.runners.trials import mishaps, provenance, rules
 from timetrial.workloads.definition import Definition
 
 

@@ -13,8 +13,8 @@ from jax.sharding import NamedSharding
 
 from timetrial.common import patching
 from timetrial.common.errors import UsageError
-from timetrial.runners.algorithm import as_namedtuple, train_state
-from timetrial.runners.plugins import Plugin
+from timetrial.runners.plugins.algorithm import as_namedtuple, train_state
+from timetrial.runners.plugins.loading import Plugin
 from timetrial.workloads.jax.adapter import Workload
 
 _NEEDS_VALUES = (

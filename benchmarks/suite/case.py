@@ -10,8 +10,10 @@ from timetrial.benchmarks.bench import bench_flags
 from timetrial.benchmarks.infer import command as infer_command
 from timetrial.benchmarks.plan import command as plan_command
 from timetrial.benchmarks.plan.topology import Topology
-from timetrial.runners import planning, plugin_source, run_flags
-from timetrial.runners.options import Options
+from timetrial.runners.base.options import Options
+from timetrial.runners.commands import run_flags
+from timetrial.runners.plugins import plugin_source
+from timetrial.runners.sweeps import scheduling
 from timetrial.workloads import registry
 
 COMMANDS = ("run", "bench", "plan", "infer")
@@ -86,7 +88,7 @@ def _check_run(arguments: list[str]) -> None:
     options = run_flags.parse(arguments)
     registry.find_definition(options.workload)
     plugin_source.locate(options.submission_path, options.framework)
-    planning._search_space(options)
+    scheduling._search_space(options)
 
 
 def _check_bench(arguments: list[str]) -> None:

@@ -13,7 +13,7 @@ from timetrial.common import flags as common_flags
 from timetrial.common import processes
 from timetrial.common.errors import UsageError
 from timetrial.common.storage import Folder
-from timetrial.runners import console
+from timetrial.runners.base import console
 from timetrial.runners.records.ownership import storage_errors
 
 _USAGE = """

@@ -14,8 +14,8 @@ from timetrial.benchmarks.suite.toml_file import Suite
 from timetrial.common import processes
 from timetrial.common.errors import CommandError, UsageError
 from timetrial.common.storage import Folder
-from timetrial.runners import provenance
 from timetrial.runners.records.ownership import storage_errors
+from timetrial.runners.trials import provenance
 
 Record = dict[str, Any]
 _RECORD_KEYS = {"created", "dimensions", "metrics", "status", "case", "results", "provenance"}

@@ -13,7 +13,7 @@ import numpy as np
 
 from timetrial.common import machine
 from timetrial.runners.backends.inspector import Inspector
-from timetrial.runners.backends.peers import Peers
+from timetrial.runners.base.peers import Peers
 from timetrial.runners.checkpoints.codec import Codec
 from timetrial.workloads.adapter import Adapter
 

@@ -16,11 +16,11 @@ import numpy as np
 from timetrial.common import machine
 from timetrial.common.errors import UsageError
 from timetrial.common.storage import Folder
-from timetrial.runners import console
-from timetrial.runners.backends import interface, jax_gpus, jax_inspector, peers
+from timetrial.runners.backends import interface, jax_gpus, jax_inspector
+from timetrial.runners.base import console, peers
+from timetrial.runners.base.options import Options
 from timetrial.runners.checkpoints import jax_files
 from timetrial.runners.checkpoints.codec import Codec
-from timetrial.runners.options import Options
 from timetrial.runners.records.ownership import storage_errors
 from timetrial.workloads import jax_devices
 from timetrial.workloads.adapter import Adapter

@@ -15,10 +15,11 @@ import torch
 import torch.distributed as dist
 
 from timetrial.common.errors import CommandError, UsageError
-from timetrial.runners.backends import gloo_interface, interface, peers, pytorch_inspector
+from timetrial.runners.backends import gloo_interface, interface, pytorch_inspector
+from timetrial.runners.base import peers
+from timetrial.runners.base.options import Options
 from timetrial.runners.checkpoints import pytorch_files
 from timetrial.runners.checkpoints.codec import Codec
-from timetrial.runners.options import Options
 from timetrial.workloads import pytorch_devices
 from timetrial.workloads.adapter import Adapter
 from timetrial.workloads.pytorch import cpu, internals

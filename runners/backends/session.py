@@ -14,8 +14,8 @@ from timetrial.common import patching
 from timetrial.common.errors import CommandError, UsageError
 from timetrial.runners.backends import jax_gpus
 from timetrial.runners.backends.interface import Backend
-from timetrial.runners.backends.peers import Cluster
-from timetrial.runners.options import Options
+from timetrial.runners.base.options import Options
+from timetrial.runners.base.peers import Cluster
 
 _CACHE_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from timetrial.common.errors import UsageError
-from timetrial.runners import console
+from timetrial.runners.base import console
 from timetrial.runners.checkpoints import anatomy, digests, names
 from timetrial.runners.checkpoints.codec import Codec, Node
 from timetrial.runners.checkpoints.origins import Origins

@@ -11,8 +11,8 @@ from collections.abc import Callable, Collection
 
 from timetrial.common.errors import UsageError
 from timetrial.common.storage import Folder
-from timetrial.runners import console
-from timetrial.runners.backends.peers import Peers
+from timetrial.runners.base import console
+from timetrial.runners.base.peers import Peers
 from timetrial.runners.records.ownership import storage_errors
 
 FORMAT_VERSION = 1

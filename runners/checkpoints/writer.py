@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from timetrial.common.errors import CommandError
 from timetrial.common.storage import Folder
-from timetrial.runners.backends.peers import Peers
+from timetrial.runners.base.peers import Peers
 from timetrial.runners.checkpoints import store
 from timetrial.runners.records.ownership import Claim, storage_errors
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import IO, Any
 
 from timetrial.common.errors import UsageError, require
-from timetrial.runners import console
+from timetrial.runners.base import console
 from timetrial.runners.records.measurements import Row
 from timetrial.runners.records.ownership import Claim
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from timetrial.common.errors import UsageError
 from timetrial.common.storage import Folder
-from timetrial.runners.options import Options
-from timetrial.runners.progress import Progress
+from timetrial.runners.base.options import Options
+from timetrial.runners.base.progress import Progress
 from timetrial.runners.records.ownership import Claim
 from timetrial.workloads import spec
 

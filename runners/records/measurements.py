@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import IO, Any
 
 from timetrial.common.storage import Folder
-from timetrial.runners import console
+from timetrial.runners.base import console
 from timetrial.runners.records.ownership import Claim
 
 Row = dict[str, Any]

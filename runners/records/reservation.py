@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from timetrial.common.errors import UsageError
 from timetrial.common.storage import Folder
-from timetrial.runners.job import Job
+from timetrial.runners.base.job import Job
 from timetrial.runners.records import ownership
 
 FILE_NAME = "started.json"

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from timetrial.datasets.loader import TrainBatches
-from timetrial.datasets.shards import TokenStream
 from timetrial.datasets.shuffle import permute
-from timetrial.datasets.windows import TokenWindows
+from timetrial.datasets.text.shards import TokenStream
+from timetrial.datasets.text.windows import TokenWindows
 
 
 def numbered(num_windows):

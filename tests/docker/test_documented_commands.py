@@ -6,7 +6,8 @@ import shlex
 import pytest
 from trials import ROOT
 
-from timetrial.runners import planning, run_flags
+from timetrial.runners.commands import run_flags
+from timetrial.runners.sweeps import scheduling
 
 
 def runs(page):
@@ -22,5 +23,5 @@ def test_the_flags_make_a_valid_request(entrypoint, page, count):
     commands = list(runs(page))
     assert len(commands) == count
     for arguments in commands:
-        request = planning.Request.of(run_flags.parse(entrypoint.long_flags(arguments)))
+        request = scheduling.Request.of(run_flags.parse(entrypoint.long_flags(arguments)))
         assert request.trials

@@ -8,7 +8,7 @@ import time
 import pytest
 from trials import ROOT
 
-from timetrial.runners import run_flags
+from timetrial.runners.commands import run_flags
 
 PATH = ROOT / "docker/entrypoint.py"
 SOTU = ["-w", "sotu_lm", "-s", "adamw", "--tuning_ruleset=self"]

@@ -11,15 +11,16 @@ import trials
 from trials import FRAMEWORKS, ROOT
 
 from timetrial.common.errors import UsageError
-from timetrial.runners import plugin_source, plugins, search_space
-from timetrial.runners.algorithm import as_namedtuple
+from timetrial.runners.plugins import loading, plugin_source
+from timetrial.runners.plugins.algorithm import as_namedtuple
+from timetrial.runners.sweeps import search_space
 from timetrial.submissions import jax_gradients, pytorch_gradients
 
 BASELINES = ["adamw", "muon", "nadamw", "schedule_free_adamw", "template"]
 
 
 def load(name, framework):
-    return plugins.load(plugin_source.locate(name, framework)).module
+    return loading.load(plugin_source.locate(name, framework)).module
 
 
 def test_these_are_all_the_baselines():

@@ -4,7 +4,7 @@ import dataclasses
 
 import numpy as np
 
-from timetrial.datasets.windows import as_batch
+from timetrial.datasets.text.windows import as_batch
 from timetrial.workloads import registry, spec
 from timetrial.workloads.execution import Execution
 from timetrial.workloads.lm.built_in import SOTU_LM

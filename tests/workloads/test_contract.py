@@ -15,9 +15,9 @@ import trials
 from own_workloads import KEY
 from trials import FRAMEWORKS
 
-from timetrial.runners import precision_check
-from timetrial.runners.backends.peers import Peers
-from timetrial.runners.evaluation import Evaluator
+from timetrial.runners.base.peers import Peers
+from timetrial.runners.trials.checks import precision_check
+from timetrial.runners.trials.evaluation import Evaluator
 from timetrial.submissions import jax_gradients, pytorch_gradients
 from timetrial.workloads import families, registry, spec
 from timetrial.workloads.execution import Execution

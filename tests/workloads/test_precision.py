@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from trials import FRAMEWORKS
 
 from timetrial.common.errors import UsageError
-from timetrial.runners import precision_check
+from timetrial.runners.trials.checks import precision_check
 from timetrial.workloads import precision, probe
 from timetrial.workloads.lm.pytorch import plain as plain_pytorch
 from timetrial.workloads.precision import MODES

@@ -10,9 +10,9 @@ import numpy as np
 from timetrial.common.errors import UsageError
 from timetrial.common.metrics import perplexity
 from timetrial.common.storage import Folder
-from timetrial.datasets import shards
 from timetrial.datasets.examples import Data
-from timetrial.datasets.windows import TokenWindows
+from timetrial.datasets.text import shards
+from timetrial.datasets.text.windows import TokenWindows
 from timetrial.workloads import family, settings
 from timetrial.workloads.definition import Definition
 from timetrial.workloads.lm.built_in import FINEWEBEDU_LM, SOTU_LM
@@ -67,7 +67,7 @@ class Task(family.Task):
             if shards.has_dataset(place):
                 return place
         if choice.source == "sotu":
-            from timetrial.datasets import prepare
+            from timetrial.datasets.text import prepare
 
             prepare.prepare_sotu(home)
             return home

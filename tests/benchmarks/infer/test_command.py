@@ -11,7 +11,7 @@ from trials import FRAMEWORKS, Lab, timetrial
 from timetrial.benchmarks import records
 from timetrial.benchmarks.infer import accuracy, loadgen, prompts, supervisor, trained
 from timetrial.common.storage import Folder
-from timetrial.datasets.shards import TokenStream
+from timetrial.datasets.text.shards import TokenStream
 from timetrial.runners import dispatch
 
 QUICK = ["--min_duration_sec=0.1", "--batch_size=2"]

@@ -13,7 +13,8 @@ import pytest
 from timetrial.benchmarks.plan import command, fingerprint, program, steps
 from timetrial.benchmarks.plan.topology import Topology
 from timetrial.common.errors import UsageError
-from timetrial.runners import dispatch, plugin_source, plugins
+from timetrial.runners import dispatch
+from timetrial.runners.plugins import loading, plugin_source
 
 
 @pytest.mark.parametrize(
@@ -71,7 +72,7 @@ def test_jax_is_not_imported_before_libtpus_environment_is_set():
 @pytest.mark.parametrize("name", ["nadamw", "schedule_free_adamw"])
 def test_a_model_of_a_terabyte_is_traced_without_its_weights(name):
     workload = models.build("jax", dataclasses.replace(models.SMALL, width=2**18, layers=1))
-    training = steps.Training(workload, plugins.load(plugin_source.locate(name, "jax")))
+    training = steps.Training(workload, loading.load(plugin_source.locate(name, "jax")))
     inputs = jax.tree.leaves(training.lower(8).args_info)
     donated = sum(4 * jax.ShapeDtypeStruct(x.shape, x.dtype).size for x in inputs if x.donated)
     weights = program.bytes_per_device(jax.tree.leaves(workload.abstract_model()))
@@ -85,7 +86,7 @@ def test_a_step_that_needs_values_is_refused():
         data_selection=lambda *unused: None,
         update_params=lambda optimizer_state, **unused: float(optimizer_state),
     )
-    training = steps.Training(models.build("jax"), plugins.Plugin(module, (), ""))
+    training = steps.Training(models.build("jax"), loading.Plugin(module, (), ""))
     with pytest.raises(UsageError, match="update_params reads an array's value"):
         training.lower(8)
 

@@ -23,7 +23,7 @@ import dataclasses, json, sys
 from timetrial.benchmarks.plan.topology import Topology
 with Topology.parse("a100-40gb:4").attached():
     from timetrial.benchmarks.plan import steps
-    from timetrial.runners import plugin_source, plugins
+    from timetrial.runners.plugins import plugin_source, loading
     from timetrial.workloads import registry
     from timetrial.workloads.execution import Execution
     from timetrial.workloads.lm.built_in import SOTU_LM
@@ -31,7 +31,7 @@ with Topology.parse("a100-40gb:4").attached():
     shape = ModelShape(int(sys.argv[2]), width=256, heads=2, layers=1, mlp_width=256, context=512)
     definition = dataclasses.replace(SOTU_LM, model=shape)
     workload = registry.build(definition, "jax", Execution(sys.argv[1]))
-    lowered = steps.Training(workload, plugins.load(plugin_source.locate("adamw", "jax"))).lower(12)
+    lowered = steps.Training(workload, loading.load(plugin_source.locate("adamw", "jax"))).lower(12)
     options = [{"xla_gpu_enable_triton_gemm": triton} for triton in (True, False)]
     print(json.dumps([lowered.compile(each).as_text() for each in options]))
 """

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from timetrial.benchmarks.plan.meta_memory import Meter
-from timetrial.runners import dispatch, plugin_source
+from timetrial.runners import dispatch
+from timetrial.runners.plugins import plugin_source
 
 GIB = 2**30
 # A row's logits take 1 GiB in fp32.

@@ -9,7 +9,7 @@ import models
 import pytest
 
 from timetrial.benchmarks.plan import steps
-from timetrial.runners import plugin_source, plugins
+from timetrial.runners.plugins import loading, plugin_source
 from timetrial.workloads.jax.adapter import Workload
 from timetrial.workloads.lm.jax import matmul, splash
 from timetrial.workloads.lm.shape import ModelShape
@@ -32,7 +32,7 @@ def lowered(monkeypatch):
 
     def lower(mode):
         workload = models.build("jax", SHAPE, precision=mode)
-        plugin = plugins.load(plugin_source.locate("adamw", "jax"))
+        plugin = loading.load(plugin_source.locate("adamw", "jax"))
         return steps.Training(workload, plugin).lower(2).as_text()
 
     return lower

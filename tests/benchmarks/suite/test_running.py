@@ -17,7 +17,8 @@ from timetrial.benchmarks import records
 from timetrial.benchmarks.suite import needs
 from timetrial.common import processes
 from timetrial.common.storage import Folder
-from timetrial.runners import dispatch, provenance
+from timetrial.runners import dispatch
+from timetrial.runners.trials import provenance
 
 STAND_IN = """
 import json, os, pathlib, signal, subprocess, sys, time

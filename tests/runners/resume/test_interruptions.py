@@ -11,10 +11,11 @@ import resume_kit
 import trials
 
 from timetrial.common import interrupts
-from timetrial.runners import planning, run_flags
-from timetrial.runners import trial as trial_runner
 from timetrial.runners.backends import pytorch as pytorch_backend
-from timetrial.runners.clock import Clock
+from timetrial.runners.base.clock import Clock
+from timetrial.runners.commands import run_flags
+from timetrial.runners.sweeps import scheduling
+from timetrial.runners.trials import trial as trial_runner
 
 # Training goes on from what prepare_for_eval returns, so each extra call would show.
 SHRINKS = """
@@ -117,7 +118,7 @@ def test_the_clock_continues_and_a_resume_is_spared_only_its_compiling(
         ticks = "import os\ndef on_step(*_): seen.append(1 if seen else int(os.environ['FIRST']))"
         plugin = plugin_kit.write(lab.path, "pytorch", ticks)
         options = run_flags.parse(lab.flags("pytorch", submission_path=plugin, resume_last_run=1))
-        (job,) = planning.plan(planning.Request.of(options))
+        (job,) = scheduling.plan(scheduling.Request.of(options))
         return trial_runner.run(job, Clock(lambda: 1000.0 + sum(plugin_kit.seen))).result
 
     monkeypatch.setattr(pytorch_backend.Backend, "timing_compilation", timing_compilation)

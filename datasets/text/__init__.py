@@ -1,0 +1,1 @@
+"""Private: text, from its sources to token shards and their windows."""

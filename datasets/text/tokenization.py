@@ -1,0 +1,140 @@
+"""Turning documents into token ids, each document followed by a separator."""
+
+import dataclasses
+import json
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from timetrial.common.errors import UsageError, require
+from timetrial.datasets.text import host
+from timetrial.datasets.text.manifest import digest, token_dtype
+from timetrial.datasets.text.sources.source import bad_input
+
+_GPT2_REPOSITORY = "openai-community/gpt2"
+_GPT2_BEHAVIOUR = "4c1af1bf849dd497b8687ca11cc508b304c755be2fd8a3b937ad7a6f8689b489"
+_PROBE = (
+    "It's  2024,\n\n\tAND they'll pay $1234.50 <|endoftext|> "
+    "for a caf\xe9 \ufb01 \u6f22 \U0001f600 "
+)
+_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "<eos>", "</s>", "[SEP]")
+_SUBWORD_BYTES = 4.5
+NO_SEPARATOR = -1
+
+
+@dataclasses.dataclass(frozen=True)
+class Tokenizer:
+    name: str
+    identity: str  # Changes when the ids would.
+    vocab_size: int
+    separator: int
+    bytes_per_token: float  # An estimate, for the check of free space.
+    # Each document's ids and separator, as the bytes that a shard stores.
+    encode: Callable[[Sequence[Any]], list[bytes]]
+
+
+def _encode_bytes(texts: Sequence[str]) -> list[bytes]:
+    return [text.encode() + b"\xff" for text in texts]  # UTF-8 never uses this byte.
+
+
+def for_ids(name: str, identity: str, vocab_size: int, separator: int) -> Tokenizer:
+    """Stores the ids that a tokenizer has made already. It takes no text."""
+    dtype = token_dtype(vocab_size)
+
+    def store(documents: Sequence[np.ndarray]) -> list[bytes]:
+        return [ids.astype(dtype).tobytes() for ids in documents]
+
+    return Tokenizer(name, identity, vocab_size, separator, _SUBWORD_BYTES, store)
+
+
+BYTES = Tokenizer("bytes", "bytes", 256, 255, 1.0, _encode_bytes)
+GPT2_IDS = for_ids("gpt2", "gpt2", 50257, 50256)
+
+
+def load(name: str) -> Tokenizer:
+    """`name` is `bytes`, `gpt2`, a tokenizer.json or its folder, or a model on the hub."""
+    if name.lower() == "bytes":
+        return BYTES
+    require("tokenizers", "data")
+    name, path = locate(name)
+    try:
+        tokenizer = _from_definition(name, json.loads(path.read_bytes()))
+    except Exception as error:  # The library raises plain Exceptions.
+        raise bad_input(f"{path} is not a usable tokenizer.json", error) from None
+    if name == "gpt2" and tokenizer.identity != "gpt2":
+        raise UsageError(f"{path} is not GPT-2's tokenizer. Delete it to download it again.")
+    return tokenizer
+
+
+def locate(name: str) -> tuple[str, Path]:
+    """The name for messages, and the local tokenizer.json."""
+    if name.lower() == "gpt2":
+        return "gpt2", _download(_GPT2_REPOSITORY)
+    path = host.absolute(name)
+    if not path.exists() and not name.lower().endswith(".json") and name[:1] not in "/.~":
+        return name, _download(name)
+    path = path / "tokenizer.json" if path.is_dir() else path
+    if not path.is_file():
+        raise UsageError(f"no tokenizer file {path}.")
+    return str(path), path
+
+
+def library_tokenizer(definition: dict[str, Any]) -> Any:
+    """The library's object, without the settings that would drop, pad or vary tokens."""
+    definition = {**definition, "truncation": None, "padding": None}
+    if definition["model"].get("dropout"):
+        definition["model"] = {**definition["model"], "dropout": None}
+    tokenizer = require("tokenizers", "data").Tokenizer.from_str(json.dumps(definition))
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # From 1.0 on.
+
+
+def encode_batch(library: Any, texts: Sequence[str]) -> list[Any]:
+    """The library's fastest call. Before 1.0, that is the one that doesn't track offsets."""
+    encode = getattr(library, "encode_batch_fast", library.encode_batch)
+    return encode(texts, add_special_tokens=False)
+
+
+def _download(repository: str) -> Path:
+    hub = require("huggingface_hub", "data")
+    try:
+        return Path(hub.hf_hub_download(repository, "tokenizer.json"))
+    except Exception as error:  # Which errors the client raises depends on its HTTP library.
+        cause = bad_input(f"can't get the tokenizer {repository!r} from the hub", error)
+        raise UsageError(
+            f"{cause}\n--tokenizer takes gpt2, bytes, a hub name or a local tokenizer.json."
+        ) from None
+
+
+def _from_definition(name: str, definition: dict[str, Any]) -> Tokenizer:
+    library = library_tokenizer(definition)
+    vocabulary = library.get_vocab()
+    added = [token["content"] for token in definition.get("added_tokens", [])]
+    unused_id = max(vocabulary.values()) + 1
+    separator = next((vocabulary[token] for token in _END_TOKENS if token in added), unused_id)
+    vocab_size = max(unused_id, separator + 1)
+    dtype = token_dtype(vocab_size)
+    ending = np.array([separator], dtype).tobytes()
+
+    def encode(texts: Sequence[str]) -> list[bytes]:
+        try:
+            encodings = encode_batch(library, texts)
+        except Exception as error:
+            raise bad_input(f"the tokenizer {name} can't encode this text", error) from None
+        return [_ids(encoding, dtype).tobytes() + ending for encoding in encodings]
+
+    identity = digest(definition)
+    if vocab_size == GPT2_IDS.vocab_size and not definition.get("normalizer"):
+        # Each release of the library saves the same tokenizer differently.
+        merges = definition["model"].get("merges", [])
+        pairs = [merge if isinstance(merge, str) else " ".join(merge) for merge in merges]
+        if digest([vocabulary, added, pairs, encode([_PROBE])[0].hex()]) == _GPT2_BEHAVIOUR:
+            name = identity = "gpt2"
+    return Tokenizer(name, identity, vocab_size, separator, _SUBWORD_BYTES, encode)
+
+
+def _ids(encoding: Any, dtype: np.dtype) -> np.ndarray:
+    if hasattr(encoding, "ids_dlpack"):  # From 1.0 on, where a list would cost more than encoding.
+        return np.from_dlpack(encoding.ids_dlpack).astype(dtype)
+    return np.array(encoding.ids, dtype)

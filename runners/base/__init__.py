@@ -1,0 +1,1 @@
+"""Private: the values and services that every part of the runner uses."""

@@ -1,0 +1,47 @@
+"""One trial to run, and how it ended, as values that can cross to another process."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from timetrial.common.storage import Folder
+from timetrial.runners.base import seeds
+from timetrial.runners.base.options import Options
+from timetrial.workloads.definition import Definition
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    options: Options
+    definition: Definition
+    plugin_path: Path
+    data_location: str
+    #: The experiment's name, with any timestamp and `study_<k>`.
+    experiment: str
+    rng_seed: int
+    study: int = 0
+    #: From 1.
+    trial: int = 1
+    point: dict[str, Any] | None = None
+    #: Refuses to go on with, or to skip, a trial that another plug-in began.
+    same_plugin: bool = False
+
+    @property
+    def trial_seed(self) -> int:
+        return seeds.derive(self.rng_seed, "study", self.study, "trial", self.trial)
+
+    @property
+    def workload_folder(self) -> Folder:
+        name = f"{self.experiment}/{self.definition.name}_{self.options.framework}"
+        return Folder.at(self.options.experiment_dir) / name
+
+    @property
+    def folder(self) -> Folder:
+        return self.workload_folder / f"trial_{self.trial}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    result: dict[str, Any]
+    #: The signal that interrupted the trial, or 0.
+    signal: int = 0

@@ -1,0 +1,159 @@
+"""`timetrial calibrate`: trains a baseline over several seeds, and writes a workload file."""
+
+import csv
+import dataclasses
+import importlib.util
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from absl import flags
+
+from timetrial.common.errors import CommandError, UsageError
+from timetrial.common.flags import parse, require_flags
+from timetrial.common.storage import Folder
+from timetrial.runners.base import console
+from timetrial.runners.base.options import Options
+from timetrial.runners.commands import calibration, run_flags
+from timetrial.runners.records import documents, ownership
+from timetrial.runners.sweeps import scheduling, sweep
+from timetrial.workloads import families, registry, toml_files
+from timetrial.workloads.definition import Definition
+
+_USAGE = """
+Usage: timetrial calibrate --workload=my_task.py|my_lm.toml [--output=FILE.toml] ...
+
+Trains a baseline for the workload's step hint with several seeds, and writes a workload file with
+the target, budget and eval period that follow. By default the baseline is adamw, the seed is 0,
+and the framework is PyTorch if it is installed.
+"""
+_RUN_FLAGS = (
+    *("workload", "framework", "submission_path", "data_dir", "experiment_dir", "experiment_name"),
+    *("overwrite", "resume_last_run", "rng_seed", "precision", "micro_batch_size", "attention"),
+    *("torch_compile", "remat", "sharding", "deterministic"),
+    *("allow_cpu", "distributed", "coordinator_address", "num_processes", "process_id"),
+)
+
+
+def main(argv: list[str]) -> int:
+    values = _parse(argv)
+    definition = registry.find_definition(values.workload)
+    if definition.step_hint < 2 * calibration.QUARTERS:
+        raise UsageError(f"`step_hint` must be at least {2 * calibration.QUARTERS} to calibrate.")
+    options = _options(values, definition)
+    request = scheduling.Request.of(options, calibration.open_ended(definition))
+    output = _output_path(values)
+    status = sweep.run(dataclasses.replace(request, same_plugin=True))
+    if status or int(os.environ.get("RANK", 0)) or options.process_id:
+        return status
+
+    runs, provenance = _read_runs(options, definition)
+    calibrated, note = calibration.derive(definition, runs, values.budget_factor)
+    calibrated = dataclasses.replace(
+        calibrated,
+        name=definition.name + "_calibrated" * (definition.name in families.built_in()),
+        data=dataclasses.replace(definition.data, fingerprint=provenance["data"]["fingerprint"]),
+    )
+    text = toml_files.dumps(calibrated, _conditions(options, provenance) | note, output.parent)
+    with ownership.storage_errors(f"can't write {output}", "--resume_last_run keeps the runs."):
+        Folder.at(output.parent).write_bytes(output.name, text.encode())
+    console.say(
+        f"\nTarget {definition.metric.name} {calibrated.target:g}, budget "
+        f"{calibrated.budget_sec:,g} s, an eval every {calibrated.eval_period_sec:,g} s.\n"
+        f"Workload file: {output}"
+    )
+    return 0
+
+
+def _parse(argv: list[str]) -> flags.FlagValues:
+    values = flags.FlagValues()
+    run_flags.define(values, _RUN_FLAGS)
+    flags.DEFINE_integer("num_seeds", 3, "Runs of the baseline.", flag_values=values)
+    flags.DEFINE_float(
+        "budget_factor", 1.5, "The budget over the slowest run's time.", flag_values=values
+    )
+    flags.DEFINE_string(
+        "output",
+        None,
+        "The file to write. Default: <workload>_calibrated.toml.",
+        flag_values=values,
+    )
+    parse(values, argv, _USAGE)
+    require_flags(values, "workload")
+    if values.num_seeds < 2:
+        raise UsageError("--num_seeds must be at least 2, or the target would fit one lucky run.")
+    if not 1 <= values.budget_factor < math.inf:
+        raise UsageError(f"--budget_factor must be at least 1, not {values.budget_factor}.")
+    return values
+
+
+def _options(values: flags.FlagValues, definition: Definition) -> Options:
+    offered = families.task_for(definition).frameworks()
+    defaults: dict[str, Any] = {
+        "framework": offered[0 if importlib.util.find_spec("torch") else -1],
+        "submission_path": "adamw",
+        "experiment_name": f"calibrate_{definition.name}",
+        "rng_seed": 0,
+    }
+    options = Options(
+        **defaults | run_flags.given(values),
+        tuning_ruleset="self",
+        num_studies=values.num_seeds,
+        batch_size=definition.batch_size,
+        max_global_steps=definition.step_hint,
+        save_intermediate_checkpoints=False,
+    )
+    if options.resume_last_run:  # With --overwrite too, only the file is replaced.
+        options = dataclasses.replace(options, overwrite=False)
+    return run_flags.check(options)
+
+
+def _output_path(values: flags.FlagValues) -> Path:
+    source = Path(values.workload).expanduser()
+    default = source.with_name(f"{source.stem}_calibrated.toml")
+    path = Path(values.output).expanduser() if values.output else default
+    if path.suffix.lower() != ".toml" or "://" in (values.output or ""):
+        raise UsageError(f"--output={values.output} must be a local path that ends in .toml.")
+    if path.is_dir() or not os.access(path.parent, os.W_OK):
+        raise UsageError(f"can't write {path}. Give an --output in a folder that you can write to.")
+    is_derived_again = (
+        values.resume_last_run and path.exists() and b"[calibration]" in path.read_bytes()
+    )
+    if path.exists() and not (values.overwrite or is_derived_again):
+        raise UsageError(
+            f"{path} exists already. Add --resume_last_run to derive it again from the runs, or "
+            "--overwrite to repeat them, or choose another --output."
+        )
+    return path
+
+
+def _read_runs(
+    options: Options, definition: Definition
+) -> tuple[list[calibration.Run], dict[str, Any]]:
+    runs = []
+    for study in range(options.num_studies or 0):
+        name = f"{options.experiment_name}/study_{study}/{definition.name}_{options.framework}"
+        trial = Folder.at(options.experiment_dir) / name / "trial_1"
+        result = documents.read_result(trial) or {"status": "unfinished", "steps": 0}
+        if result["status"] != "stopped" or result["steps"] < definition.step_hint:
+            raise CommandError(
+                f"{trial} ended as {result['status']} after {result['steps']:,} steps, so it sets "
+                "no target. The baseline must train for the whole step hint."
+            )
+        lines = trial.read_bytes("eval_measurements.csv").decode().splitlines()
+        runs.append(calibration.Run.from_rows(list(csv.DictReader(lines)), definition.metric))
+    return runs, result["provenance"]
+
+
+def _conditions(options: Options, provenance: dict[str, Any]) -> dict[str, Any]:
+    devices = provenance["devices"]
+    return {
+        "submission": options.submission_path,
+        "submission_sha256": provenance["submission"]["sha256"],
+        "framework": options.framework,
+        "precision": provenance["precision"]["mode"],
+        "devices": f"{devices['count']} x {devices['kind']}",
+        "rng_seed": str(options.rng_seed),  # TOML's integers end at 64 bits.
+        "timetrial": provenance["packages"]["timetrial"],
+    }

@@ -1,0 +1,1 @@
+"""Private: finding, loading and calling a researcher's plug-in."""

@@ -1,0 +1,1 @@
+"""Private: which trials a command asks for, and running them in turn."""

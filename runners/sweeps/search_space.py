@@ -1,0 +1,164 @@
+"""Search spaces: reading one, and the points that it gives a study."""
+
+import dataclasses
+import json
+import keyword
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+from timetrial.common.errors import UsageError, unknown
+from timetrial.runners.base import console
+
+Point = dict[str, Any]
+
+MAX_FILE_MIB = 64
+MAX_DEPTH = 8
+
+_RANGE_KEYS = ("min", "max", "scaling")
+_SCALINGS = ("log", "linear")
+_NUMBER = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*")
+
+
+@dataclasses.dataclass(frozen=True)
+class SearchSpace:
+    """Either `listed` points, or `dimensions` to sample and the `constants` beside them."""
+
+    listed: list[Point] | None = None
+    dimensions: dict[str, dict[str, Any]] | None = None
+    constants: Point = dataclasses.field(default_factory=dict)
+
+    def points(self, count: int, seed: int) -> list[Point]:
+        """The first `count` points. Point k doesn't depend on `count` or on the file's order."""
+        if self.listed is not None:
+            return self.listed[:count]
+        from scipy.stats import qmc  # Slow to import.
+
+        dimensions = sorted((self.dimensions or {}).items())
+        rows = (
+            qmc.Halton(len(dimensions), rng=seed).random(count).tolist()
+            if dimensions
+            else [[]] * count
+        )
+        return [
+            {name: _sample(spec, u) for (name, spec), u in zip(dimensions, row, strict=True)}
+            | self.constants
+            for row in rows
+        ]
+
+
+def read(location: str) -> SearchSpace:
+    path = Path(location).expanduser()
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_FILE_MIB * 2**20 + 1)
+        if len(content) > MAX_FILE_MIB * 2**20:
+            raise UsageError(f"it is over the limit of {MAX_FILE_MIB} MiB.")
+        space = _check(json.loads(content, object_pairs_hook=_without_repeats))
+    except OSError as error:
+        raise UsageError(f"can't read the search space {path}: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid JSON: {error}") from None
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from None
+    return space
+
+
+def _sample(spec: dict[str, Any], u: float) -> Any:
+    if "feasible_points" in spec:
+        return spec["feasible_points"][int(u * len(spec["feasible_points"]))]
+    low, high = spec["min"], spec["max"]
+    if spec["scaling"] == "log":
+        value = math.exp(math.log(low) + u * (math.log(high) - math.log(low)))
+    else:
+        value = low + u * (high - low)
+    return float(min(max(value, low), high))
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    table: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in table:
+            raise UsageError(f"{key!r} is given twice.")
+        table[key] = value
+    return table
+
+
+def _check(space: Any) -> SearchSpace:
+    if not space or not isinstance(space, list | dict):
+        raise UsageError("a search space is a list of points or an object of ranges, not empty.")
+    if isinstance(space, dict):
+        constants = {_name(k): v for k, v in space.items() if not isinstance(v, dict)}
+        for name, value in constants.items():
+            _check_value(repr(name), value)
+        dimensions = {_name(k): _dimension(k, v) for k, v in space.items() if k not in constants}
+        return SearchSpace(dimensions=dimensions, constants=constants)
+    for number, point in enumerate(space, 1):
+        if not isinstance(point, dict):
+            raise UsageError(f"point {number} must be an object of names and values.")
+        if differing := sorted(point.keys() ^ space[0].keys()):
+            raise UsageError(f"only one of points 1 and {number} has {differing[0]!r}.")
+        for name, value in point.items():
+            _check_value(f"{_name(name)!r} of point {number}", value)
+    return SearchSpace(listed=space)
+
+
+def _name(name: str) -> str:
+    if not name.isidentifier() or keyword.iskeyword(name) or name.startswith("_"):
+        raise UsageError(
+            f"{name!r} can't name a hyperparameter. Use a Python identifier that is not a "
+            "keyword and doesn't start with an underscore."
+        )
+    return name
+
+
+def _check_value(what: str, value: Any, depth: int = 0) -> None:
+    if isinstance(value, list):
+        if depth == MAX_DEPTH:
+            raise UsageError(f"{what} has lists more than {MAX_DEPTH} deep.")
+        for item in value:
+            _check_value(what, item, depth + 1)
+    elif not isinstance(value, str | bool | None) and not _is_number(value):
+        raise UsageError(
+            f"{what} must be a finite number, a boolean, a string, null or a list of those, "
+            f"not {value!r}."
+        )
+    if isinstance(value, str) and _NUMBER.fullmatch(value):
+        console.warn(f"{what} is in quotes, so the plug-in gets {value!r} as text, not a number.")
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) < 1e308
+
+
+def _dimension(name: str, given: dict[str, Any]) -> dict[str, Any]:
+    spec = _without_repeats([(key.lower(), value) for key, value in given.items()])
+    for key in spec.keys() - {*_RANGE_KEYS, "feasible_points"}:
+        raise UsageError(f"{name!r}: {unknown('key', key, (*_RANGE_KEYS, 'feasible_points'))}")
+    if "feasible_points" not in spec:
+        return _range(name, spec)
+    values = spec["feasible_points"]
+    if len(spec) > 1:
+        raise UsageError(f"{name!r} has both feasible_points and a range. Keep one.")
+    if not isinstance(values, list) or not values:
+        raise UsageError(f"feasible_points of {name!r} must be a list with at least one value.")
+    for value in values:
+        _check_value(f"each of feasible_points of {name!r}", value)
+    return spec
+
+
+def _range(name: str, spec: dict[str, Any]) -> dict[str, Any]:
+    for key in _RANGE_KEYS:
+        if key not in spec:
+            raise UsageError(f"{name!r} has no {key!r}. A range needs min, max and scaling.")
+    low, high, scaling = spec["min"], spec["max"], str(spec["scaling"]).lower()
+    if scaling not in _SCALINGS:
+        raise UsageError(f"{name!r}: {unknown('scaling', spec['scaling'], _SCALINGS)}")
+    if not (_is_number(low) and _is_number(high)):
+        raise UsageError(f"min and max of {name!r} must be finite numbers: {low!r}, {high!r}.")
+    if low > high:
+        raise UsageError(f"min of {name!r} ({low}) is above its max ({high}).")
+    if scaling == "log" and low <= 0:
+        raise UsageError(f"{name!r} has log scaling, so its min must be above 0, not {low}.")
+    return spec | {"scaling": scaling}

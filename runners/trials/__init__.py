@@ -1,0 +1,1 @@
+"""Private: one timed trial, from its set-up to its result."""

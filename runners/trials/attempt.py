@@ -1,0 +1,195 @@
+"""One process's stretch of a trial: resume, take the folder, loop, and write the result."""
+
+import contextlib
+import dataclasses
+import threading
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from timetrial.common import interrupts
+from timetrial.common.errors import CommandError, UsageError
+from timetrial.runners.backends import session
+from timetrial.runners.base.job import Job, Outcome
+from timetrial.runners.base.peers import Peers
+from timetrial.runners.base.progress import Progress
+from timetrial.runners.plugins import compat
+from timetrial.runners.records import documents, ownership, reservation
+from timetrial.runners.trials import restoring, watchdog
+from timetrial.runners.trials.loop import Loop
+from timetrial.runners.trials.recorder import TrialRecorder
+from timetrial.runners.trials.setup import Setup
+from timetrial.runners.trials.snapshot import Snapshots
+
+
+def start_algorithm(setup: Setup) -> None:
+    """A plug-in that fails here leaves a record too, so that a score can tell why."""
+    try:
+        setup.start_algorithm()
+    except CommandError:
+        raise
+    except (Exception, SystemExit) as error:
+        folder, is_refusal = setup.job.folder, compat.explain_missing(error)
+        with contextlib.suppress(Exception):  # The plug-in's error is the one to report.
+            if setup.backend.peers.is_leader and reservation.is_unused(folder) and not is_refusal:
+                progress = Progress(non_standard=setup.non_standard)
+                recorder = TrialRecorder(setup, ownership.claim(folder, 0))
+                recorder.open(progress)
+                recorder.close(_result(setup, progress, 0, "failed", _reason(error)))
+        raise
+
+
+class Attempt:
+    """It stands between the loop and the recorder, which it opens when it is first needed."""
+
+    def __init__(self, setup: Setup) -> None:
+        self._setup, options = setup, setup.job.options
+        self._closing = threading.Lock()
+        self._result: dict[str, Any] | None = None
+        self._recorder: TrialRecorder | None = None
+        self._snapshots, self._saved, self._is_edited = None, None, False
+        self._complained: set[str] = set()
+        if options.save_checkpoints or options.resume_last_run:
+            self._snapshots = Snapshots(setup.algorithm, setup.backend, setup.sources)
+            # Restored first: if that is refused, the folder is as it was and its owner goes on.
+            if options.resume_last_run:
+                self._saved, self._is_edited = restoring.restore(setup, self._snapshots)
+        self._progress = dataclasses.replace(self._saved.progress) if self._saved else Progress()
+        for reason in setup.non_standard:
+            self._progress.mark_non_standard(reason)
+        self._loop = Loop(
+            setup.algorithm,
+            setup.backend,
+            setup.evaluator,
+            self,
+            setup.rules,
+            setup.clock,
+            self._progress,
+            setup.tokens_per_batch,
+            max_steps=options.max_global_steps,
+            referee=setup.referee,
+        )
+
+    def run(self) -> Outcome:
+        setup, loop = self._setup, self._loop
+        setup.backend.peers.on_abort = lambda reason: (
+            self._recorder and self._close("failed", reason)
+        )
+        limits = (setup.rules.budget_sec, setup.job.options.grace_sec)
+        with interrupts.handled_by(loop.stop_request):
+            try:
+                # Only a step shows whether an edited plug-in can use the saved state. An eval that
+                # is due comes first, and its row must be written.
+                if not self._is_edited or loop.eval_is_due():
+                    self._open()
+                with watchdog.watching(setup.clock, self._progress, *limits, self._give_up):
+                    status = loop.run()
+                self._open().finish()
+            except BaseException as error:
+                self._fail(error)
+                raise
+            result = self._close(status)
+        return Outcome(result, loop.signal)
+
+    def after_step(self, progress: Progress) -> bool:
+        return self._recorder is None or self._recorder.after_step(progress)
+
+    def flush(self, progress: Progress) -> None:
+        self._open().flush(progress)
+
+    def add_eval(self, row: dict[str, Any]) -> None:
+        self._open().add_eval(row)
+        self._complain(self._on_every_rank(self._setup.algorithm.point.never_named))
+
+    def save(self, progress: Progress) -> None:
+        self._open().save(progress)
+
+    def _open(self) -> TrialRecorder:
+        if self._recorder is None:
+            setup = self._setup
+            claim = _take_folder(setup.job, setup.backend.peers)
+            self._loop.preemption_count = claim.attempt
+            snapshots = self._snapshots if setup.job.options.save_checkpoints else None
+            self._recorder = TrialRecorder(setup, claim, snapshots)
+            self._recorder.open(self._progress, self._saved)
+        return self._recorder
+
+    def _on_every_rank(self, find: Callable[[Any], list[str]]) -> list[str]:
+        by_rank = self._setup.backend.peers.gather(find(self._setup.sources.contents.values()))
+        return [name for name in by_rank[0] if all(name in names for names in by_rank)]
+
+    def _complain(self, unread: list[str]) -> None:
+        for name in (name for name in unread if name not in self._complained):
+            self._setup.warn(self._setup.algorithm.point.complaint(name))
+        self._complained.update(unread)
+
+    def _give_up(self, hung: watchdog.Hung) -> NoReturn:
+        self._setup.clock.switch("logging")
+        with contextlib.suppress(CommandError):
+            if self._recorder is not None:
+                self._close("interrupted" if hung.signal else "out_of_time", str(hung))
+        self._setup.backend.peers.abort(hung, session.report)
+
+    def _fail(self, error: BaseException) -> None:
+        self._setup.clock.switch("logging")
+        if self._recorder is None:
+            if (
+                self._is_edited
+                and isinstance(error, Exception)
+                and not isinstance(error, CommandError)
+            ):
+                raise restoring.misfit(
+                    self._setup, f"its step raised {_reason(error).splitlines()[0][:200]}"
+                ) from error
+            return
+        if self._setup.backend.peers.size == 1:
+            self._recorder.salvage()
+        status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
+        with contextlib.suppress(CommandError):  # The first error is the one to report.
+            self._close(status, _reason(error))
+
+    def _close(self, status: str, error: str | None = None) -> dict[str, Any]:
+        is_over = error is None and status != "interrupted"
+        unread = self._on_every_rank(self._setup.algorithm.point.unread) if is_over else []
+        self._complain(unread)
+        with self._closing:  # Another rank's failure arrives on another thread.
+            if self._result is None:  # The first cause stands.
+                for name in unread:
+                    self._progress.mark_non_standard(f"the hyperparameter {name} was never read")
+                recorder = self._open()
+                result = _result(self._setup, self._progress, recorder.claim.attempt, status, error)
+                recorder.close(result)
+                self._result = result
+        return self._result
+
+
+def _take_folder(job: Job, peers: Peers) -> ownership.Claim:
+    def take() -> ownership.Claim:
+        with ownership.storage_errors(f"can't write to {job.folder}", error_type=UsageError):
+            if job.options.overwrite:
+                reservation.write(job)  # So that a kill from here on still leaves the trial.
+                old = set(job.folder.names()) - {reservation.FILE_NAME}
+                for name in sorted(old, key=lambda name: name != documents.RESULT):
+                    job.folder.remove(name)
+            attempt = ownership.attempts(job.folder) if job.options.resume_last_run else 0
+        return ownership.claim(job.folder, attempt)
+
+    # Each host may have the folder under a path of its own.
+    claim = dataclasses.replace(peers.from_leader(take), folder=job.folder)
+    if not peers.is_leader and (job.options.save_checkpoints or job.options.traces):
+        claim.wait_until_visible()
+    return claim
+
+
+def _result(
+    setup: Setup, progress: Progress, attempt: int, status: str, error: str | None
+) -> dict[str, Any]:
+    return documents.result(status, progress, setup.clock.totals(), setup.tokens_per_batch) | {
+        "peak_memory_bytes": setup.backend.peak_memory_bytes(),
+        "preemption_count": attempt,
+        "error": error,
+        "provenance": setup.provenance,
+    }
+
+
+def _reason(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"

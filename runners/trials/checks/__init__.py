@@ -1,0 +1,1 @@
+"""Private: what makes sure that a number is true."""

@@ -1,0 +1,85 @@
+"""Measures the precision that a run really gets, and keeps a plug-in from changing it."""
+
+import functools
+import os
+from typing import Any
+
+from timetrial.common.errors import UsageError
+from timetrial.runners.base import console
+from timetrial.workloads import audit, probe
+from timetrial.workloads.adapter import Adapter
+from timetrial.workloads.precision import Policy
+
+_LEAST_SHARE = 0.5
+_OVERRIDES = ("NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "XLA_FLAGS")
+
+
+def measure(workload: Adapter) -> dict[str, Any]:
+    """The `precision` block of a record. Refuses a mode that the device doesn't deliver."""
+    error, in_band = _probe(workload, workload.precision)
+    with workload.evaluating():
+        eval_error, eval_in_band = _probe(workload, workload.eval_precision)
+    return {
+        "mode": workload.precision.mode,
+        "realisation": workload.precision.realisation,
+        "matmul_error": error,
+        "eval_realisation": workload.eval_precision.realisation,
+        "eval_matmul_error": eval_error,
+        "in_band": in_band and eval_in_band,
+        "bands_confirmed": workload.platform in probe.CONFIRMED_PLATFORMS,
+        "attention_kernel": workload.model.attention_kernel,
+        "bf16_reduced_precision_reduction": False,
+        "environment": {name: os.environ.get(name) for name in _OVERRIDES},
+    }
+
+
+def audit_model(workload: Adapter) -> dict[str, Any]:
+    """The share of the real model's multiplications that obeys the mode, and what they are."""
+    mode, task = workload.precision.mode, workload.task
+    with task.explaining(f"a training pass in {mode}"):
+        found = audit.summarise(workload.operators(), mode, workload.audited_rows)
+    share = found["share_in_mode"]
+    if share is None and mode != "fp32":
+        raise UsageError(f"the model has no matmul or convolution, so {mode} would change nothing.")
+    if share is None or share >= _LEAST_SHARE:
+        return found
+    others = [each for each in found["operators"] if each["operands"] != mode][:3]
+    problem = f"only {console.percent(share)} of the model's multiplications run in {mode}: " + (
+        ", ".join(f"{o['operator']} in {o['operands']} has {o['share']:.0%}" for o in others)
+    )
+    if task.is_users:
+        raise UsageError(
+            f"{problem}.\nTake out the model's own casts and precision settings, or choose the "
+            "--precision that it has."
+        )
+    console.warn(f"{problem}.")
+    return found
+
+
+def undo_change(workload: Adapter) -> bool:
+    """Whether the process-wide matmul setting had been changed. If so, it is put back."""
+    if workload.matmul_precision_is_set():
+        return False
+    workload.set_matmul_precision(workload.precision)
+    if not workload.matmul_precision_is_set():
+        raise UsageError(
+            "the plug-in changed the matmul precision in a way that can't be undone. "
+            "Remove that line, and choose the mode with --precision."
+        )
+    return True
+
+
+def _probe(workload: Adapter, policy: Policy) -> tuple[float, bool]:
+    error = probe.relative_error(functools.partial(workload.model.dense, policy=policy))
+    if probe.in_band(policy.realisation, error):
+        return error, True
+    low, high = probe.BANDS[policy.realisation]
+    problem = (
+        f"a {policy.mode} matmul ({policy.realisation}) has a relative error of {error:.1e}, "
+        f"outside {low:.1e} to {high:.1e}. Look for an environment variable that overrides the "
+        "precision, such as NVIDIA_TF32_OVERRIDE or ONEDNN_DEFAULT_FPMATH_MODE."
+    )
+    if workload.platform in probe.CONFIRMED_PLATFORMS:
+        raise UsageError(problem)
+    console.warn(problem)
+    return error, False

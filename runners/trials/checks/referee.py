@@ -1,0 +1,201 @@
+"""Checks, off the clock, that the workload's own model is trained from its own weights, on it.
+
+It guards against mistakes and shortcuts, and is no sandbox. While a plug-in has touched nothing
+but the weights, it only takes checksums. Otherwise it compares what the model computes with a
+twin that is built afresh, so a hook that only observes is no offence.
+"""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from timetrial.datasets.examples import Data
+from timetrial.runners.backends.interface import Backend
+from timetrial.runners.base.clock import Clock
+from timetrial.runners.checkpoints.origins import Origins
+from timetrial.runners.plugins.algorithm import Algorithm
+from timetrial.runners.trials.checks.originals import Originals
+from timetrial.runners.trials.evaluation import Evaluator
+from timetrial.workloads.adapter import CHANGING, Adapter
+
+OTHER_PARAMETERS = "the model has other parameters than the workload's"
+OTHER_MODEL = "in training, the model computed something else than the workload's does"
+OTHER_EVAL = "an eval computed something else than the workload's does with those weights"
+
+# Relative. They allow for other kernels, such as compiled ones, and for nothing more.
+_LOGITS_TOLERANCE = {"fp32": 2e-4, "tf32": 1e-2, "bf16": 5e-2}
+_LOSS_TOLERANCE = {"fp32": 1e-5, "tf32": 1e-4, "bf16": 1e-3}
+# A count of right answers jumps where a rounding breaks a tie.
+_METRIC_TOLERANCE = 2e-2
+
+
+class Referee:
+    """Make it before the plug-in is loaded. Every rank must make the same calls."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        data: Data,
+        clock: Clock,
+        build_twin: Callable[[], Adapter],
+    ) -> None:
+        self._backend, self._data, self._clock = backend, data, clock
+        self._workload, self._inspector = backend.workload, backend.inspector()
+        self._build_twin = build_twin
+        self._twin: Adapter | None = None
+        self._originals = Originals([*self._inspector.libraries, *self._workload.model.layer_types])
+        self._members = self._workload_members()
+        self._found: list[str] = []
+
+    def note_initial_weights(self, algorithm: Algorithm) -> None:
+        self._algorithm, self._has_started = algorithm, False
+        self._shapes = self._inspector.shapes(algorithm.params)
+        self._inspector.note(algorithm.params)
+        self._new_codec = self._backend.codecs(algorithm.params)
+        self._frozen = self._frozen_samples()
+        self._note()
+
+    def note_stop(self) -> list[str]:
+        """After the clock has stopped, or a checkpoint was restored. Returns as `before_start`."""
+        self._has_started, self._workload.model_was_run = True, False
+        self._note()
+        return self._shared()
+
+    def _note(self) -> None:
+        self._position = self._algorithm.queue.position
+        self.weights, self._statistics = self._checksums()
+
+    def _checksums(self) -> tuple[str, str]:
+        model = self._algorithm.model
+        return self._backend.checksum(model[0]), self._inspector.state_checksum(model)
+
+    def _frozen_samples(self) -> list[np.ndarray]:
+        frozen = self._inspector.frozen_weights(self._algorithm.model)
+        return [self._new_codec().sample(each).copy() for each in frozen]
+
+    def before_start(self) -> list[str]:
+        """The rules that any rank has seen broken so far."""
+        params = self._algorithm.params
+        if not self._has_started:
+            self._check(OTHER_PARAMETERS, self._inspector.shapes(params) != self._shapes)
+            is_trained = self._workload.model_was_run and self._holds_trained_weights()
+            self._check("a copy of the weights was trained before the clock started", is_trained)
+        self._check_pause()
+        if self._is_suspect(params, unless=OTHER_MODEL):
+            model = self._algorithm.model
+            self._inspector.compare_training(model, self._twin_aside, self._judge_logits)
+        return self._shared()
+
+    def after_eval(
+        self, metrics: Mapping[str, Any], between_passes: Callable[[], None]
+    ) -> list[str]:
+        params, model_state = self._algorithm.model
+        self._check(OTHER_PARAMETERS, self._inspector.shapes(params) != self._shapes)
+        pairs = zip(self._frozen_samples(), self._frozen, strict=False)
+        # Averaging them with themselves may round them.
+        is_kept = all(a.shape == b.shape and np.allclose(a, b, 1e-4, 1e-7) for a, b in pairs)
+        self._check("the plug-in changed weights that the workload freezes", not is_kept)
+        self._check("the plug-in's parameters are not fp32", not self._backend.is_fp32(params))
+        if self._is_suspect(params, unless=OTHER_EVAL):
+            with self._twin_aside() as twin:
+                evaluate = Evaluator(twin, self._data, self._backend.peers)
+                model = (self._inspector.on_twin(twin, params), model_state)
+                expected = evaluate(model, between_passes)
+            tolerance = _LOSS_TOLERANCE[twin.eval_precision.mode]
+            differs = (
+                _differ(
+                    metrics.get(key, math.nan),
+                    value,
+                    tolerance if "/loss" in key else _METRIC_TOLERANCE,
+                )
+                for key, value in expected.items()
+            )
+            self._check(OTHER_EVAL, any(differs))
+        self._check_pause()
+        return self._shared()
+
+    def _check_pause(self) -> None:
+        algorithm, started = self._algorithm, self._has_started
+        when = "while the clock was stopped" if started else "before the clock started"
+        weights, statistics = self._checksums()
+        self._check(f"the weights changed {when}", weights != self.weights)
+        self._check(f"the model's state changed {when}", statistics != self._statistics)
+        self._check(f"batches were drawn {when}", algorithm.queue.position != self._position)
+        self._check(f"the plug-in ran the model {when}", started and self._workload.model_was_run)
+
+    def _is_suspect(self, params: Any, unless: str) -> bool:
+        """Whether anything has been touched that could change what the model computes."""
+        if {OTHER_PARAMETERS, unless} & set(self._shared()):
+            return False
+        members = self._workload_members()
+        is_touched = (
+            any(
+                members.get(name) is not self._members.get(name) for name in members | self._members
+            )
+            or bool(self._originals.replaced())
+            or self._inspector.is_altered(params)
+        )
+        return any(self._backend.peers.gather(is_touched))
+
+    @contextlib.contextmanager
+    def _twin_aside(self) -> Iterator[Adapter]:
+        """The workload as it was shipped. Within a step, it stops the clock meanwhile."""
+        self._backend.drain()
+        bucket = self._clock.bucket
+        self._clock.switch("eval" if bucket == "eval" else "logging")
+        try:
+            with self._originals.restored(), self._inspector.undisturbed():
+                self._twin = self._twin or self._build_twin()
+                yield self._twin
+        finally:
+            self._backend.drain()
+            self._clock.switch(bucket)
+
+    def _judge_logits(self, distance: float) -> None:
+        assert self._twin is not None
+        self._check(OTHER_MODEL, distance > _LOGITS_TOLERANCE[self._twin.precision.mode])
+
+    def _holds_trained_weights(self) -> bool:
+        """Whether the state has a matrix that is like an initial one, but no rounded copy of it."""
+        algorithm = self._algorithm
+        codec = self._new_codec()
+        matrices = [p for p in self._inspector.leaves(algorithm.held_params) if p.ndim > 1]
+        initial = [(p.shape, codec.sample(p)) for p in matrices]
+        state = Origins({"state": algorithm.optimizer_state}, codec, codec.known(), ())
+        shapes = {shape for shape, _ in initial}
+        held = [
+            (x.shape, codec.sample(x))
+            for x in state.arrays(codec)
+            if getattr(x, "shape", 0) in shapes
+        ]
+        return any(_has_moved_from(a, b) for own, a in held for shape, b in initial if own == shape)
+
+    def _workload_members(self) -> dict[str, Any]:
+        parts = {"": self._workload, "model.": self._workload.model, "task.": self._workload.task}
+        members = {at + name: v for at, part in parts.items() for name, v in vars(part).items()}
+        return {name: value for name, value in members.items() if name not in CHANGING}
+
+    def _check(self, offence: str, is_found: bool) -> None:
+        if is_found and offence not in self._found:
+            self._found.append(offence)
+
+    def _shared(self) -> list[str]:
+        by_rank = self._backend.peers.gather(self._found)
+        return list(dict.fromkeys(offence for found in by_rank for offence in found))
+
+
+def _differ(value: float, expected: float, tolerance: float) -> bool:
+    if not (math.isfinite(value) or math.isfinite(expected)):
+        return False
+    return not math.isclose(value, expected, rel_tol=tolerance)
+
+
+def _has_moved_from(values: np.ndarray, initial: np.ndarray) -> bool:
+    if values.shape != initial.shape or not (values.size and values.std() > 0 < initial.std()):
+        return False
+    scale = np.median(values[initial != 0] / initial[initial != 0])
+    is_copy = np.allclose(values, scale * initial, rtol=2**-7, atol=1e-7)
+    return not is_copy and np.corrcoef(values, initial)[0, 1] > 0.5

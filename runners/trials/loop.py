@@ -1,0 +1,291 @@
+"""The timed loop: when to step, evaluate, save and stop. It knows no framework."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol
+
+from timetrial.common.errors import UsageError
+from timetrial.common.interrupts import StopRequest
+from timetrial.runners.backends.interface import Backend
+from timetrial.runners.base import console
+from timetrial.runners.base.clock import Clock
+from timetrial.runners.base.progress import Progress
+from timetrial.runners.plugins.algorithm import Algorithm, train_state
+from timetrial.runners.trials.checks import precision_check
+from timetrial.runners.trials.checks.referee import Referee
+from timetrial.runners.trials.rules import Rules
+
+
+class Recorder(Protocol):
+    """Where the loop sends what happens. Only `after_step` is called on the clock."""
+
+    def after_step(self, progress: Progress) -> bool:
+        """Returns whether it needs the clock stopped, for `flush`."""
+
+    def flush(self, progress: Progress) -> None: ...
+
+    def add_eval(self, row: dict[str, Any]) -> None: ...
+
+    def save(self, progress: Progress) -> None: ...
+
+
+class _EvalInterrupted(Exception):
+    pass
+
+
+@dataclasses.dataclass
+class Loop:
+    algorithm: Algorithm
+    backend: Backend
+    evaluate: Callable[[Any, Callable[[], None]], dict[str, Any]]
+    recorder: Recorder
+    rules: Rules
+    clock: Clock
+    progress: Progress
+    tokens_per_batch: int
+    max_steps: int | None = None
+    preemption_count: int = 0
+    #: None where no result is claimed, as in a benchmark.
+    referee: Referee | None = None
+    stop_request: StopRequest = dataclasses.field(default_factory=StopRequest)
+
+    def __post_init__(self) -> None:
+        #: The signal that any rank has had, once all ranks know of it.
+        self.signal = 0
+        self._unsaved = False
+        self._has_stepped = self._has_prepared = self._has_stalled = False
+        self._last_step_end = self.clock.now()
+
+    def run(self) -> str:
+        """Runs the trial, from the start or from restored progress, and returns its status."""
+        self.backend.pace(self.algorithm.held_params)  # Compiles the runner's code off the clock.
+        self._switch_off()
+        while (status := self._status()) is None:
+            if self.eval_is_due():
+                self._eval_and_save()
+            else:
+                self._train()
+        self._save()
+        return status
+
+    def _status(self) -> str | None:
+        progress, metric = self.progress, self.algorithm.workload.definition.metric
+        if progress.diverged:
+            return "diverged"
+        if progress.evals and metric.meets(progress.evals[-1][metric.column], self.rules.target):
+            return "reached"
+        if progress.training_sec >= self.rules.budget_sec:
+            return "out_of_time"
+        if self._is_ending() and not self.eval_is_due():
+            return "stopped"
+        return "interrupted" if self.signal else None
+
+    def _is_ending(self) -> bool:
+        at_limit = self.max_steps is not None and self.progress.step >= self.max_steps
+        return at_limit or self.progress.complete
+
+    def eval_is_due(self) -> bool:
+        progress = self.progress
+        if progress.step == progress.last_eval_step:
+            return False
+        if progress.step == 1 or self._is_ending():
+            return True
+        if self.rules.eval_every_steps:
+            return progress.step % self.rules.eval_every_steps == 0
+        return progress.training_sec - progress.last_eval_sec >= self.rules.eval_period_sec
+
+    def _train(self) -> None:
+        """Steps until something needs the clock stopped."""
+        if self._has_stepped:
+            self._start_clock()
+            while not self._step():
+                pass
+            self._stop_clock()
+        else:
+            self._first_step()
+        self.recorder.flush(self.progress)
+
+    def _first_step(self) -> None:
+        resumed = self.progress.step > 0
+        seconds = self._timed(self._step, self.progress.usual_step_sec if resumed else None)
+        if not resumed:
+            self.progress.first_step_sec = seconds
+        self._has_stepped = True
+        workload = self.algorithm.workload
+        if workload.execution.micro_batch_size and not workload.micro_batch_size_was_read:
+            raise UsageError("the plug-in's step ignored --micro_batch_size. Leave the flag out.")
+        self.backend.check_placement(self.algorithm.held_params)
+
+    def _step(self) -> bool:
+        """Returns whether the clock must stop."""
+        progress, algorithm = self.progress, self.algorithm
+        self._unsaved = True
+        if algorithm.update(progress.step, self._train_state):
+            progress.prepared_weights = None
+        else:
+            progress.complete = True
+        progress.step += 1
+        progress.batches_drawn = algorithm.queue.position
+        progress.data_wait_sec = algorithm.queue.wait_sec
+        self.backend.pace(algorithm.held_params)
+        self._guard_precision()
+        self._last_step_end = self.clock.now()
+        wants_pause = self._agree(self.recorder.after_step(progress))
+        out_of_time = progress.training_sec >= self.rules.budget_sec
+        return wants_pause or out_of_time or bool(self.signal) or self.eval_is_due()
+
+    def _eval_and_save(self) -> None:
+        progress = self.progress
+        self._unsaved = True
+        if not self.rules.skip_evals:
+            self._prepare()
+            if self._status():
+                return
+            self.clock.switch("eval")
+            try:
+                metrics = self.evaluate(self.algorithm.model, self._give_up_if_interrupted)
+                if self.referee:
+                    self._flag(*self.referee.after_eval(metrics, self._give_up_if_interrupted))
+            except _EvalInterrupted:
+                return
+            finally:
+                self.backend.drain()
+                self.clock.switch("logging")
+            self._record(metrics)
+        progress.last_eval_step, progress.last_eval_sec = progress.step, progress.training_sec
+        self._save()
+        self._agree()
+
+    def _prepare(self) -> None:
+        """Calls prepare_for_eval at most once between two updates: a second call corrupts."""
+        progress, algorithm = self.progress, self.algorithm
+        if algorithm.plugin.prepare_for_eval is None:
+            return
+        if progress.prepared_weights is not None:
+            # A step that raised TrainingCompleteError may or may not have moved the weights.
+            same = progress.prepared_weights == self.backend.checksum(algorithm.params)
+            if all(self.backend.peers.gather(same)):
+                return
+        usual_sec = None if self._has_prepared else progress.last_prepare_sec
+        seconds = self._timed(lambda: algorithm.prepare_for_eval(progress.step), usual_sec)
+        progress.last_prepare_sec, self._has_prepared = seconds, True
+        progress.prepared_weights = self.backend.checksum(algorithm.params)
+        self._guard_precision()
+
+    def _record(self, metrics: dict[str, Any]) -> None:
+        progress = self.progress
+        totals = self.backend.peers.gather(self.clock.totals())[0]
+        row = metrics | {
+            "accumulated_eval_time": totals["eval"],
+            "accumulated_logging_time": totals["logging"] + totals["checkpoint"],
+            "accumulated_submission_time": progress.training_sec,
+            "global_step": progress.step,
+            "preemption_count": self.preemption_count,
+            "score": progress.training_sec,
+            "tokens": progress.batches_drawn * self.tokens_per_batch,
+            "total_duration": sum(totals.values()),
+        }
+        progress.evals.append(row)
+        self.algorithm.eval_results.append((progress.step, dict(row)))
+        self.recorder.add_eval(row)
+        if self.referee:
+            self._check_movement(self.referee.weights)
+
+    def _check_movement(self, weights: str) -> None:
+        progress = self.progress
+        is_still = weights == progress.evaluated_weights and not progress.diverged
+        if is_still and not self._has_stalled and self.backend.peers.is_leader:
+            console.warn(
+                f"the weights haven't moved between the evals of steps {progress.last_eval_step:,} "
+                f"and {progress.step:,}. Does the optimizer hold the parameters that it returns?"
+            )
+        progress.evaluated_weights, self._has_stalled = weights, is_still
+
+    def _save(self) -> None:
+        if self._unsaved:
+            self.recorder.flush(self.progress)
+            self.clock.switch("checkpoint")
+            self.recorder.save(self.progress)
+            self.backend.drain()
+            self.clock.switch("logging")
+            self._unsaved = False
+
+    def _timed(self, work: Callable[[], object], usual_sec: float | None) -> float:
+        """Does `work` on the clock, waits for it, and returns the time charged.
+
+        After a resume it compiles again. That time goes in the `recompile` bucket, as far as the
+        work took longer than `usual_sec`: some plug-ins compile in every step.
+        """
+        before = self.clock.seconds("training")
+        with self.backend.timing_compilation() as spans:
+            self._start_clock()
+            spans.clear()  # The referee's.
+            work()
+            self._stop_clock()
+        seconds = self.clock.seconds("training") - before
+        if usual_sec is not None:
+            compiling = max(self.backend.peers.gather(_covered_sec(spans)))
+            again = min(compiling, max(seconds - usual_sec, 0))
+            self.clock.move(again, "training", "recompile")
+            seconds -= again
+            self._agree()
+        return seconds
+
+    def _start_clock(self) -> None:
+        if self.referee:
+            self._flag(*self.referee.before_start())
+        # No rank may still be busy off the clock, or start ahead of it.
+        self.backend.peers.gather(None)
+        self.clock.switch("training")
+
+    def _stop_clock(self) -> None:
+        self._switch_off()
+        if self.referee:
+            self._flag(*self.referee.note_stop())
+
+    def _switch_off(self) -> None:
+        self.backend.drain()
+        self.backend.peers.gather(None)
+        self.clock.switch("logging")
+        self._agree()
+
+    def _agree(self, wants_pause: bool = False) -> bool:
+        """Shares rank 0's time and any rank's signal. Returns whether any rank wants a pause."""
+        own = (self.clock.seconds("training"), self.stop_request.signal, wants_pause)
+        seconds, signals, pauses = zip(*self.backend.peers.gather(own), strict=True)
+        self.progress.training_sec, self.signal = seconds[0], max(signals)
+        return any(pauses)
+
+    def _give_up_if_interrupted(self) -> None:
+        self._agree()
+        if self.signal:
+            raise _EvalInterrupted
+
+    def _guard_precision(self) -> None:
+        if precision_check.undo_change(self.algorithm.workload):
+            self._flag("the plug-in changed the matmul precision during training")
+
+    def _flag(self, *reasons: str) -> None:
+        for reason in filter(self.progress.mark_non_standard, reasons):
+            console.warn(f"{reason}. The run is marked non-standard.")
+
+    def _train_state(self) -> dict[str, Any]:
+        """Rank 0's training time, so that a schedule that reads it is the same on all ranks."""
+        progress, seconds = self.progress, self.clock.seconds
+        return train_state(
+            last_eval_time=progress.last_eval_sec,
+            accumulated_submission_time=progress.training_sec,
+            accumulated_eval_time=seconds("eval"),
+            accumulated_logging_time=seconds("logging") + seconds("checkpoint"),
+            last_step_end_time=self._last_step_end,
+        )
+
+
+def _covered_sec(spans: Iterable[tuple[float, float]]) -> float:
+    """The time during which at least one of them ran."""
+    total, reached = 0.0, -math.inf
+    for start, end in sorted(spans):
+        total += max(end - max(start, reached), 0)
+        reached = max(reached, end)
+    return total

@@ -1,0 +1,38 @@
+"""Turns the ordinary ways in which a plug-in's run ends badly into short messages."""
+
+import contextlib
+import traceback
+from collections.abc import Iterator
+
+from timetrial.common.errors import OUT_OF_MEMORY, CommandError, UsageError
+from timetrial.runners.plugins import compat
+
+
+class TrialFailed(CommandError):
+    """A sweep goes on with its next trial."""
+
+
+@contextlib.contextmanager
+def explained() -> Iterator[None]:
+    """Any other error keeps its traceback."""
+    try:
+        yield
+    except CommandError:
+        raise
+    except SystemExit as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        raise TrialFailed(
+            f"the plug-in called sys.exit({'' if error.code is None else repr(error.code)}) in "
+            f"{place.filename}, line {place.lineno}. To end a trial early, raise "
+            "spec.TrainingCompleteError."
+        ) from error
+    except Exception as error:
+        if missing := compat.explain_missing(error):
+            raise UsageError(missing) from error
+        cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+        if isinstance(error, MemoryError | RuntimeError) and OUT_OF_MEMORY.search(cause):
+            raise TrialFailed(
+                f"out of memory ({cause[:200]})\nTry a smaller model, --batch_size or "
+                "--micro_batch_size, or --remat. `timetrial plan` tells what fits a GPU."
+            ) from error
+        raise

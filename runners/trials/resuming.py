@@ -1,0 +1,143 @@
+"""Whether a command may continue the trial that a folder holds."""
+
+import contextlib
+import dataclasses
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from timetrial.common import strict_json
+from timetrial.common.errors import UsageError
+from timetrial.common.storage import Folder
+from timetrial.runners.base import console
+from timetrial.runners.checkpoints import store
+from timetrial.runners.records import documents, ownership
+from timetrial.workloads.definition import Definition
+
+# What makes two attempts one experiment, by its path in the provenance.
+_IDENTITY = {
+    "framework": "framework",
+    "precision": "precision.mode",
+    "batch size": "execution.batch_size",
+    "workload": "workload",
+    "data": "data.fingerprint",
+    "rules": "rules",
+    "seed": "seed",
+    "hyperparameters": "hyperparameters",
+    "execution": "execution",
+    "number of devices": "devices.count",
+    "number of processes": "devices.processes",
+    "platform": "devices.platform",
+}
+# Moving them doesn't change them, and their digests are compared.
+_MAY_CHANGE = ("workload (data.dir)", "workload (file.path)")
+# A setting that only one of two releases records is no difference, but these must match in full.
+_WHOLE = ("workload", "hyperparameters")
+# These don't stop a trial from continuing, but its time then mixes two conditions.
+_CONDITIONS = {
+    "plug-in": "submission.sha256",
+    "plug-in's helper files": "submission.helpers",
+    "number of threads": "devices.threads",
+    "kind of device": "devices.kind",
+    "package versions": "packages",
+}
+
+
+def finished_result(
+    trial: Folder, provenance: dict[str, Any], max_steps: int | None, same_plugin: bool = False
+) -> dict[str, Any] | None:
+    """The result, if the trial needs no more work. Refuses to continue another experiment."""
+    with ownership.storage_errors(f"can't read {trial}"):
+        before, result = documents.read_provenance(trial), documents.read_result(trial)
+        has_checkpoint = bool(store.committed(trial))
+    if before is None:
+        if has_checkpoint:
+            raise UsageError(
+                f"can't resume {trial}: it has no readable meta_data_<n>.json to say how it was "
+                "started. Restore that file, or start again with --overwrite."
+            )
+        return None
+    _check_same_trial(before, provenance, trial)
+    changed = changes(conditions(before), conditions(provenance))
+    if same_plugin and is_edited(changed):
+        raise UsageError(
+            f"{trial} is a run of another baseline, or of another version of it: "
+            f"{before['submission']['path']}.\n"
+            "Choose another --experiment_name, or add --overwrite."
+        )
+    for what in changed:
+        console.warn(f"the {what} changed since {trial} was started.")
+    # A run can write its result just as another takes over, whose log then replaces its own.
+    if result is None or trial.has(f"meta_data_{result['preemption_count'] + 1}.json"):
+        return None
+    if _is_finished(result, max_steps):
+        return result
+    if result["status"] == "stopped" and not has_checkpoint:
+        raise UsageError(f"{trial} has no checkpoint to go on from. --overwrite starts again.")
+    return None
+
+
+def conditions(provenance: dict[str, Any]) -> dict[str, Any]:
+    """Without those that an earlier release didn't record."""
+    found = {}
+    for path in _CONDITIONS.values():
+        with contextlib.suppress(KeyError):
+            found[path] = _at(provenance, path)
+    return found
+
+
+def changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """Of the helpers, only those that both have met so far are compared."""
+    return [
+        what
+        for what, path in _CONDITIONS.items()
+        if path in before and any(_differences(before[path], now[path], "helpers" not in path))
+    ]
+
+
+def is_edited(changed: list[str]) -> bool:
+    return any(what.startswith("plug-in") for what in changed)
+
+
+def _check_same_trial(before: dict[str, Any], now: dict[str, Any], trial: Folder) -> None:
+    now = json.loads(strict_json.dumps(now))
+    fields = (f for f in dataclasses.fields(Definition) if f.default is not dataclasses.MISSING)
+    defaults = json.loads(json.dumps({f.name: f.default for f in fields}, default=vars))
+    before = before | {"workload": defaults | before["workload"]}
+    for what, path in _IDENTITY.items():
+        for key, old, new in _differences(_at(before, path), _at(now, path), what in _WHOLE):
+            if (what, key) == ("workload", "file.sha256"):
+                raise UsageError(
+                    f"can't resume {trial}: its workload's file has been edited since. Go back to "
+                    "the one in its source_<n> folder, or choose another --experiment_name."
+                )
+            if (label := f"{what} ({key})" if key else what) not in _MAY_CHANGE:
+                raise UsageError(
+                    f"can't resume {trial}: its {label} was {old!r} and is now {new!r}. "
+                    "Use the same settings, or another --experiment_name."
+                )
+
+
+def _is_finished(result: dict[str, Any], max_steps: int | None) -> bool:
+    """A trial that only a lower --max_global_steps stopped can go on."""
+    if result["status"] == "stopped":
+        return result["completed_by_plugin"] or result["steps"] >= (max_steps or float("inf"))
+    return result["status"] in ("reached", "out_of_time", "diverged")
+
+
+def _at(provenance: Any, path: str) -> Any:
+    for key in path.split("."):
+        provenance = provenance[key]
+    return provenance
+
+
+def _differences(
+    old: Any, new: Any, every_key: bool, key: str = ""
+) -> Iterator[tuple[str, Any, Any]]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        for name in dict.fromkeys([*old, *new]):
+            if every_key or (name in old and name in new):
+                inner = f"{key}.{name}".lstrip(".")
+                yield from _differences(old.get(name), new.get(name), every_key, inner)
+    elif old != new:
+        yield key, old, new

@@ -1,0 +1,85 @@
+"""The rules that a trial runs under, and where they depart from the workload's."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+from timetrial.common.errors import UsageError
+from timetrial.runners.base.options import Options
+from timetrial.workloads import families
+from timetrial.workloads.adapter import Adapter
+from timetrial.workloads.definition import Definition
+
+_SELF_TUNING_BUDGET_FACTOR = 1.5
+
+
+@dataclasses.dataclass(frozen=True)
+class Rules:
+    tuning_ruleset: str
+    target: float | None
+    budget_sec: float
+    eval_period_sec: float
+    eval_every_steps: int | None
+    eval_precision: str
+    skip_evals: bool
+    reuse_compile_cache: bool
+
+
+def in_force(definition: Definition, options: Options) -> Rules:
+    factor = _SELF_TUNING_BUDGET_FACTOR if options.tuning_ruleset == "self" else 1
+    every_steps = options.eval_every_steps or definition.eval_every_steps
+    return Rules(
+        tuning_ruleset=options.tuning_ruleset,
+        target=definition.target,
+        budget_sec=definition.budget_sec * factor,
+        eval_period_sec=options.eval_period_time_sec or definition.eval_period_sec,
+        eval_every_steps=None if options.eval_period_time_sec else every_steps,
+        eval_precision=options.eval_precision or definition.reference_precision,
+        skip_evals=options.skip_evals,
+        reuse_compile_cache=options.reuse_compile_cache,
+    )
+
+
+def departures(rules: Rules, definition: Definition, traces: bool) -> list[str]:
+    """Why a run under `rules` is non-standard."""
+    standard_cadence = (definition.eval_period_sec, definition.eval_every_steps)
+    cadence = f"{rules.eval_period_sec:g} s"
+    if rules.eval_every_steps:
+        cadence = f"{rules.eval_every_steps} steps"
+    reasons = {
+        f"{definition.name} is a custom workload": definition
+        != families.built_in().get(definition.name),
+        f"evals every {cadence}": (rules.eval_period_sec, rules.eval_every_steps)
+        != standard_cadence,
+        f"evals in {rules.eval_precision}": rules.eval_precision != definition.reference_precision,
+        "no evals": rules.skip_evals,
+        "compile caches were reused": rules.reuse_compile_cache,
+        "steps were profiled": traces,
+    }
+    return [reason for reason, applies in reasons.items() if applies]
+
+
+def of_model(workload: Adapter, point: Mapping[str, Any], batch_size: int) -> list[str]:
+    """Why a run is non-standard for what its model is. Refuses what would be wrong."""
+    model, rate = workload.model, point.get("dropout_rate")
+    if model.has_dropout and not (rate is None or (type(rate) in (int, float) and 0 <= rate <= 1)):
+        raise UsageError(f"the hyperparameter dropout_rate must be from 0 to 1, not {rate!r}.")
+    idle = {
+        "dropout_rate": not model.has_dropout and "has no dropout",
+        "aux_dropout_rate": "has one dropout rate" if model.has_dropout else "has no dropout",
+        "label_smoothing": not model.smooths_labels and "has a loss that doesn't take it",
+    }
+    reasons = [
+        f"{name} has no effect, since the model {why}"
+        for name, why in idle.items()
+        if why and point.get(name)
+    ]
+    rows, micro = batch_size // workload.device_count, workload.execution.micro_batch_size
+    if model.has_batch_statistics and micro and micro < rows:
+        if rows % micro:
+            raise UsageError(
+                f"--micro_batch_size={micro} must divide a device's {rows} examples, since the "
+                "model takes statistics over each micro-batch."
+            )
+        reasons.append("micro-batches change the model's batch statistics")
+    return reasons

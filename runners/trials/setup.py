@@ -1,0 +1,220 @@
+"""Builds all that a trial needs, and refuses what can't work, before its folder is touched."""
+
+import contextlib
+import dataclasses
+import sys
+from typing import Any
+
+import psutil
+
+from timetrial.common.errors import UsageError
+from timetrial.datasets.examples import Data
+from timetrial.datasets.loader import TrainBatches
+from timetrial.runners.backends.interface import Backend
+from timetrial.runners.base import console, seeds
+from timetrial.runners.base.clock import Clock
+from timetrial.runners.base.job import Job
+from timetrial.runners.plugins import loading
+from timetrial.runners.plugins.algorithm import Algorithm, train_state
+from timetrial.runners.plugins.compat import pmap_source
+from timetrial.runners.plugins.input_queue import InputQueue
+from timetrial.runners.plugins.plugin_files import Sources
+from timetrial.runners.plugins.plugin_metrics import PluginMetrics
+from timetrial.runners.trials import provenance, rules
+from timetrial.runners.trials.checks import idle_gpu, model_check, precision_check
+from timetrial.runners.trials.checks.referee import Referee
+from timetrial.runners.trials.evaluation import Evaluator
+from timetrial.workloads import registry
+from timetrial.workloads.adapter import Adapter
+
+_SHORTEST_SAFE_STEP_HINT = 100
+_BYTES_PER_PARAMETER = 8
+
+
+class Setup:
+    """The cheap part is built at once. `start_algorithm` builds the model and its optimizer."""
+
+    algorithm: Algorithm
+
+    def __init__(
+        self, job: Job, backend: Backend, clock: Clock, data: Data, variant: str | None = None
+    ) -> None:
+        """`variant` names another model of the family, for a benchmark."""
+        self.job, self.backend, self.clock, self.data = job, backend, clock, data
+        options, definition = job.options, job.definition
+        if len(set(backend.peers.gather(data.fingerprint))) > 1:
+            raise UsageError("the ranks have different data. Give them all the same.")
+        self.rules = rules.in_force(definition, options)
+        self.non_standard = rules.departures(self.rules, definition, options.traces)
+        self.non_standard += data.departures
+        self.workload = self._build_workload(variant)
+        self._check_device()
+        self.metrics = PluginMetrics(backend.hold)
+        self.workload.metrics_logger = self.metrics if backend.peers.is_leader else None
+        self.evaluator = Evaluator(self.workload, data, backend.peers)
+        self.eval_columns = model_check.eval_columns(self.workload, data, self.evaluator)
+        audit = {} if variant else precision_check.audit_model(self.workload)
+        own = self.workload.task.sources()
+        self.workload_sources = {f"workload/{name}": content for name, content in own.items()}
+
+        twin = dataclasses.replace(options.execution, torch_compile=False)
+        self.referee = Referee(
+            backend, data, clock, lambda: registry.build(definition, options.framework, twin, data)
+        )
+
+        self.sources = Sources(job.plugin_path)
+        #: The helpers' digests in the attempts before this one.
+        self.earlier_helpers: dict[str, str] = {}
+        self._load_plugin()
+        loading.check_helper_flags(options, self.plugin)
+        self.batch_size = self._choose_batch_size()
+        self.tokens_per_batch = self.batch_size * self.workload.task.tokens_per_example
+        eval_size = self.plugin.size_for("get_eval_batch_size", definition.name)
+        self.workload.eval_batch_size = eval_size or definition.eval_batch_size
+
+        changed = self._undo_precision_change()
+        precision = precision_check.measure(self.workload) | audit | {"changed_by_plugin": changed}
+        self.provenance = self._describe(precision)
+        self.update_provenance()
+        for reason in rules.of_model(self.workload, job.point or {}, self.batch_size):
+            self.non_standard.append(reason)
+            self.warn(f"{reason}. The run is marked non-standard.")
+        if not all(backend.peers.gather(precision["in_band"])):
+            self.non_standard.append("the measured matmul error is outside the mode's band")
+
+    def start_algorithm(self) -> None:
+        self.algorithm = self._new_algorithm(self._takes_device_axis())
+        self.provenance["precision"]["changed_by_plugin"] |= self._undo_precision_change()
+
+    def update_provenance(self) -> list[str]:
+        """Adds what only running tells. Returns any reason that it gives to mark the run."""
+        self.sources.refresh()
+        helpers = self.sources.digests(other_than=self.plugin.files)
+        self.provenance["submission"]["helpers"] = self.earlier_helpers | helpers
+        self.provenance["devices"]["threads"] = self.backend.threads()
+        if kernels := self.workload.kernels_used:
+            self.provenance["precision"]["attention_kernel"] = "+".join(sorted(kernels))
+        is_same = all(self.earlier_helpers.get(name, new) == new for name, new in helpers.items())
+        return [] if is_same else ["the plug-in's helper files changed during the trial"]
+
+    def _load_plugin(self) -> None:
+        self.backend.seed(self.job.trial_seed)
+        framework = self.job.options.framework
+        self._may_use_pmap = framework == "jax" and pmap_source.is_mentioned(self.sources.files)
+        if self._may_use_pmap:
+            pmap_source.restore_tree_map()
+        self.plugin = loading.load(self.job.plugin_path, framework)
+
+    def _new_algorithm(self, with_device_axis: bool) -> Algorithm:
+        workload, seed = self.workload, self.job.trial_seed
+        batches = TrainBatches(self.data.train, self.batch_size, seeds.derive(seed, "data"))
+        rows, kind, to_device = workload.local_rows(self.batch_size), Algorithm, workload.to_device
+        if with_device_axis:
+            from timetrial.runners.plugins.compat import pmap_adapter
+
+            kind, to_device = pmap_adapter.PmapAlgorithm, pmap_adapter.to_device
+        queue = InputQueue(
+            lambda number: batches.batch(number, rows), to_device, self.data.train.can_read_ahead
+        )
+        note = self.referee.note_initial_weights
+        return kind(self.plugin, workload, self.backend, queue, self.job.point, seed, note)
+
+    def _takes_device_axis(self) -> bool:
+        """Where the source leaves it open, a step tells: pmap code may be there and never run."""
+        if not self._may_use_pmap:
+            return False
+        is_certain = pmap_source.is_certain(self.sources.files)
+        if self.backend.peers.size > 1 or self.job.options.sharding == "fsdp":
+            if is_certain:
+                raise UsageError(
+                    "a plug-in written for jax.pmap runs on one host, without --sharding=fsdp. "
+                    "docs/submissions.md tells how to port it."
+                )
+            return False
+        if is_certain or (failure := self._rehearse(with_device_axis=False)) is None:
+            return is_certain
+        return "pmap" in failure or self._rehearse(with_device_axis=True) is None
+
+    def _rehearse(self, with_device_axis: bool) -> str | None:
+        """Takes a step, and then starts over. Returns the step's error, if it had one."""
+        try:
+            algorithm = self._new_algorithm(with_device_axis)
+            with contextlib.closing(algorithm.queue):
+                algorithm.update(0, train_state)
+                self.backend.drain()
+        except Exception as error:
+            return str(error)
+        finally:
+            self.metrics.take()
+            self.workload.model_was_run = False
+            self.backend.attach(self.workload)
+            for module in self.sources.modules().values():
+                sys.modules.pop(module.__name__, None)
+            self._load_plugin()
+        return None
+
+    def _build_workload(self, variant: str | None) -> Adapter:
+        options, definition = self.job.options, self.job.definition
+        workload = registry.build(
+            definition, options.framework, options.execution, self.data, variant
+        )
+        _check_memory(workload)
+        workload.eval_period_time_sec = self.rules.eval_period_sec
+        self.backend.attach(workload)
+        if definition.step_hint < _SHORTEST_SAFE_STEP_HINT:
+            self.warn(f"below a step hint of {_SHORTEST_SAFE_STEP_HINT}, warm-ups may round to 0.")
+        return workload
+
+    def _check_device(self) -> None:
+        options = self.job.options
+        problem = idle_gpu.explain(options.framework) if self.workload.platform == "cpu" else None
+        if problem := max(self.backend.peers.gather(problem or "")):
+            idle_gpu.refuse_if_needed(problem, self.job.definition, options.allow_cpu)
+            self.warn(f"{problem} This run trains on the CPU.")
+            self.non_standard.append(idle_gpu.MARK)
+
+    def _choose_batch_size(self) -> int:
+        size = self.plugin.batch_size(self.workload, self.job.options.batch_size, self.warn)
+        if size > self.workload.num_train_examples:
+            raise UsageError(
+                f"the data is too small: {self.workload.num_train_examples:,} training examples "
+                f"for a batch size of {size:,}. Prepare more, or lower --batch_size."
+            )
+        return size
+
+    def _undo_precision_change(self) -> bool:
+        changed = precision_check.undo_change(self.workload)
+        if changed:
+            self.warn(
+                "the plug-in changed the process-wide matmul precision. It is set back to "
+                f"{self.workload.precision.mode}: choose the mode with --precision."
+            )
+        return changed
+
+    def _describe(self, precision: dict[str, Any]) -> dict[str, Any]:
+        job = self.job
+        block = provenance.of_run(
+            job.options.framework,
+            self.workload,
+            precision=precision,
+            devices=self.backend.devices(),
+            batch_size=self.batch_size,
+            plugin=self.plugin,
+            seed={key: getattr(job, key) for key in ("rng_seed", "study", "trial", "trial_seed")},
+        )
+        return block | {"rules": dataclasses.asdict(self.rules), "hyperparameters": job.point}
+
+    def warn(self, message: str) -> None:
+        if self.backend.peers.is_leader:
+            console.warn(message)
+
+
+def _check_memory(workload: Adapter) -> None:
+    """A CPU's system would kill the process, with no message."""
+    count = workload.parameter_count
+    needed, memory = _BYTES_PER_PARAMETER * count, psutil.virtual_memory().total
+    if workload.platform == "cpu" and needed > memory + psutil.swap_memory().total:
+        raise UsageError(
+            f"the model is too large for this machine's memory: its {count:,} weights and their "
+            f"gradients take {needed / 2**30:,.1f} GiB, of {memory / 2**30:,.1f}."
+        )
