@@ -47,6 +47,7 @@ lint: .venv/.has-all
 	$(BIN)/ruff format --check .
 	$(WITH_IMPORT_NAME) && cd "$$scratch" && "timetrial/$(BIN)/mypy" --config-file timetrial/pyproject.toml \
 		$(addprefix -p timetrial.,benchmarks common datasets runners scoring submissions workloads)
+	$(WITH_IMPORT_NAME) && PYTHONPATH="$$scratch" $(BIN)/lint-imports --no-cache --no-logo
 
 # With a compiler installed, every JAX program looks for its device, so each has an environment.
 gpu-env: .venv-gpu/.has-gpu

@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from timetrial.benchmarks import records
+from timetrial.benchmarks import result_files
 from timetrial.benchmarks.bench import cases, launching
 from timetrial.benchmarks.bench.rows import Row
 from timetrial.runners.records.ownership import storage_errors
@@ -38,7 +38,7 @@ def run(rows: Sequence[Row], schedule: Schedule) -> None:
 
 def save(row: Row) -> None:
     with storage_errors(f"can't write to {row.folder}"):
-        records.write(row.folder, row.name, row.record())
+        result_files.write(row.folder, row.name, row.record())
 
 
 def _sample(row: Row, round_number: int, scratch: Path, schedule: Schedule) -> None:

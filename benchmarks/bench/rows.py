@@ -5,7 +5,7 @@ import os
 import statistics
 from typing import Any
 
-from timetrial.benchmarks import records
+from timetrial.benchmarks import result_files
 from timetrial.benchmarks.bench import utilisation
 from timetrial.benchmarks.bench.cases import Case
 from timetrial.benchmarks.bench.launching import Ending
@@ -77,7 +77,7 @@ class Row:
             "device_kind": block.get("devices", {}).get("kind"),
             "data": "synthetic" if task.data_location is None else "prepared",
         }
-        return records.make(
+        return result_files.make(
             "bench",
             dimensions=dimensions,
             metrics=self._metrics(block) if self.status == "ok" else {},

@@ -39,7 +39,7 @@ class _Trial:
 
     def __init__(self, setup: Setup) -> None:
         self.progress = Progress()
-        claim = setup.backend.peers.from_leader(lambda: ownership.claim(setup.job.folder, 0))
+        claim = setup.backend.ranks.from_leader(lambda: ownership.claim(setup.job.folder, 0))
         self._recorder = TrialRecorder(setup, claim)
         self._recorder.open(self.progress)
         rules = dataclasses.replace(
@@ -80,7 +80,7 @@ def measure(task: Task, folder: Path) -> None:
         def keep(figures: dict[str, Any]) -> None:
             """At once, so that a failure in a later part doesn't cost the earlier ones."""
             sample.update(figures)
-            if backend.peers.is_leader:
+            if backend.ranks.is_leader:
                 Folder.at(folder).write_json("sample.json", sample)
 
         with contextlib.closing(setup.algorithm.queue), contextlib.closing(_Trial(setup)) as trial:
@@ -92,7 +92,7 @@ def measure(task: Task, folder: Path) -> None:
                 keep(_evaluation(setup, task.steps))
             # Last, since a profiler can leave a process slower than it found it.
             if task.fingerprints:
-                module = importlib.import_module(f"{__package__}.fingerprint_{options.framework}")
+                module = importlib.import_module(f"{__package__}.costs_{options.framework}")
                 keep({"fingerprint": module.of_step(setup, lambda: trial.run(1))})
             if task.traces:
                 _trace(setup, trial, folder)
@@ -113,7 +113,7 @@ def _training(setup: Setup, trial: _Trial, steps: int | None) -> dict[str, Any]:
         "step_sec": seconds / steps,
         "first_step_sec": first_step_sec,
         "data_wait_share": (trial.progress.data_wait_sec - waited_sec) / seconds,
-        "peak_memory_bytes": max(setup.backend.peers.gather(setup.backend.peak_memory_bytes())),
+        "peak_memory_bytes": max(setup.backend.ranks.gather(setup.backend.peak_memory_bytes())),
     }
 
 
@@ -139,7 +139,7 @@ def _evaluation(setup: Setup, limit: int | None) -> dict[str, Any]:
         count, start = min(passes * per_pass, len(examples)), time.monotonic()
         # It returns arrays on the host, so the device has finished.
         setup.evaluator.scores(setup.algorithm.model, examples, np.arange(count))
-        return setup.backend.peers.gather(time.monotonic() - start)[0] / count
+        return setup.backend.ranks.gather(time.monotonic() - start)[0] / count
 
     seconds_per_example(1)  # Compiles.
     example_sec = seconds_per_example(1)
@@ -158,12 +158,12 @@ def _warm_up(run: Callable[[int], float], limit: int | None) -> float:
 
 
 def _trace(setup: Setup, trial: _Trial, folder: Path) -> None:
-    scratch = folder / f"trace_{setup.backend.peers.rank}"
+    scratch = folder / f"trace_{setup.backend.ranks.rank}"
     scratch.mkdir()
     setup.backend.start_trace(scratch)
     trial.run(_TRACED_STEPS)
     trace = setup.backend.stop_trace(scratch)
-    if setup.backend.peers.is_leader:
+    if setup.backend.ranks.is_leader:
         shutil.move(trace, folder / "trace.json.gz")
 
 

@@ -47,7 +47,7 @@ def between(a: Record, b: Record) -> list[str]:
     return differences(settings(a), settings(b))
 
 
-def in_fingerprint(a: Record, b: Record) -> list[str] | None:
+def in_costs(a: Record, b: Record) -> list[str] | None:
     """None unless both have one."""
     if not (a["fingerprint"] and b["fingerprint"]):
         return None

@@ -120,12 +120,12 @@ def _changes(measured: Mapping[str, tuple[Series, Series]]) -> str:
     for name, (one, other) in measured.items():
         for change in changes.between(one.record, other.record):
             rows_by_change[change].append(name)
-        found = changes.in_fingerprint(one.record, other.record)
-        summary = ["no fingerprint"] if found is None else found or ["unchanged"]
+        found = changes.in_costs(one.record, other.record)
+        summary = ["not counted"] if found is None else found or ["unchanged"]
         steps += [f"  {name}: {line}" for line in summary]
     settings = [
         f"  {change}" + (f" ({', '.join(rows)})" if len(rows) < len(measured) else "")
         for change, rows in rows_by_change.items()
     ]
     lines = ["What changed, from A to B:", *(settings or ["  no version, flag or variable"])]
-    return "\n".join([*lines, "", "The step's fingerprint:", *steps]) if measured else ""
+    return "\n".join([*lines, "", "The step's costs:", *steps]) if measured else ""

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from timetrial.benchmarks import records
+from timetrial.benchmarks import result_files
 from timetrial.benchmarks.compare import changes
 from timetrial.common.errors import UsageError
 from timetrial.common.storage import Folder
@@ -38,13 +38,13 @@ def read(location: str) -> list[dict[str, Any]]:
     """The `bench` records in a file, or in a folder and its sub-folders."""
     folder = Folder.at(location)
     with storage_errors(f"can't read {location}", error_type=UsageError):
-        if folder.name.endswith(records.SUFFIX) and folder.fs.isfile(folder.path):
+        if folder.name.endswith(result_files.SUFFIX) and folder.fs.isfile(folder.path):
             parent = Folder(folder.fs, folder.path.rpartition("/")[0])
-            found = {str(folder): records._read(parent, folder.name)}
+            found = {str(folder): result_files.read(parent, folder.name)}
         elif folder.fs.isdir(folder.path):
             found = dict(_walk(folder, _MAX_DEPTH))
         else:
-            raise UsageError(f"{location} is neither a folder nor a {records.SUFFIX} file.")
+            raise UsageError(f"{location} is neither a folder nor a {result_files.SUFFIX} file.")
     benches = {path: record for path, record in found.items() if record.get("kind") == "bench"}
     if not benches:
         raise UsageError(f"{location} holds no record of `timetrial bench`.")
@@ -74,8 +74,8 @@ def pair(
 
 
 def _walk(folder: Folder, depth: int) -> Iterator[tuple[str, dict[str, Any]]]:
-    for name, record in records.read_all(folder).items():
-        yield f"{folder}/{name}{records.SUFFIX}", record
+    for name, record in result_files.read_all(folder).items():
+        yield f"{folder}/{name}{result_files.SUFFIX}", record
     for name in folder.names() if depth else ():
         if not name.startswith(".") and folder.fs.isdir(folder.file(name)):
             yield from _walk(folder / name, depth - 1)

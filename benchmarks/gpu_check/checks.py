@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 
 import tomli_w
 
-from timetrial.benchmarks import records
+from timetrial.benchmarks import result_files
 from timetrial.benchmarks.gpu_check.verdict import Outcome
 from timetrial.benchmarks.suite import launching
 from timetrial.common import nvidia, processes
@@ -94,7 +94,7 @@ def probe(bed: Bed, framework: str) -> Outcome:
     name, file = f"probe {framework}", f"probe_{framework}"
     if failure := bed.run(file, f"{__package__}.probe", framework, **_SHARING):
         return Outcome(name, False, failure)
-    record = Folder.at(bed.folder).read_json(file + records.SUFFIX)
+    record = Folder.at(bed.folder).read_json(file + result_files.SUFFIX)
     if record["dimensions"]["platform"] != "gpu":
         return Outcome(name, False, record["idle_gpu"] or f"{framework} is not on the GPU")
     errors = (
@@ -146,6 +146,6 @@ def bench(bed: Bed) -> Outcome:
     flags = ("--workload=finewebedu_lm", "--output_dir=bench", f"--time_limit_sec={seconds}")
     if failure := bed.run("bench", _TIMETRIAL, "bench", *flags):
         return Outcome("bench", False, failure)
-    rows = records.read_all(Folder.at(bed.folder / "bench")).values()
+    rows = result_files.read_all(Folder.at(bed.folder / "bench")).values()
     measured = sum(row["status"] == "ok" for row in rows)
     return Outcome("bench", True, f"{measured} of {len(rows)} rows in {seconds} s. See bench.log")

@@ -2,7 +2,7 @@
 
 import sys
 
-from timetrial.benchmarks import records
+from timetrial.benchmarks import result_files
 from timetrial.common.storage import Folder
 from timetrial.runners.trials import provenance
 from timetrial.runners.trials.checks import idle_gpu, precision_check
@@ -19,7 +19,7 @@ def main(framework: str) -> None:
     )
     measured = {w.precision.mode: (w.platform, precision_check.measure(w)) for w in workloads}
     platform = measured["fp32"][0]
-    record = records.make(
+    record = result_files.make(
         "probe",
         dimensions={"framework": framework, "platform": platform},
         metrics={f"{mode}_error": block["matmul_error"] for mode, (_, block) in measured.items()},
@@ -27,7 +27,7 @@ def main(framework: str) -> None:
         idle_gpu=idle_gpu.explain(framework) if platform == "cpu" else None,
         provenance=provenance.of_machine(),
     )
-    records.write(Folder.at("."), f"probe_{framework}", record)
+    result_files.write(Folder.at("."), f"probe_{framework}", record)
 
 
 if __name__ == "__main__":

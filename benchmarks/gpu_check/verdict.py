@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
-from timetrial.benchmarks import records
+from timetrial.benchmarks import result_files
 from timetrial.common.storage import Folder
 from timetrial.runners.trials import provenance
 
@@ -22,13 +22,13 @@ def write(folder: Path, outcomes: Sequence[Outcome], seconds: float) -> str:
     lines = [f"{'ok' if o.passed else 'FAILED':<8}{o.check:<16}{o.detail}" for o in outcomes]
     ending = f"FAILED: {', '.join(failed)}" if failed else "Passed"
     text = "\n".join([*lines, "", f"{ending}, in {seconds:.0f} s. Records: {folder}"])
-    record = records.make(
+    record = result_files.make(
         "gpu_check",
         dimensions={},
         metrics={"passed": int(not failed), "wall_time_sec": seconds},
         checks=[dataclasses.asdict(each) for each in outcomes],
         provenance=provenance.of_machine(),
     )
-    records.write(Folder.at(folder), "verdict", record)
+    result_files.write(Folder.at(folder), "verdict", record)
     (folder / "verdict.txt").write_text(text + "\n")
     return text

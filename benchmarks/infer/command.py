@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from absl import flags
 
-from timetrial.benchmarks import records
+from timetrial.benchmarks import result_files
 from timetrial.benchmarks.infer import prompts, report, supervisor, trained
 from timetrial.benchmarks.infer.settings import SCENARIOS, Load, Settings, defaults_for
 from timetrial.common import flags as common_flags
@@ -107,7 +107,7 @@ def main(argv: list[str]) -> int:
     record = report.record(trial, settings, len(pool), measured, logs_name=name)
     try:  # A closed terminal must not cost the record, nor a full disk the summary.
         with storage_errors(f"can't write to {output}"):
-            path = records.write(output, name, record)
+            path = result_files.write(output, name, record)
     finally:
         console.say(report.summary(record))
     console.say(f"Record: {path}\nLogs: {output / name}")

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 from typing import Any
 
-from timetrial.benchmarks import records
+from timetrial.benchmarks import result_files
 from timetrial.benchmarks.infer.accuracy import Accuracy
 from timetrial.benchmarks.infer.loadgen_logs import PERCENTILES, Logs
 from timetrial.benchmarks.infer.prompts import Lengths
@@ -44,7 +44,7 @@ def record(
     if uncached := measured.uncached_tokens_per_sec:
         speedup = (metrics["tokens_per_sec"] or 0) / uncached
         metrics |= {"uncached_tokens_per_sec": uncached, "speedup_over_uncached": speedup}
-    return records.make(
+    return result_files.make(
         "infer",
         dimensions={
             "workload": trial.definition.name,

@@ -9,7 +9,7 @@ from typing import Any
 
 from absl import flags
 
-from timetrial.benchmarks import records
+from timetrial.benchmarks import result_files
 from timetrial.benchmarks.plan import sizing, summary
 from timetrial.benchmarks.plan.topology import Topology
 from timetrial.common import flags as common_flags
@@ -42,7 +42,7 @@ _OUTPUT_DIR = "experiments/plan"
 
 
 def main(argv: Sequence[str]) -> int:
-    values = _parse(argv)
+    values = parse_flags(argv)
     defaults: dict[str, Any] = {"framework": "jax", "submission_path": "adamw"}
     options = run_flags.check(Options(**defaults | run_flags.given(values)))
     topology = Topology.parse(values.topology)
@@ -56,11 +56,11 @@ def main(argv: Sequence[str]) -> int:
     record = sizing.size(options, definition, topology, point)
     print(summary.render(record))
     with storage_errors(f"can't write the record in {output}"):
-        print(f"Record: {records.write(output, _name(record), record)}")
+        print(f"Record: {result_files.write(output, _name(record), record)}")
     return 0
 
 
-def _parse(argv: Sequence[str]) -> flags.FlagValues:
+def parse_flags(argv: Sequence[str]) -> flags.FlagValues:
     values = flags.FlagValues()
     run_flags.define(values, _RUN_FLAGS)
     flags.DEFINE_string("topology", None, _TOPOLOGY_HELP, flag_values=values)

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 
-from timetrial.benchmarks.plan import fingerprint
+from timetrial.benchmarks.plan import costs
 
 _SIZE = r"(\d+(?:\.\d+)?)([BKMGTP])"
 # libtpu words it in one of these ways, by the stage at which memory ran out.
@@ -46,7 +46,7 @@ def compile_and_read(
         "memory_bytes": total,
         "memory": memory,
         **details(text),
-        "fingerprint": fingerprint.of_compiled(compiled),
+        "fingerprint": costs.of_compiled(compiled),
     }
 
 

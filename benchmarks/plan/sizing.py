@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from timetrial.benchmarks import records
+from timetrial.benchmarks import result_files
 from timetrial.benchmarks.plan.sizer import Sizer, Step
 from timetrial.benchmarks.plan.topology import Gpus, Topology
 from timetrial.runners.base import console
@@ -43,7 +43,7 @@ def size(
         can_search = topology.platform == "gpu" and not train["fits"]
         smaller = _smaller_step(sizer, train, new_sizer) if can_search else None
 
-    return records.make(
+    return result_files.make(
         "plan",
         dimensions=_dimensions(options, sizer, topology, batch_size),
         metrics={

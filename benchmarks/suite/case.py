@@ -88,7 +88,7 @@ def _check_run(arguments: list[str]) -> None:
     options = run_flags.parse(arguments)
     registry.find_definition(options.workload)
     plugin_source.locate(options.submission_path, options.framework)
-    scheduling._search_space(options)
+    scheduling.read_search_space(options)
 
 
 def _check_bench(arguments: list[str]) -> None:
@@ -97,7 +97,7 @@ def _check_bench(arguments: list[str]) -> None:
 
 
 def _check_plan(arguments: list[str]) -> None:
-    values = plan_command._parse(arguments)
+    values = plan_command.parse_flags(arguments)
     defaults: dict[str, Any] = {"framework": "jax", "submission_path": ""}
     registry.find_definition(
         run_flags.check(Options(**defaults | run_flags.given(values))).workload

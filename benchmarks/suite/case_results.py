@@ -4,7 +4,7 @@ import operator
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from timetrial.benchmarks import records
+from timetrial.benchmarks import result_files
 from timetrial.benchmarks.suite.case import Case
 from timetrial.common import strict_json, trial_folders
 from timetrial.common.errors import unknown
@@ -36,7 +36,7 @@ def collect(case: Case, folder: Folder) -> list[Result]:
     return [
         _of_record(prefix, name, record)
         for prefix, place in places.items()
-        for name, record in records.read_all(place).items()
+        for name, record in result_files.read_all(place).items()
     ]
 
 
@@ -93,7 +93,7 @@ def _of_trial(path: str, result: dict[str, Any]) -> Result:
 
 def _of_record(prefix: str, name: str, record: dict[str, Any]) -> Result:
     dimensions = record["dimensions"] | ({"side": prefix.rstrip("/")} if prefix else {})
-    path, status = f"{prefix}{name}{records.SUFFIX}", record.get("status", "ok")
+    path, status = f"{prefix}{name}{result_files.SUFFIX}", record.get("status", "ok")
     return _result(path, status, dimensions, record["metrics"], record["provenance"])
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from timetrial.benchmarks import records
+from timetrial.benchmarks import result_files
 from timetrial.benchmarks.suite import case_results, launching, needs
 from timetrial.benchmarks.suite.case import Case
 from timetrial.benchmarks.suite.toml_file import Suite
@@ -29,7 +29,7 @@ class Run:
         self.folder = output / suite.name / run_id
         self.provenance = provenance.of_machine()
         with storage_errors(f"can't read {self.folder}", error_type=UsageError):
-            found = records.read_all(self.folder)
+            found = result_files.read_all(self.folder)
         self.records = {case.id: found[case.id] for case in suite.cases if case.id in found}
         for case in (case for case in suite.cases if case.id in found):
             self._check_earlier(case, found[case.id])
@@ -61,7 +61,7 @@ class Run:
             record = self._record(
                 case, status, time.monotonic() - start, reason=reason, log=log, results=results
             )
-            records.write(self.folder, case.id, record)
+            result_files.write(self.folder, case.id, record)
             self.records[case.id] = record
             self.export()
         return record
@@ -71,7 +71,7 @@ class Run:
         self.folder.write_bytes(case_results.EXPORT, case_results.export(kept))
 
     def _check_earlier(self, case: Case, record: Record) -> None:
-        path = f"{self.folder}/{case.id}{records.SUFFIX}"
+        path = f"{self.folder}/{case.id}{result_files.SUFFIX}"
         if record.get("kind") != "suite" or _RECORD_KEYS - record.keys():
             raise UsageError(f"{path} is not a whole record of a suite. Remove it.")
         if record["status"] == "ok" and record["case"] != case.definition:
@@ -95,7 +95,7 @@ class Run:
         before = self.records.get(case.id, {}).get("case", case.definition)
         for stale in (other for other in self.suite.cases if case.id in (other.id, other.trial)):
             self.records.pop(stale.id, None)
-            self.folder.remove(stale.id + records.SUFFIX)
+            self.folder.remove(stale.id + result_files.SUFFIX)
         if not (case.flags.get("resume_last_run") and before == case.definition):
             self.folder.remove(case.id)
 
@@ -128,7 +128,7 @@ class Run:
 
     def _record(self, case: Case, status: str, duration_sec: float, **details: Any) -> Record:
         names = {"suite": self.suite.name, "run_id": self.id, "case": case.id, "name": case.name}
-        return records.make(
+        return result_files.make(
             "suite",
             dimensions=names | {"command": case.command, "status": status} | case.point,
             metrics={

@@ -13,7 +13,7 @@ import numpy as np
 
 from timetrial.common import machine
 from timetrial.runners.backends.inspector import Inspector
-from timetrial.runners.base.peers import Peers
+from timetrial.runners.base.ranks import Ranks
 from timetrial.runners.checkpoints.codec import Codec
 from timetrial.workloads.adapter import Adapter
 
@@ -22,7 +22,7 @@ STEPS_AHEAD = 2
 
 
 class Backend(abc.ABC):
-    peers: Peers
+    ranks: Ranks
     workload: Adapter
 
     @abc.abstractmethod
@@ -98,7 +98,7 @@ class Backend(abc.ABC):
             "platform": self.workload.platform,
             "kind": machine.cpu_kind() if on_cpu else self.accelerator_kind(),
             "count": self.workload.device_count,
-            "processes": self.peers.size,
+            "processes": self.ranks.size,
             "threads": self.threads(),
         }
 

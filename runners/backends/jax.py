@@ -17,7 +17,7 @@ from timetrial.common import machine
 from timetrial.common.errors import UsageError
 from timetrial.common.storage import Folder
 from timetrial.runners.backends import interface, jax_gpus, jax_inspector
-from timetrial.runners.base import console, peers
+from timetrial.runners.base import console, ranks
 from timetrial.runners.base.options import Options
 from timetrial.runners.checkpoints import jax_files
 from timetrial.runners.checkpoints.codec import Codec
@@ -36,10 +36,10 @@ class Backend(interface.Backend):
         jax.config.update("jax_enable_compilation_cache", options.reuse_compile_cache)
         if options.reuse_compile_cache and not os.environ.get("JAX_COMPILATION_CACHE_DIR"):
             jax.config.update("jax_compilation_cache_dir", os.path.expanduser(_CACHE))
-        self.peers = _Hosts(options) if options.joins_jax_cluster else peers.Peers()
-        if jax.process_count() != self.peers.size:
+        self.ranks = _Hosts(options) if options.joins_jax_cluster else ranks.Ranks()
+        if jax.process_count() != self.ranks.size:
             raise UsageError(f"this is one of {jax.process_count()} hosts. Add --distributed.")
-        if options.reuse_compile_cache and self.peers.size > 1:
+        if options.reuse_compile_cache and self.ranks.size > 1:
             self._check_cache_is_shared()
         self._step_ends: collections.deque[jax.Array] = collections.deque()
         self._unstack = jax.jit(list)
@@ -55,9 +55,9 @@ class Backend(interface.Backend):
                 folder.write_bytes(name, b"")
             return name
 
-        name = self.peers.from_leader(leave_note)
-        is_shared = all(self.peers.gather(folder.has(name)))
-        if self.peers.is_leader:
+        name = self.ranks.from_leader(leave_note)
+        is_shared = all(self.ranks.gather(folder.has(name)))
+        if self.ranks.is_leader:
             folder.remove(name)
             if not is_shared:
                 console.warn(
@@ -159,7 +159,7 @@ class Backend(interface.Backend):
         return max(entry.get("peak_bytes_in_use", 0) for entry in statistics)
 
 
-class _Hosts(peers.Cluster):
+class _Hosts(ranks.Cluster):
     """Talks through the coordinator's key-value store. Rank 0 collects, then publishes."""
 
     def __init__(self, options: Options) -> None:
@@ -171,7 +171,7 @@ class _Hosts(peers.Cluster):
                 options.num_processes,
                 options.process_id,
                 jax_gpus.local_device_ids(),
-                initialization_timeout=peers.JOIN_TIMEOUT_SEC,
+                initialization_timeout=ranks.JOIN_TIMEOUT_SEC,
             )
         except ValueError as error:
             raise UsageError(
@@ -199,7 +199,7 @@ class _Hosts(peers.Cluster):
         self._store.key_value_set_bytes(key, pickle.dumps(value))
 
     def _get(self, key: str) -> Any:
-        return pickle.loads(self._store.blocking_key_value_get_bytes(key, 1000 * peers.TIMEOUT_SEC))
+        return pickle.loads(self._store.blocking_key_value_get_bytes(key, 1000 * ranks.TIMEOUT_SEC))
 
     def post(self, key: str, message: str) -> None:
         with contextlib.suppress(RuntimeError):  # Another rank was first.

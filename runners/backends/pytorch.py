@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from timetrial.common.errors import CommandError, UsageError
 from timetrial.runners.backends import gloo_interface, interface, pytorch_inspector
-from timetrial.runners.base import peers
+from timetrial.runners.base import ranks
 from timetrial.runners.base.options import Options
 from timetrial.runners.checkpoints import pytorch_files
 from timetrial.runners.checkpoints.codec import Codec
@@ -39,9 +39,9 @@ class Backend(interface.Backend):
             torch.cuda.set_device(self._device)
         else:
             cpu.keep_freed_memory()
-        self.peers = peers.Peers()
+        self.ranks = ranks.Ranks()
         if pytorch_devices.is_distributed():
-            self.peers = _Ranks(self._device)
+            self.ranks = _Torchrun(self._device)
         self._step_ends: collections.deque[torch.cuda.Event] = collections.deque()
 
     def attach(self, workload: Adapter) -> None:
@@ -121,19 +121,19 @@ class Backend(interface.Backend):
         return torch.cuda.max_memory_allocated(self._device)
 
 
-class _Ranks(peers.Cluster):
+class _Torchrun(ranks.Cluster):
     """Sets up the default process group for DDP and the plug-in, and gloo groups for the runner."""
 
     def __init__(self, device: torch.device) -> None:
         try:
-            joining = datetime.timedelta(seconds=peers.JOIN_TIMEOUT_SEC)
+            joining = datetime.timedelta(seconds=ranks.JOIN_TIMEOUT_SEC)
             store, rank, size = next(dist.rendezvous("env://", timeout=joining))
             prefix = _agree_on_prefix(store, rank, size)
         except ValueError as error:
             raise UsageError(f"LOCAL_RANK is set, but not by torchrun: {error}") from None
         except (dist.DistError, TimeoutError) as error:
             raise CommandError(f"not every rank has started: {error}") from None
-        timeout = datetime.timedelta(seconds=peers.TIMEOUT_SEC)
+        timeout = datetime.timedelta(seconds=ranks.TIMEOUT_SEC)
         store.set_timeout(timeout)
         self._notes = dist.PrefixStore(prefix, store.clone())
         gloo_interface.choose(dist.PrefixStore(prefix, store), rank, size)
@@ -176,10 +176,10 @@ def _agree_on_prefix(store: dist.Store, rank: int, size: int) -> str:
         prefix = store.get(own).decode()
         store.add(f"{prefix}/joined", 1)
         return prefix
-    deadline = time.monotonic() + peers.JOIN_TIMEOUT_SEC
+    deadline = time.monotonic() + ranks.JOIN_TIMEOUT_SEC
     while (joined := 1 + store.add(f"{own}/joined", 0)) < size:
         if time.monotonic() > deadline:
-            raise TimeoutError(f"{joined} of {size} after {peers.JOIN_TIMEOUT_SEC} s.")
+            raise TimeoutError(f"{joined} of {size} after {ranks.JOIN_TIMEOUT_SEC} s.")
         for key in (f"timetrial/asking/{other}" for other in range(1, size)):
             if store.check([key]):  # An answer to an earlier process's question does no harm.
                 store.set(store.get(key).decode(), own)

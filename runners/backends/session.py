@@ -1,4 +1,4 @@
-"""Starts a framework for one trial: its environment, its compile caches and its peers."""
+"""Starts a framework for one trial: its environment, its compile caches and its ranks."""
 
 import contextlib
 import gc
@@ -15,13 +15,13 @@ from timetrial.common.errors import CommandError, UsageError
 from timetrial.runners.backends import jax_gpus
 from timetrial.runners.backends.interface import Backend
 from timetrial.runners.base.options import Options
-from timetrial.runners.base.peers import Cluster
+from timetrial.runners.base.ranks import Cluster
 
 _CACHE_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 
 
 def is_one_of_several(options: Options) -> bool:
-    """Whether this process has peers, as far as can be told without a framework."""
+    """Whether this process is one of several ranks, as far as can be told without a framework."""
     under_torchrun = int(os.environ.get("WORLD_SIZE", 1)) > 1
     if options.framework == "jax" and under_torchrun and not options.joins_jax_cluster:
         raise UsageError("JAX uses all of a host's devices from one process. Don't use torchrun.")
@@ -30,7 +30,7 @@ def is_one_of_several(options: Options) -> bool:
 
 @contextlib.contextmanager
 def open_backend(options: Options) -> Iterator[Backend]:
-    """With peers, an error inside the block ends every rank's process."""
+    """With several ranks, an error inside the block ends every rank's process."""
     with (
         tempfile.TemporaryDirectory(prefix="timetrial-", ignore_cleanup_errors=True) as scratch,
         patching.environment(_environment(options, scratch)),
@@ -39,10 +39,10 @@ def open_backend(options: Options) -> Iterator[Backend]:
         try:
             yield backend
         except BaseException as error:
-            if isinstance(backend.peers, Cluster):
-                backend.peers.abort(error, report)
+            if isinstance(backend.ranks, Cluster):
+                backend.ranks.abort(error, report)
             raise
-        backend.peers.close()
+        backend.ranks.close()
 
 
 def report(error: BaseException) -> int:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection
 from timetrial.common.errors import UsageError
 from timetrial.common.storage import Folder
 from timetrial.runners.base import console
-from timetrial.runners.base.peers import Peers
+from timetrial.runners.base.ranks import Ranks
 from timetrial.runners.records.ownership import storage_errors
 
 FORMAT_VERSION = 1
@@ -75,22 +75,22 @@ def committed(trial: Folder) -> list[Checkpoint]:
     return sorted(found, reverse=True)
 
 
-def read_newest(trial: Folder, peers: Peers) -> dict[str, bytes] | None:
+def read_newest(trial: Folder, ranks: Ranks) -> dict[str, bytes] | None:
     """This rank's files of the newest checkpoint that is whole on every rank, if there is any."""
     with storage_errors(f"can't read {trial}"):
-        checkpoints = peers.from_leader(lambda: committed(trial))
+        checkpoints = ranks.from_leader(lambda: committed(trial))
     for checkpoint in checkpoints:
         # Each host may have the folder under a path of its own.
         checkpoint = dataclasses.replace(checkpoint, folder=trial / checkpoint.folder.name)
         files, problem = {}, ""
         with storage_errors(f"can't read {checkpoint.folder}"):
             try:
-                files = checkpoint.read(peers.rank)
+                files = checkpoint.read(ranks.rank)
             except Damaged as damage:
                 problem = str(damage)
-        if not (problem := max(peers.gather(problem))):
+        if not (problem := max(ranks.gather(problem))):
             return files
-        if peers.is_leader:
+        if ranks.is_leader:
             console.warn(f"{checkpoint.folder} is damaged: {problem}. Trying the one before.")
     if checkpoints:
         raise UsageError(f"every checkpoint in {trial} is damaged. Start again with --overwrite.")

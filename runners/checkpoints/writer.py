@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from timetrial.common.errors import CommandError
 from timetrial.common.storage import Folder
-from timetrial.runners.base.peers import Peers
+from timetrial.runners.base.ranks import Ranks
 from timetrial.runners.checkpoints import store
 from timetrial.runners.records.ownership import Claim, storage_errors
 
@@ -19,9 +19,9 @@ _Entries = dict[str, dict[str, str]]
 
 
 class Writer:
-    def __init__(self, claim: Claim, peers: Peers, keep_all: bool) -> None:
+    def __init__(self, claim: Claim, ranks: Ranks, keep_all: bool) -> None:
         self._claim = claim
-        self._peers = peers
+        self._ranks = ranks
         self._keep_all = keep_all
         self._thread = concurrent.futures.ThreadPoolExecutor(1, "timetrial-checkpoint")
         self._uploads: collections.deque[concurrent.futures.Future[None]] = collections.deque()
@@ -31,16 +31,16 @@ class Writer:
         # Hashed here and not on the thread, where it would take a core from timed training.
         own = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
         first: dict[tuple[str, str], str] = {}
-        ranks: list[_Entries] = []
-        for rank, digests in enumerate(self._peers.gather(own)):
-            ranks.append({})
+        entries: list[_Entries] = []
+        for rank, digests in enumerate(self._ranks.gather(own)):
+            entries.append({})
             for name, digest in digests.items():
                 file = first.setdefault((name, digest), self._file(rank, name))
-                ranks[rank][name] = {"file": file, "sha256": digest}
-        named = {self._file(self._peers.rank, name): content for name, content in files.items()}
+                entries[rank][name] = {"file": file, "sha256": digest}
+        named = {self._file(self._ranks.rank, name): content for name, content in files.items()}
         to_write = {file: content for file, content in named.items() if file in first.values()}
         self.wait(leave=_MAX_UPLOADS - 1)
-        self._uploads.append(self._thread.submit(self._save, step, to_write, ranks))
+        self._uploads.append(self._thread.submit(self._save, step, to_write, entries))
 
     def check(self) -> None:
         """Raises the error of an upload that has failed."""
@@ -63,7 +63,7 @@ class Writer:
                 for name in names:
                     folder.write_bytes(name, files.pop(name))
             with self._together(folder):
-                if self._peers.is_leader:
+                if self._ranks.is_leader:
                     self._claim.check()
                     content = {"format_version": store.FORMAT_VERSION, "step": step, "ranks": ranks}
                     names.insert(0, marker)
@@ -75,7 +75,7 @@ class Writer:
             raise
         if not self._keep_all:
             with self._together(trial):
-                if self._peers.is_leader:
+                if self._ranks.is_leader:
                     newest = store.Checkpoint(self._claim.attempt, step, marker, folder)
                     store.keep_only(trial, [newest], self._claim.check)
 
@@ -88,6 +88,6 @@ class Writer:
                 yield
         except CommandError as error:
             failure = error
-        for outcome in self._peers.gather(failure, background=True):
+        for outcome in self._ranks.gather(failure, background=True):
             if outcome is not None:
                 raise outcome

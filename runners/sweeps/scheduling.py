@@ -34,7 +34,7 @@ class Request:
         definition = definition or registry.find_definition(options.workload)
         registry.check_framework(options.framework)
         plugin_source.locate(options.submission_path, options.framework)
-        space, trials = _search_space(options), _trial_numbers(options)
+        space, trials = read_search_space(options), _trial_numbers(options)
         if space and space.listed is not None:
             trials = _with_points(trials, len(space.listed), options)
         if (count := max(trials.stop - 1, 1) * (options.num_studies or 1)) > MAX_TRIALS:
@@ -45,7 +45,7 @@ class Request:
         return cls(options, definition, space, trials)
 
 
-def plan(request: Request) -> list[Job]:
+def jobs_of(request: Request) -> list[Job]:
     """Settles the seed and the folders, which only one rank may do."""
     options, definition = request.options, request.definition
     plugin_path = plugin_source.locate(options.submission_path, options.framework)
@@ -77,7 +77,7 @@ def plan(request: Request) -> list[Job]:
     ]
 
 
-def _search_space(options: Options) -> search_space.SearchSpace | None:
+def read_search_space(options: Options) -> search_space.SearchSpace | None:
     path = options.tuning_search_space
     if options.tuning_ruleset == "self":
         if path is not None:

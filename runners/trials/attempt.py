@@ -10,8 +10,8 @@ from timetrial.common import interrupts
 from timetrial.common.errors import CommandError, UsageError
 from timetrial.runners.backends import session
 from timetrial.runners.base.job import Job, Outcome
-from timetrial.runners.base.peers import Peers
 from timetrial.runners.base.progress import Progress
+from timetrial.runners.base.ranks import Ranks
 from timetrial.runners.plugins import compat
 from timetrial.runners.records import documents, ownership, reservation
 from timetrial.runners.trials import restoring, watchdog
@@ -30,7 +30,7 @@ def start_algorithm(setup: Setup) -> None:
     except (Exception, SystemExit) as error:
         folder, is_refusal = setup.job.folder, compat.explain_missing(error)
         with contextlib.suppress(Exception):  # The plug-in's error is the one to report.
-            if setup.backend.peers.is_leader and reservation.is_unused(folder) and not is_refusal:
+            if setup.backend.ranks.is_leader and reservation.is_unused(folder) and not is_refusal:
                 progress = Progress(non_standard=setup.non_standard)
                 recorder = TrialRecorder(setup, ownership.claim(folder, 0))
                 recorder.open(progress)
@@ -71,7 +71,7 @@ class Attempt:
 
     def run(self) -> Outcome:
         setup, loop = self._setup, self._loop
-        setup.backend.peers.on_abort = lambda reason: (
+        setup.backend.ranks.on_abort = lambda reason: (
             self._recorder and self._close("failed", reason)
         )
         limits = (setup.rules.budget_sec, setup.job.options.grace_sec)
@@ -106,7 +106,7 @@ class Attempt:
     def _open(self) -> TrialRecorder:
         if self._recorder is None:
             setup = self._setup
-            claim = _take_folder(setup.job, setup.backend.peers)
+            claim = _take_folder(setup.job, setup.backend.ranks)
             self._loop.preemption_count = claim.attempt
             snapshots = self._snapshots if setup.job.options.save_checkpoints else None
             self._recorder = TrialRecorder(setup, claim, snapshots)
@@ -114,7 +114,7 @@ class Attempt:
         return self._recorder
 
     def _on_every_rank(self, find: Callable[[Any], list[str]]) -> list[str]:
-        by_rank = self._setup.backend.peers.gather(find(self._setup.sources.contents.values()))
+        by_rank = self._setup.backend.ranks.gather(find(self._setup.sources.contents.values()))
         return [name for name in by_rank[0] if all(name in names for names in by_rank)]
 
     def _complain(self, unread: list[str]) -> None:
@@ -127,7 +127,7 @@ class Attempt:
         with contextlib.suppress(CommandError):
             if self._recorder is not None:
                 self._close("interrupted" if hung.signal else "out_of_time", str(hung))
-        self._setup.backend.peers.abort(hung, session.report)
+        self._setup.backend.ranks.abort(hung, session.report)
 
     def _fail(self, error: BaseException) -> None:
         self._setup.clock.switch("logging")
@@ -141,7 +141,7 @@ class Attempt:
                     self._setup, f"its step raised {_reason(error).splitlines()[0][:200]}"
                 ) from error
             return
-        if self._setup.backend.peers.size == 1:
+        if self._setup.backend.ranks.size == 1:
             self._recorder.salvage()
         status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
         with contextlib.suppress(CommandError):  # The first error is the one to report.
@@ -162,7 +162,7 @@ class Attempt:
         return self._result
 
 
-def _take_folder(job: Job, peers: Peers) -> ownership.Claim:
+def _take_folder(job: Job, ranks: Ranks) -> ownership.Claim:
     def take() -> ownership.Claim:
         with ownership.storage_errors(f"can't write to {job.folder}", error_type=UsageError):
             if job.options.overwrite:
@@ -174,8 +174,8 @@ def _take_folder(job: Job, peers: Peers) -> ownership.Claim:
         return ownership.claim(job.folder, attempt)
 
     # Each host may have the folder under a path of its own.
-    claim = dataclasses.replace(peers.from_leader(take), folder=job.folder)
-    if not peers.is_leader and (job.options.save_checkpoints or job.options.traces):
+    claim = dataclasses.replace(ranks.from_leader(take), folder=job.folder)
+    if not ranks.is_leader and (job.options.save_checkpoints or job.options.traces):
         claim.wait_until_visible()
     return claim
 

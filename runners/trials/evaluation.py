@@ -7,14 +7,14 @@ import numpy as np
 
 from timetrial.common import trees
 from timetrial.datasets.examples import Data, Examples
-from timetrial.runners.base.peers import Peers
+from timetrial.runners.base.ranks import Ranks
 from timetrial.workloads import spec
 from timetrial.workloads.adapter import Adapter
 
 
 class Evaluator:
-    def __init__(self, workload: Adapter, data: Data, peers: Peers) -> None:
-        self._workload, self._peers = workload, peers
+    def __init__(self, workload: Adapter, data: Data, ranks: Ranks) -> None:
+        self._workload, self._ranks = workload, ranks
         self._splits = {
             "train": (data.train, workload.num_eval_train_examples),
             "validation": (data.validation, workload.num_validation_examples),
@@ -56,7 +56,7 @@ class Evaluator:
                 while len(queued) > (first + size < count):
                     places, on_device = queued.pop(0)
                     passes.append((places, trees.apply(workload.to_host, on_device)))
-        places, scores = _joined(self._peers.gather(_joined(passes)))
+        places, scores = _joined(self._ranks.gather(_joined(passes)))
         order = np.argsort(places)[:count]
         return trees.apply(lambda array: array[order], scores)
 

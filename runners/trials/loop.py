@@ -165,7 +165,7 @@ class Loop:
         if progress.prepared_weights is not None:
             # A step that raised TrainingCompleteError may or may not have moved the weights.
             same = progress.prepared_weights == self.backend.checksum(algorithm.params)
-            if all(self.backend.peers.gather(same)):
+            if all(self.backend.ranks.gather(same)):
                 return
         usual_sec = None if self._has_prepared else progress.last_prepare_sec
         seconds = self._timed(lambda: algorithm.prepare_for_eval(progress.step), usual_sec)
@@ -175,7 +175,7 @@ class Loop:
 
     def _record(self, metrics: dict[str, Any]) -> None:
         progress = self.progress
-        totals = self.backend.peers.gather(self.clock.totals())[0]
+        totals = self.backend.ranks.gather(self.clock.totals())[0]
         row = metrics | {
             "accumulated_eval_time": totals["eval"],
             "accumulated_logging_time": totals["logging"] + totals["checkpoint"],
@@ -195,7 +195,7 @@ class Loop:
     def _check_movement(self, weights: str) -> None:
         progress = self.progress
         is_still = weights == progress.evaluated_weights and not progress.diverged
-        if is_still and not self._has_stalled and self.backend.peers.is_leader:
+        if is_still and not self._has_stalled and self.backend.ranks.is_leader:
             console.warn(
                 f"the weights haven't moved between the evals of steps {progress.last_eval_step:,} "
                 f"and {progress.step:,}. Does the optimizer hold the parameters that it returns?"
@@ -225,7 +225,7 @@ class Loop:
             self._stop_clock()
         seconds = self.clock.seconds("training") - before
         if usual_sec is not None:
-            compiling = max(self.backend.peers.gather(_covered_sec(spans)))
+            compiling = max(self.backend.ranks.gather(_covered_sec(spans)))
             again = min(compiling, max(seconds - usual_sec, 0))
             self.clock.move(again, "training", "recompile")
             seconds -= again
@@ -236,7 +236,7 @@ class Loop:
         if self.referee:
             self._flag(*self.referee.before_start())
         # No rank may still be busy off the clock, or start ahead of it.
-        self.backend.peers.gather(None)
+        self.backend.ranks.gather(None)
         self.clock.switch("training")
 
     def _stop_clock(self) -> None:
@@ -246,14 +246,14 @@ class Loop:
 
     def _switch_off(self) -> None:
         self.backend.drain()
-        self.backend.peers.gather(None)
+        self.backend.ranks.gather(None)
         self.clock.switch("logging")
         self._agree()
 
     def _agree(self, wants_pause: bool = False) -> bool:
         """Shares rank 0's time and any rank's signal. Returns whether any rank wants a pause."""
         own = (self.clock.seconds("training"), self.stop_request.signal, wants_pause)
-        seconds, signals, pauses = zip(*self.backend.peers.gather(own), strict=True)
+        seconds, signals, pauses = zip(*self.backend.ranks.gather(own), strict=True)
         self.progress.training_sec, self.signal = seconds[0], max(signals)
         return any(pauses)
 

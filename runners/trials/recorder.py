@@ -35,10 +35,10 @@ class TrialRecorder:
     snapshots: Snapshots | None = None
 
     def __post_init__(self) -> None:
-        options, peers = self.setup.job.options, self.setup.backend.peers
-        self._checkpoints = Writer(self.claim, peers, options.save_intermediate_checkpoints)
+        options, ranks = self.setup.job.options, self.setup.backend.ranks
+        self._checkpoints = Writer(self.claim, ranks, options.save_intermediate_checkpoints)
         self._bar = console.ProgressBar(
-            self.setup.rules.budget_sec, self.setup.workload.task.unit, peers.is_leader
+            self.setup.rules.budget_sec, self.setup.workload.task.unit, ranks.is_leader
         )
         self._measurements: Measurements | None = None
         self._tensorboard: dashboards.TensorBoard | None = None
@@ -52,7 +52,7 @@ class TrialRecorder:
     def open(self, progress: Progress, saved: RunnerState | None = None) -> None:
         setup, options = self.setup, self.setup.job.options
         self._progress = progress
-        if not setup.backend.peers.is_leader:
+        if not setup.backend.ranks.is_leader:
             return
         with self._writing():
             self._remove_leftovers()
@@ -93,7 +93,7 @@ class TrialRecorder:
                 loss = progress.evals[-1]["train/loss"]
             tokens = progress.batches_drawn * setup.tokens_per_batch
             self._bar.show(progress.step, loss, tokens, progress.training_sec)
-        if progress.step == setup.workload.step_hint + 1 and setup.backend.peers.is_leader:
+        if progress.step == setup.workload.step_hint + 1 and setup.backend.ranks.is_leader:
             console.warn(
                 f"the run has outlasted the step hint of {setup.workload.step_hint:,}, which most "
                 "schedules are planned for. Some climb again past it."
@@ -101,7 +101,7 @@ class TrialRecorder:
         return is_full or progress.step == self._trace_until
 
     def flush(self, progress: Progress) -> None:
-        if self.setup.backend.peers.is_leader:
+        if self.setup.backend.ranks.is_leader:
             self._describe()
         self._write(self.setup.metrics.take())
         if self._trace_is_wanted:
@@ -112,7 +112,7 @@ class TrialRecorder:
             self._end_trace()
 
     def add_eval(self, row: Row) -> None:
-        if self.setup.backend.peers.is_leader:
+        if self.setup.backend.ranks.is_leader:
             self._describe()
             self._write(self.setup.metrics.take())
             self._write([row], is_eval=True)
@@ -134,11 +134,11 @@ class TrialRecorder:
                 f"{what}, can't be saved in a checkpoint. Hold it in an object with state_dict() "
                 "and load_state_dict(), or pass --nosave_checkpoints."
             )
-        if not (problem := max(setup.backend.peers.gather(problem))):
+        if not (problem := max(setup.backend.ranks.gather(problem))):
             self._checkpoints.start(progress.step, files)
         elif progress.step <= 1:
             raise UsageError(problem)
-        elif setup.backend.peers.is_leader:  # Stopping now would throw the training away.
+        elif setup.backend.ranks.is_leader:  # Stopping now would throw the training away.
             console.warn(f"step {progress.step:,} has no checkpoint: {problem}")
 
     def finish(self) -> None:
@@ -151,7 +151,7 @@ class TrialRecorder:
     def salvage(self) -> None:
         """After a failure, keeps the rows and the checkpoint that were on their way.
 
-        Only for a lone process: with peers, both waits could last for ever.
+        Only for a lone process: with several ranks, both waits could last for ever.
         """
         with contextlib.suppress(Exception):
             self.setup.backend.drain()
@@ -162,7 +162,7 @@ class TrialRecorder:
     def close(self, result: dict[str, Any]) -> None:
         """Writes result.json, last of the files. Only then does it wait for W&B."""
         self._bar.close()
-        if not self.setup.backend.peers.is_leader:
+        if not self.setup.backend.ranks.is_leader:
             return
         try:
             with self._writing():
@@ -203,7 +203,7 @@ class TrialRecorder:
         if scratch is not None:
             with scratch:
                 trace = self.setup.backend.stop_trace(Path(scratch.name))
-                name = f"trace_rank{self.setup.backend.peers.rank}.json.gz"
+                name = f"trace_rank{self.setup.backend.ranks.rank}.json.gz"
                 with self._writing():
                     self.claim.folder.write_bytes(name, trace.read_bytes())
 

@@ -10,17 +10,17 @@ from timetrial.runners.trials.snapshot import RunnerState, Snapshots
 
 def restore(setup: Setup, snapshots: Snapshots) -> tuple[RunnerState | None, bool]:
     """The saved state if there is any, and whether the plug-in has been edited since."""
-    peers = setup.backend.peers
-    say = console.say if peers.is_leader else lambda message: None
-    files = store.read_newest(setup.job.folder, peers)
+    ranks = setup.backend.ranks
+    say = console.say if ranks.is_leader else lambda message: None
+    files = store.read_newest(setup.job.folder, ranks)
     if files is None:
         say("There is no checkpoint yet, so the trial starts from step 0.")
         return None, False
     before = snapshot.read_runner_state(files).conditions
     setup.update_provenance()
     changed = resuming.changes(before, resuming.conditions(setup.provenance))
-    is_edited = any(peers.gather(resuming.is_edited(changed)))
-    if is_edited and (difference := max(peers.gather(snapshots.misfit(files) or ""))):
+    is_edited = any(ranks.gather(resuming.is_edited(changed)))
+    if is_edited and (difference := max(ranks.gather(snapshots.misfit(files) or ""))):
         raise misfit(setup, difference)
 
     saved = snapshots.restore(files)
@@ -33,7 +33,7 @@ def restore(setup: Setup, snapshots: Snapshots) -> tuple[RunnerState | None, boo
     say(f"Resuming at step {progress.step:,}, {progress.training_sec:,.2f} s.")
     for what in changed:
         progress.mark_non_standard(f"the {what} changed during the trial")
-    for part in dict.fromkeys(part for lost in peers.gather(saved.lost) for part in lost):
+    for part in dict.fromkeys(part for lost in ranks.gather(saved.lost) for part in lost):
         if progress.mark_non_standard(reason := f"a resume didn't restore {part}"):
             setup.warn(f"{reason}. The run is marked non-standard: see docs/checkpoints.md.")
     if is_edited:

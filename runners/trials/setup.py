@@ -42,7 +42,7 @@ class Setup:
         """`variant` names another model of the family, for a benchmark."""
         self.job, self.backend, self.clock, self.data = job, backend, clock, data
         options, definition = job.options, job.definition
-        if len(set(backend.peers.gather(data.fingerprint))) > 1:
+        if len(set(backend.ranks.gather(data.fingerprint))) > 1:
             raise UsageError("the ranks have different data. Give them all the same.")
         self.rules = rules.in_force(definition, options)
         self.non_standard = rules.departures(self.rules, definition, options.traces)
@@ -50,8 +50,8 @@ class Setup:
         self.workload = self._build_workload(variant)
         self._check_device()
         self.metrics = PluginMetrics(backend.hold)
-        self.workload.metrics_logger = self.metrics if backend.peers.is_leader else None
-        self.evaluator = Evaluator(self.workload, data, backend.peers)
+        self.workload.metrics_logger = self.metrics if backend.ranks.is_leader else None
+        self.evaluator = Evaluator(self.workload, data, backend.ranks)
         self.eval_columns = model_check.eval_columns(self.workload, data, self.evaluator)
         audit = {} if variant else precision_check.audit_model(self.workload)
         own = self.workload.task.sources()
@@ -79,7 +79,7 @@ class Setup:
         for reason in rules.of_model(self.workload, job.point or {}, self.batch_size):
             self.non_standard.append(reason)
             self.warn(f"{reason}. The run is marked non-standard.")
-        if not all(backend.peers.gather(precision["in_band"])):
+        if not all(backend.ranks.gather(precision["in_band"])):
             self.non_standard.append("the measured matmul error is outside the mode's band")
 
     def start_algorithm(self) -> None:
@@ -124,7 +124,7 @@ class Setup:
         if not self._may_use_pmap:
             return False
         is_certain = pmap_source.is_certain(self.sources.files)
-        if self.backend.peers.size > 1 or self.job.options.sharding == "fsdp":
+        if self.backend.ranks.size > 1 or self.job.options.sharding == "fsdp":
             if is_certain:
                 raise UsageError(
                     "a plug-in written for jax.pmap runs on one host, without --sharding=fsdp. "
@@ -168,7 +168,7 @@ class Setup:
     def _check_device(self) -> None:
         options = self.job.options
         problem = idle_gpu.explain(options.framework) if self.workload.platform == "cpu" else None
-        if problem := max(self.backend.peers.gather(problem or "")):
+        if problem := max(self.backend.ranks.gather(problem or "")):
             idle_gpu.refuse_if_needed(problem, self.job.definition, options.allow_cpu)
             self.warn(f"{problem} This run trains on the CPU.")
             self.non_standard.append(idle_gpu.MARK)
@@ -205,7 +205,7 @@ class Setup:
         return block | {"rules": dataclasses.asdict(self.rules), "hyperparameters": job.point}
 
     def warn(self, message: str) -> None:
-        if self.backend.peers.is_leader:
+        if self.backend.ranks.is_leader:
             console.warn(message)
 
 

@@ -19,7 +19,7 @@ def run(job: Job, clock: Clock | None = None) -> Outcome:
     clock = clock or Clock()
     alone, task = not session.is_one_of_several(job.options), families.task_for(job.definition)
     with reservation.held(job) if alone else contextlib.nullcontext():
-        # Bad data is refused before a framework loads, unless there are peers who must hear of it
+        # Bad data is refused before a framework loads, unless other ranks must hear of it
         # or opening it may load one.
         data = task.open(job.data_location) if alone and not task.is_users else None
         with session.open_backend(job.options) as backend:
@@ -27,20 +27,20 @@ def run(job: Job, clock: Clock | None = None) -> Outcome:
 
 
 def run_on(backend: Backend, job: Job, clock: Clock, data: Data | None = None) -> Outcome:
-    peers, task = backend.peers, families.task_for(job.definition)
-    console.show_plugin_logs(peers.is_leader)
+    ranks, task = backend.ranks, families.task_for(job.definition)
+    console.show_plugin_logs(ranks.is_leader)
     with (
-        reservation.held(job) if peers.is_leader else contextlib.nullcontext(),
+        reservation.held(job) if ranks.is_leader else contextlib.nullcontext(),
         mishaps.explained(),
     ):
         setup = Setup(job, backend, clock, data or task.open(job.data_location))
-        if finished := peers.from_leader(lambda: _finished_result(setup)):
+        if finished := ranks.from_leader(lambda: _finished_result(setup)):
             outcome = Outcome(finished)
         else:
             attempt.start_algorithm(setup)
             with contextlib.closing(setup.algorithm.queue):
                 outcome = attempt.Attempt(setup).run()
-    if peers.is_leader:
+    if ranks.is_leader:
         console.say(console.summary(outcome.result, task.unit, str(job.folder)))
     return outcome
 

@@ -15,7 +15,7 @@ import trials
 from own_workloads import KEY
 from trials import FRAMEWORKS
 
-from timetrial.runners.base.peers import Peers
+from timetrial.runners.base.ranks import Ranks
 from timetrial.runners.trials.checks import precision_check
 from timetrial.runners.trials.evaluation import Evaluator
 from timetrial.submissions import jax_gradients, pytorch_gradients
@@ -109,7 +109,7 @@ def test_an_eval_counts_each_example_once(lab, family, framework):
     outputs, _ = own_workloads.outputs(workload, model, batch, spec.ForwardPassMode.EVAL)
     expected = float(models.mean_loss(workload, outputs, batch))
     for workload.eval_batch_size in (5, 32):
-        row = Evaluator(workload, workload.data, Peers())(model, lambda: None)
+        row = Evaluator(workload, workload.data, Ranks())(model, lambda: None)
         assert row["validation/loss"] == pytest.approx(expected, rel=1e-6)
         assert row["validation/num_examples"] == 13
 

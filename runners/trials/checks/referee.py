@@ -101,7 +101,7 @@ class Referee:
         self._check("the plug-in's parameters are not fp32", not self._backend.is_fp32(params))
         if self._is_suspect(params, unless=OTHER_EVAL):
             with self._twin_aside() as twin:
-                evaluate = Evaluator(twin, self._data, self._backend.peers)
+                evaluate = Evaluator(twin, self._data, self._backend.ranks)
                 model = (self._inspector.on_twin(twin, params), model_state)
                 expected = evaluate(model, between_passes)
             tolerance = _LOSS_TOLERANCE[twin.eval_precision.mode]
@@ -138,7 +138,7 @@ class Referee:
             or bool(self._originals.replaced())
             or self._inspector.is_altered(params)
         )
-        return any(self._backend.peers.gather(is_touched))
+        return any(self._backend.ranks.gather(is_touched))
 
     @contextlib.contextmanager
     def _twin_aside(self) -> Iterator[Adapter]:
@@ -183,7 +183,7 @@ class Referee:
             self._found.append(offence)
 
     def _shared(self) -> list[str]:
-        by_rank = self._backend.peers.gather(self._found)
+        by_rank = self._backend.ranks.gather(self._found)
         return list(dict.fromkeys(offence for found in by_rank for offence in found))
 
 

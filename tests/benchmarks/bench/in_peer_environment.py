@@ -6,7 +6,7 @@ import models
 import pytest
 import torch
 
-from timetrial.benchmarks.bench import fingerprint_pytorch
+from timetrial.benchmarks.bench import costs_pytorch
 from timetrial.workloads import registry
 from timetrial.workloads.execution import Execution
 from timetrial.workloads.lm.built_in import SOTU_LM
@@ -25,9 +25,7 @@ def peer():
 
 def test_the_peer_does_the_flops_that_mfu_counts(peer):
     workload, model, batch = peer
-    step = fingerprint_pytorch.of_step(
-        None, lambda: workload.model.mean_loss(model, batch).backward()
-    )
+    step = costs_pytorch.of_step(None, lambda: workload.model.mean_loss(model, batch).backward())
     # The fused kernel's backward pass computes the scores again, which MFU leaves out.
     again = 2 * SHAPE.layers * SHAPE.context * SHAPE.width
     assert step["flops"] == WINDOWS[:, 1:].size * (workload.task.flops_per_token() + again)

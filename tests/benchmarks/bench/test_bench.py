@@ -9,7 +9,7 @@ import pytest
 from optional_tools import peer_timetrial
 from trials import timetrial
 
-from timetrial.benchmarks import records
+from timetrial.benchmarks import result_files
 from timetrial.common.storage import Folder
 from timetrial.runners import dispatch
 from timetrial.workloads import families, registry
@@ -23,7 +23,7 @@ def bench(lab, *flags, run=lambda *arguments: dispatch.main(arguments)):
 
 
 def by_row(folder):
-    found = records.read_all(Folder.at(folder)).values()
+    found = result_files.read_all(Folder.at(folder)).values()
     names = ("framework", "precision", "contender")
     return {" ".join(record["dimensions"][name] for name in names): record for record in found}
 
@@ -59,7 +59,7 @@ def test_ours_and_plain_get_a_row_a_record_and_a_trace(lab, capsys):
         }
     rows["pytorch fp32 plain"] |= {"status": "failed", "samples": []}
     for name, record in rows.items():
-        records.write(Folder.at(lab.path / "worse"), name, record)
+        result_files.write(Folder.at(lab.path / "worse"), name, record)
     assert dispatch.main(["compare", str(lab.path / "out"), str(lab.path / "worse")]) == 1
     text = capsys.readouterr().out
     assert re.search(r"jax fp32 ours .* 0\.500 ", text)

@@ -12,7 +12,7 @@ from optional_tools import peer_python
 from torch.utils.flop_counter import FlopCounterMode
 from trials import FRAMEWORKS
 
-from timetrial.benchmarks.bench import fingerprint_pytorch, utilisation
+from timetrial.benchmarks.bench import costs_pytorch, utilisation
 from timetrial.workloads import families, registry
 from timetrial.workloads.execution import Execution
 from timetrial.workloads.lm.built_in import FINEWEBEDU_LM, SOTU_LM
@@ -66,7 +66,7 @@ def test_plain_evaluates_to_our_losses(framework):
 def test_each_contender_does_the_flops_that_mfu_counts(contender):
     step = models.forward_and_backward if contender == "ours" else loss_and_gradients
     trial = set_up(contender, "pytorch")
-    flops = fingerprint_pytorch.of_step(None, lambda: step(*trial))["flops"]
+    flops = costs_pytorch.of_step(None, lambda: step(*trial))["flops"]
     # The fused kernel's backward pass computes the scores again, which MFU leaves out.
     again = 2 * SHAPE.layers * SHAPE.context * SHAPE.width
     assert flops == WINDOWS[:, 1:].size * (trial[0].task.flops_per_token() + again)
@@ -108,12 +108,12 @@ def test_a_convolutions_flops_are_counted(layer):
     x = torch.ones(2, 4, *[9] * len(layer.kernel_size), requires_grad=True)
     with FlopCounterMode(display=False) as counter:
         layer(x)
-    step = fingerprint_pytorch.of_step(None, lambda: layer(x).sum().backward())
+    step = costs_pytorch.of_step(None, lambda: layer(x).sum().backward())
     assert step["flops"] == 3 * counter.get_total_flops()
 
 
 def test_so_are_those_of_a_dense_layer_that_runs_as_one(monkeypatch):
     monkeypatch.setattr(cpu, "prefers_onednn", lambda: True)
     x, weight = torch.ones(512, 128), torch.ones(256, 128)
-    step = fingerprint_pytorch.of_step(None, lambda: matmul.dense(x, weight, Policy("fp32", "")))
+    step = costs_pytorch.of_step(None, lambda: matmul.dense(x, weight, Policy("fp32", "")))
     assert step["flops"] == 2 * 512 * 128 * 256

@@ -9,7 +9,7 @@ import textwrap
 import psutil
 import pytest
 
-from timetrial.benchmarks import records
+from timetrial.benchmarks import result_files
 from timetrial.benchmarks.bench import environments, launching
 from timetrial.benchmarks.bench.environments import Support
 from timetrial.common.storage import Folder
@@ -53,7 +53,7 @@ class Machine:
         return [json.loads(line) for line in (self.path / "notes").read_text().splitlines()]
 
     def rows(self):
-        found = records.read_all(Folder.at(self.path / "out"))
+        found = result_files.read_all(Folder.at(self.path / "out"))
         return {" ".join(name.split("_")[-4:-1]): record for name, record in found.items()}
 
 

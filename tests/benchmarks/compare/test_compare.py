@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from timetrial.benchmarks import records
+from timetrial.benchmarks import result_files
 from timetrial.benchmarks.compare.ratios import Ratio, speed_ratio, verdict
 from timetrial.common.storage import Folder
 from timetrial.runners import dispatch
@@ -79,7 +79,7 @@ def write(folder, speeds, call=None, status="ok", flops=1e9, changes=(), **dimen
     row = {"framework": "jax", "precision": "bf16", "contender": "ours"}
     size = {"workload": "w", "layers": 1, "batch_size": 8, "devices": 1, "data": "synthetic"}
     collective = {"kind": "all-reduce", "dtype": "f32", "count": int(flops / 1e9), "bytes": 4}
-    record = records.make(
+    record = result_files.make(
         "bench",
         dimensions=row | size | dimensions,
         metrics={},
@@ -90,7 +90,7 @@ def write(folder, speeds, call=None, status="ok", flops=1e9, changes=(), **dimen
         samples=[{"round": n, "step_sec": 1 / speed} for n, speed in enumerate(speeds)],
         fingerprint={"flops": flops, "bytes_accessed": 5e6, "collectives": [collective]},
     )
-    return records.write(Folder.at(folder), str(len(Folder.at(folder).names())), record)
+    return result_files.write(Folder.at(folder), str(len(Folder.at(folder).names())), record)
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from trials import FRAMEWORKS, Lab, timetrial
 
-from timetrial.benchmarks import records
+from timetrial.benchmarks import result_files
 from timetrial.benchmarks.infer import accuracy, loadgen, prompts, supervisor, trained
 from timetrial.common.storage import Folder
 from timetrial.datasets.text.shards import TokenStream
@@ -52,7 +52,7 @@ def infer(tmp_path, monkeypatch, capsys):
 
 
 def only_record(location):
-    (record,) = records.read_all(Folder.at(location)).values()
+    (record,) = result_files.read_all(Folder.at(location)).values()
     return record
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import models
 import pytest
 
-from timetrial.benchmarks.plan import command, fingerprint, program, steps
+from timetrial.benchmarks.plan import command, costs, program, steps
 from timetrial.benchmarks.plan.topology import Topology
 from timetrial.common.errors import UsageError
 from timetrial.runners import dispatch
@@ -107,7 +107,7 @@ def test_the_compilers_refusal_gives_the_memory_needed(message, needed):
 
 def test_the_fingerprint_of_a_cpu_program():
     compiled = jax.jit(jnp.matmul).lower(jnp.ones((8, 16)), jnp.ones((16, 32))).compile()
-    assert fingerprint.of_compiled(compiled) == {
+    assert costs.of_compiled(compiled) == {
         "flops": 2 * 8 * 16 * 32,
         "bytes_accessed": 4 * (8 * 16 + 16 * 32 + 8 * 32),
         "collectives": [],
@@ -121,7 +121,7 @@ def test_an_asynchronous_collective_counts_once_and_a_combined_one_by_dtype():
       ROOT %c = (f32[4]{0}, /*index=1*/f32[]{:T(128)}, s32[3]{0}) all-reduce(%p, %q, %r)
       %all-reduce-user = f32[4]{0} negate(%all-reduce.1), metadata={op_name="x = all-reduce("}
     """
-    assert fingerprint.collectives(text) == [
+    assert costs.collectives(text) == [
         {"kind": "all-gather", "dtype": "bf16", "count": 1, "bytes": 128},
         {"kind": "all-reduce", "dtype": "f32", "count": 1, "bytes": 20},
         {"kind": "all-reduce", "dtype": "s32", "count": 1, "bytes": 12},
@@ -136,7 +136,7 @@ def test_a_collective_that_a_chain_of_fusions_repeats_counts_once():
       %d = f32[4]{0} all-reduce(%p), channel_id=1
       %e = f32[4]{0} all-reduce(%q), channel_id=1
     """
-    assert fingerprint.collectives(text) == [
+    assert costs.collectives(text) == [
         {"kind": "all-gather", "dtype": "bf16", "count": 2, "bytes": 256},
         {"kind": "all-reduce", "dtype": "f32", "count": 2, "bytes": 32},
     ]

@@ -7,7 +7,7 @@ import plans
 import pytest
 from trials import ROOT
 
-from timetrial.benchmarks.plan import fingerprint
+from timetrial.benchmarks.plan import costs
 from timetrial.workloads.lm import weights
 from timetrial.workloads.lm.shape import ModelShape
 
@@ -111,7 +111,7 @@ def test_no_program_holds_what_would_fill_a_card(tmp_path, mode, vocabulary):
         logits = {dtype for dtype, sizes in written if sizes in ("1536,1024", "1536,1152")}
         assert logits == {"bf16" if mode == "bf16" else "f32"}
         assert not [sizes for _, sizes in written if sizes.endswith(("6,512,512", "2,512,512"))]
-        (reduction,) = fingerprint.collectives(text)
+        (reduction,) = costs.collectives(text)
         assert reduction["bytes"] == 4 * (weights.parameter_count(shape) + 1)  # And the loss.
 
 

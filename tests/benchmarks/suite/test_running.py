@@ -13,7 +13,7 @@ import pytest
 import tomli_w
 from trials import command
 
-from timetrial.benchmarks import records
+from timetrial.benchmarks import result_files
 from timetrial.benchmarks.suite import needs
 from timetrial.common import processes
 from timetrial.common.storage import Folder
@@ -84,7 +84,9 @@ class Desk:
         return Folder.at(self.output) / "s/r"
 
     def outcomes(self):
-        return {n: (r["status"], r["reason"]) for n, r in records.read_all(self.folder).items()}
+        return {
+            n: (r["status"], r["reason"]) for n, r in result_files.read_all(self.folder).items()
+        }
 
     def lines(self):
         return [json.loads(line) for line in self.folder.read_bytes("metrics.jsonl").splitlines()]

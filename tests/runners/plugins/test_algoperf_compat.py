@@ -179,7 +179,7 @@ def points(lab, space, trials, **flags):
     (lab.path / "space.json").write_text(json.dumps(space))
     flags |= {"tuning_ruleset": "external", "tuning_search_space": lab.path / "space.json"}
     options = run_flags.parse(lab.flags("pytorch", num_tuning_trials=trials, **flags))
-    return [job.point for job in scheduling.plan(scheduling.Request.of(options))]
+    return [job.point for job in scheduling.jobs_of(scheduling.Request.of(options))]
 
 
 def test_constants_stand_beside_ranges_and_move_no_sample(lab):

@@ -13,7 +13,7 @@ EXTERNAL = {"tuning_ruleset": "external", "tuning_search_space": "adamw", "num_t
 
 
 def plan(lab, **flags):
-    return scheduling.plan(scheduling.Request.of(run_flags.parse(lab.flags("pytorch", **flags))))
+    return scheduling.jobs_of(scheduling.Request.of(run_flags.parse(lab.flags("pytorch", **flags))))
 
 
 def test_every_trial_of_every_study_has_its_own_folder_seed_and_point(lab):

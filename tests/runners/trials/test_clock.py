@@ -42,7 +42,7 @@ def world(lab, monkeypatch):
         plugin_kit.seen.append(world)
         flags = {"max_global_steps": None, "workload": lab.workload(**rules)} | flags
         options = run_flags.parse(lab.flags(framework, submission_path=plugin, **flags))
-        (job,) = scheduling.plan(scheduling.Request.of(options))
+        (job,) = scheduling.jobs_of(scheduling.Request.of(options))
         trial.run(job, clock=Clock(lambda: world.now))
         rows = trials.rows(lab.trial(framework))
         world.evals = [(int(row["global_step"]), float(row["score"])) for row in rows]

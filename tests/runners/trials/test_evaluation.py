@@ -6,7 +6,7 @@ import pytest
 import trials
 from trials import FRAMEWORKS
 
-from timetrial.runners.base.peers import Peers
+from timetrial.runners.base.ranks import Ranks
 from timetrial.runners.trials.evaluation import Evaluator
 
 SHAPE = dataclasses.replace(models.SMALL, vocab_size=256, layers=1)
@@ -24,7 +24,7 @@ def test_each_window_counts_once_whatever_the_batch_size_and_training_mode(frame
     workload.num_validation_examples, workload.num_eval_train_examples = 13, 1
     params = workload.model.place(models.reference_weights(SHAPE, 0))
     for workload.eval_batch_size in (1, 5, 32):
-        row = Evaluator(workload, data, Peers())((params, None), lambda: None)
+        row = Evaluator(workload, data, Ranks())((params, None), lambda: None)
         assert row["validation/loss"] == pytest.approx(expected, abs=2e-6)
         assert row["validation/num_examples"] == 13
     assert workload.matmul_precision_is_set()

@@ -9,7 +9,7 @@ import resume_kit
 import trials
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from timetrial.runners.base import peers
+from timetrial.runners.base import ranks
 from timetrial.runners.records import dashboards
 
 OWN_RUN = """
@@ -73,13 +73,13 @@ def test_tensorboard_has_each_point_once_after_a_resume(lab):
 def test_the_server_leaves_last_even_if_it_is_not_rank_0(monkeypatch):
     notes, left = {}, []
 
-    class Hosts(peers.Cluster):
+    class Hosts(ranks.Cluster):
         post, read = staticmethod(notes.setdefault), staticmethod(notes.get)
 
     def leave(rank):
         Hosts(rank, 3, is_server=rank == 1).abort(KeyError(), lambda error: rank)
 
-    monkeypatch.setattr(peers.os, "_exit", left.append)
+    monkeypatch.setattr(ranks.os, "_exit", left.append)
     hosts = [threading.Thread(target=leave, args=(rank,)) for rank in (1, 0, 2)]
     for act in (threading.Thread.start, threading.Thread.join):
         for host in hosts:

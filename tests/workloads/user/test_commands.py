@@ -17,7 +17,7 @@ from optional_tools import peer_timetrial
 from own_workloads import DIGITS
 from trials import FRAMEWORKS
 
-from timetrial.benchmarks import records
+from timetrial.benchmarks import result_files
 from timetrial.common.storage import Folder
 from timetrial.runners import dispatch
 from timetrial.workloads import registry
@@ -176,7 +176,7 @@ def test_bench_measures_examples_a_second(lab, capsys):
     flags = [f"--workload={DIGITS}", f"--output_dir={lab.path}", "--precision=bf16"]
     assert dispatch.main(["bench", *flags, "--repeats=1", "--steps=3"]) == 0
     assert "examples/s" in capsys.readouterr().out
-    found = records.read_all(Folder.at(lab.path)).values()
+    found = result_files.read_all(Folder.at(lab.path)).values()
     assert sorted(r["dimensions"]["framework"] for r in found) == ["jax", "pytorch"]
     # Three products in each layer, but the first has no gradient for the images.
     flops = 2 * (2 * 64 * 9 * 16 + 3 * 16 * 9 * 16 * 32 + 3 * 512 * 10)
@@ -194,7 +194,7 @@ def test_plan_sizes_a_pytorch_model_in_its_mode(lab, compiles):
         flags = [f"--workload={DIGITS}", "--framework=pytorch", "--topology=a100-40gb:4"]
         flags += [f"--precision={mode}", "--batch_size=65536", f"--torch_compile={compiles}"]
         assert dispatch.main(["plan", *flags, f"--output_dir={folder}"]) == 0
-        (record,) = records.read_all(Folder.at(folder)).values()
+        (record,) = result_files.read_all(Folder.at(folder)).values()
         assert record["metrics"]["parameters"] == 10_026
         return record["metrics"]["train_temporary_bytes"]
 

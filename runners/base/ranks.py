@@ -21,7 +21,7 @@ _POLL_SEC = 0.25
 _FAREWELL_SEC = 5
 
 
-class Peers:
+class Ranks:
     """One process alone. Each backend has a subclass of `Cluster` for several."""
 
     rank = 0
@@ -63,7 +63,7 @@ class Peers:
         """Leaves in good order."""
 
 
-class Cluster(Peers):
+class Cluster(Ranks):
     """Several processes, of which none outlives another's failure.
 
     A rank that waits for a device collective can't be interrupted, so a thread watches for a

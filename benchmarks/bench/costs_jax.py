@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from timetrial.benchmarks.plan import fingerprint
+from timetrial.benchmarks.plan import costs
 from timetrial.common import patching
 from timetrial.runners.trials.setup import Setup
 
@@ -23,4 +23,4 @@ def of_step(setup: Setup, step: Callable[[], object]) -> dict[str, Any]:
 
     with patching.attributes(module, **{name: watched}):
         step()
-    return fingerprint.of_compiled(programs[0])
+    return costs.of_compiled(programs[0])

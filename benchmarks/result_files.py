@@ -40,10 +40,10 @@ def write(folder: Folder, name: str, record: Mapping[str, Any]) -> str:
 def read_all(folder: Folder) -> dict[str, dict[str, Any]]:
     """The records directly in `folder`, by name."""
     names = (name for name in folder.names() if name.endswith(SUFFIX))
-    return {name.removesuffix(SUFFIX): _read(folder, name) for name in names}
+    return {name.removesuffix(SUFFIX): read(folder, name) for name in names}
 
 
-def _read(folder: Folder, name: str) -> dict[str, Any]:
+def read(folder: Folder, name: str) -> dict[str, Any]:
     try:
         record = folder.read_json(name)
     except (OSError, ValueError, RecursionError) as error:
