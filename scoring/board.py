@@ -41,6 +41,7 @@ class Column:
     name: str
     workload: str
     scored: bool
+    has_target: bool = True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,8 +54,32 @@ class Board:
         ran = [(e, e.results[column.name]) for e in self.entries if column.name in e.results]
         return sorted(ran, key=lambda pair: pair[1].time_sec)
 
+    @property
+    def timed(self) -> "Board":
+        """The part that AlgoPerf's rules know: what ran with a target."""
+        columns = [column for column in self.columns if column.has_target]
+        entries = [e for e in self.entries if any(column.name in e.results for column in columns)]
+        return Board(entries, columns)
+
 
 def build_board(trials: Sequence[Trial], base_workloads: Sequence[str] | None) -> Board:
+    """Runs without a target are named apart, so that they change no name in AlgoPerf's files."""
+    timed = _board([trial for trial in trials if trial.target], base_workloads)
+    rest = _board([trial for trial in trials if not trial.target], None)
+    taken = {column.name for column in timed.columns} | {c.workload for c in timed.columns}
+    names = {c.name: c.name + " [no target]" * (c.name in taken) for c in rest.columns}
+    entries = {entry.name: entry for entry in timed.entries}
+    for entry in rest.entries:
+        name, results = entry.name, {names[key]: one for key, one in entry.results.items()}
+        if name in entries and any(entries[name].fact(f) != entry.fact(f) for f in _ENTRY_FACTS):
+            name += " [no target]"
+        earlier = entries[name].results if name in entries else {}
+        entries[name] = Entry(name, entry.submission, earlier | results)
+    others = [Column(names[c.name], c.workload, False, False) for c in rest.columns]
+    return Board(list(entries.values()), timed.columns + others)
+
+
+def _board(trials: Sequence[Trial], base_workloads: Sequence[str] | None) -> Board:
     columns, column_of = [], {}
     for name, group in _named_groups(trials, lambda trial: trial.workload, PROBLEM_FACTS):
         workload = group[0].workload

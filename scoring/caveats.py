@@ -8,10 +8,14 @@ from timetrial.common.trial_folders import EVAL_LOG
 from timetrial.scoring import text
 from timetrial.scoring.board import Board, Column
 from timetrial.scoring.results import Result
+from timetrial.scoring.trial_facts import FINAL_STATUSES
 from timetrial.scoring.trials import INCOMPLETE
 
 # A ranking across any of these is not a ranking of algorithms.
-_UNEVEN_FACTS = ("device", "tuning_ruleset", "budget_sec", "eval_precision", "reuse_compile_cache")
+_UNEVEN_FACTS = (
+    *("device", "tuning_ruleset", "budget_sec", "budget_steps", "budget_tokens"),
+    *("eval_precision", "reuse_compile_cache"),
+)
 
 
 def find_caveats(board: Board) -> list[str]:
@@ -40,18 +44,22 @@ def _about_board(board: Board) -> Iterator[str]:
     trials = [t for e in board.entries for result in e.results.values() for t in result.trials]
     if count := sum(not trial.record and bool(trial.log.evals) for trial in trials):
         yield (
-            f"No record of precision, device, data, seed or budget for {text.count(count, 'trial')}"
-            ": their logs are taken as they are, and a crash looks like a miss."
+            f"No record of precision, device, data, seed, batch size or budget for "
+            f"{text.count(count, 'trial')}: their logs are taken as they are, "
+            "and a crash looks like a miss."
         )
 
 
 def _about_column(board: Board, column: Column) -> Iterator[str]:
     ran = board.on(column)
-    if not column.scored:
+    if not column.has_target:
+        if board.timed.entries:
+            yield f"{column.name} has no target, so the scores leave it out."
+    elif not column.scored:
         yield f"{column.name} is not a base workload, so the scores leave it out."
     elif not ran:
         yield f"No entry ran {column.name}, which counts as a miss for all."
-    elif absent := [entry.name for entry in board.entries if column.name not in entry.results]:
+    elif absent := [e.name for e in board.timed.entries if column.name not in e.results]:
         yield f"{', '.join(absent)} didn't run {column.name}, which the score counts as a miss."
     for fact in _UNEVEN_FACTS:
         values = sorted({result.facts[fact] for _, result in ran if fact in result.facts})
@@ -67,7 +75,7 @@ def _about_column(board: Board, column: Column) -> Iterator[str]:
     if len(counts) > 1:
         yield (
             f"The entries on {column.name} had from {counts[0]} to {counts[-1]} trials per study. "
-            "A study keeps its fastest, so more trials are an advantage."
+            "A study keeps its best, so more trials are an advantage."
         )
 
 
@@ -76,14 +84,21 @@ def _about_result(result: Result) -> Iterator[str]:
         if trial.outcome in INCOMPLETE:
             error = trial.record.error if trial.record else None
             cause = f" ({error.strip().splitlines()[-1][:200]})" if error and error.strip() else ""
-            yield (
-                f"{trial.place.path}: {trial.outcome}{cause}. The score counts it as a miss, "
-                "and the interval allows any time after its last eval."
-            )
+            effect = "Its final loss is unknown, and the interval allows any."
+            if trial.target:
+                effect = (
+                    "The score counts it as a miss, and the interval allows any time after its "
+                    "last eval."
+                )
+            yield f"{trial.place.path}: {trial.outcome}{cause}. {effect}"
         if trial.outcome == "past the budget":
-            yield f"{trial.place.path} met the target only past the budget, which is a miss."
+            yield f"{trial.place.path} met the target only past the budget, so its time is a miss."
+        if trial.hit and trial.diverged:
+            yield f"{trial.place.path} diverged after it met the target. Its loss counts as worst."
+        if trial.hit and trial.record and trial.record.status not in FINAL_STATUSES:
+            yield f"{trial.place.path} met the target, but has no final loss: it didn't finish."
         if trial.log.evals and math.isnan(trial.best_value) and trial.outcome != "diverged":
-            yield f"{trial.place.path} has no number under {trial.target.metric.column}."
+            yield f"{trial.place.path} has no number under {trial.metric.column}."
         if trial.log.cut_line:
             yield (
                 f"line {trial.log.cut_line} of {trial.place.path}/{EVAL_LOG} looks cut "

@@ -5,16 +5,17 @@ import sys
 from absl import flags
 
 from timetrial.common import flags as flag_parsing
-from timetrial.common.errors import UsageError
+from timetrial.common.errors import UsageError, unknown
 from timetrial.common.storage import Folder
-from timetrial.scoring import caveats, discovery, scores, speedups, tables, targets, text, trials
+from timetrial.scoring import caveats, discovery, findings, optimizers, targets, text, trials
 from timetrial.scoring.board import build_board
+from timetrial.scoring.verdicts import comparisons, measures
 
 _USAGE = """
 Usage: timetrial score --submission_directory=DIR --output_dir=OUT
 
-Scores the trials under DIR by AlgoPerf's rules. Prints a table, and writes scores.csv,
-time_to_targets.csv and report.html to OUT.
+Compares the entries under DIR in seconds, steps, tokens or loss, and scores them by AlgoPerf's
+rules. Prints a table, and writes report.html, CSV files, and a paper's tables and figures to OUT.
 """
 
 
@@ -25,26 +26,22 @@ def main(argv: list[str]) -> int:
     if values.workload_targets is not None:
         given = targets.read_targets(values.workload_targets)
     places, strays = discovery.find_trials(Folder.at(values.submission_directory))
-    judged, left_out = trials.load_trials(places, given)
+    judged, left_out = trials.load_trials(places, given, need_targets=values.metric != "loss")
     board = build_board(judged, given.base_workloads)
-    baseline = speedups.choose_baseline(board, values.baseline)
-    profiles = scores.profiles(board)
+    baseline = optimizers.choose_baseline(board, values.baseline)
+    margin = None if values.same_within is None else values.same_within / 100
+    found = findings.find(board, baseline, values.metric, margin)
     warnings = [text.printable(w) for w in (*strays, *left_out, *caveats.find_caveats(board))]
 
-    # Matplotlib is slow to import, and neither --help nor a mistake should wait for it.
-    from timetrial.scoring import report
+    # Matplotlib and pandas are slow to import, and neither --help nor a mistake should wait.
+    from timetrial.scoring import outputs
 
-    outputs = {
-        "scores.csv": tables.scores_csv(profiles),
-        "time_to_targets.csv": tables.times_csv(board),
-        "report.html": report.render(board, profiles, baseline, warnings),
-    }
-    for name, content in outputs.items():
+    for name, content in outputs.files(found, warnings).items():
         try:
-            output.write_bytes(name, content.encode(errors="backslashreplace"))
+            output.write_bytes(name, content)
         except OSError as error:
             raise UsageError(f"can't write {output / name}: {error.strerror or error}.") from None
-    print(tables.terminal_table(board, profiles, baseline), end="\n\n", flush=True)
+    print(outputs.printed(found), end="\n\n", flush=True)
     for warning in warnings:
         print(f"warning: {warning}", file=sys.stderr)
     print(f"Report: {text.printable(str(output / 'report.html'))}")
@@ -61,9 +58,22 @@ def _parse(argv: list[str]) -> flags.FlagValues:
         "workload's records know needs higher_is_better beside its name.",
         "baseline": "The entry that speedups are measured against. By default a name that starts "
         "with nadamw, else adamw, else any, in the highest precision.",
+        "metric": "What the tables and figures compare: seconds, steps or tokens to the target, or "
+        "loss, the validation loss. By default seconds, or loss where there is no target.",
     }
     for name, description in descriptions.items():
         flags.DEFINE_string(name, None, description, flag_values=values)
+    flags.DEFINE_float(
+        "same_within",
+        None,
+        "The largest change in --metric that is called 'the same', in percent. By default "
+        f"{100 * comparisons.RATIO_MARGIN:g}, or {100 * comparisons.LOSS_MARGIN:g} for the loss.",
+        flag_values=values,
+    )
     flag_parsing.parse(values, argv, _USAGE)
     flag_parsing.require_flags(values, "submission_directory", "output_dir")
+    if values.metric not in (None, *measures.CHOICES):
+        raise UsageError(unknown("--metric", values.metric, measures.CHOICES))
+    if values.same_within is not None and not 0 <= values.same_within < 100:
+        raise UsageError(f"--same_within is a percentage under 100, not {values.same_within:g}.")
     return values

@@ -15,15 +15,22 @@ from timetrial.common.storage import Folder
 from timetrial.common.trial_folders import EVAL_LOG
 from timetrial.scoring import files
 
+#: The metric of a log that nothing else describes. Such a log need not have the column.
+LOSS = Metric("loss", higher_is_better=False)
+
+_LOSSES = (LOSS.column, "train/loss")
+
 
 @dataclasses.dataclass(frozen=True)
 class Eval:
-    """One row. `step` and `tokens` are NaN where the log lacks them."""
+    """One row. `value` is the metric's. All but the time are NaN where the log lacks them."""
 
     time_sec: float
     step: float
     tokens: float
     value: float
+    loss: float
+    train_loss: float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,14 +53,19 @@ def read_eval_log(folder: Folder, metric: Metric, writer_finished: bool = False)
     columns = ("score", "global_step", "tokens", metric.column)
     if not rows and ends_mid_line:
         return EvalLog()
-    _check_header(path, header, columns)
+    _check_header(path, header, ["score"] if metric is LOSS else ["score", metric.column])
+    for name in (*columns, *_LOSSES):
+        if header.count(name) > 1:
+            raise UsageError(f"{path} has the column {name!r} twice. Remove one.")
     cut_line = None
     if rows and _is_cut(header, rows[-1][1], columns, ends_mid_line):
         cut_line = rows.pop()[0]
+    elif rows and ends_mid_line and header[-1] in _LOSSES:
+        rows[-1][1][-1] = ""  # The row still gives a time, but this number may lack digits.
     evals: list[Eval] = []
     for line, cells in rows:
         where = f"{path}, line {line}"
-        row = _parse_row(where, header, cells, columns)
+        row = _parse_row(where, header, cells, (*columns, *_LOSSES))
         if evals and row.time_sec < evals[-1].time_sec:
             raise UsageError(
                 f"{where}: 'score' goes back from {evals[-1].time_sec} to {row.time_sec}. "
@@ -84,8 +96,8 @@ def _header(cells: list[str], column: str) -> list[str]:
     ]
 
 
-def _check_header(path: str, header: list[str], columns: tuple[str, ...]) -> None:
-    for name in (columns[0], columns[-1]):
+def _check_header(path: str, header: list[str], required: list[str]) -> None:
+    for name in required:
         if name in header:
             continue
         if any(separator in cell for cell in header for separator in ";\t|"):
@@ -94,9 +106,6 @@ def _check_header(path: str, header: list[str], columns: tuple[str, ...]) -> Non
                 "and points for decimals."
             )
         raise UsageError(f"{path} has no column {name!r} in its first row, the header.")
-    for name in columns:
-        if header.count(name) > 1:
-            raise UsageError(f"{path} has the column {name!r} twice. Remove one.")
 
 
 def _is_cut(

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from timetrial.scoring import intervals
-from timetrial.scoring.trials import INCOMPLETE, Trial
+from timetrial.scoring.trials import INCOMPLETE, SHARED_SECONDS, Trial
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,11 +18,7 @@ class Study:
     @property
     def best(self) -> Trial:
         """The fastest trial or, if all missed, the one that came closest."""
-        return min(self.trials, key=lambda t: (t.time_sec, t.target.shortfall(t.best_value)))
-
-    @property
-    def bracket_sec(self) -> tuple[float, float]:
-        return min(trial.earliest_sec for trial in self.trials), self.best.time_sec
+        return min(self.trials, key=lambda t: (t.time_sec, t.metric.shortfall(t.best_value, 0)))
 
     @property
     def seeds(self) -> set[str]:
@@ -31,15 +27,6 @@ class Study:
     @property
     def is_complete(self) -> bool:
         return not any(trial.outcome in INCOMPLETE for trial in self.trials)
-
-
-@dataclasses.dataclass(frozen=True)
-class Spread:
-    """Over studies. A miss is infinite, and what the logs lack is NaN."""
-
-    median: float
-    least: float
-    most: float
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,18 +63,6 @@ class Result:
         return statistics.median(study.best.time_sec for study in self.studies)
 
     @property
-    def brackets_sec(self) -> list[tuple[float, float]]:
-        return [study.bracket_sec for study in self.studies]
-
-    @property
-    def interval_sec(self) -> intervals.Interval:
-        return intervals.median_interval(self.brackets_sec)
-
-    @property
-    def studies_reached(self) -> int:
-        return sum(study.best.hit is not None for study in self.studies)
-
-    @property
     def misses(self) -> Counter[str]:
         """How many trials ended in each way other than at the target."""
         return Counter(trial.outcome for trial in self.trials if not trial.hit)
@@ -97,26 +72,28 @@ class Result:
         return all(study.is_complete for study in self.studies)
 
     @property
+    def has_divergence(self) -> bool:
+        return any(trial.diverged for trial in self.trials)
+
+    @property
     def is_standard(self) -> bool:
         return not any(self.non_standard_reasons)
 
     @property
+    def is_standard_but_for_seconds(self) -> bool:
+        return all(reason.startswith(SHARED_SECONDS) for reason in self.non_standard_reasons)
+
+    @property
     def non_standard_reasons(self) -> Counter[str]:
-        reasons: Counter[str] = Counter()
-        for trial in self.trials:
-            if record := trial.record:
-                reasons.update(set(record.non_standard))
-                if trial.target != record.target:
-                    reasons["scored against the given target, not the run's own"] += 1
-        return reasons
+        return Counter(reason for trial in self.trials for reason in set(trial.non_standard))
+
+    @property
+    def points(self) -> set[str]:
+        return {trial.point for trial in self.trials if trial.record}
 
     @property
     def trial_counts(self) -> list[int]:
         return sorted({len(study.trials) for study in self.studies})
-
-    @property
-    def has_tokens(self) -> bool:
-        return all(math.isfinite(row.tokens) for trial in self.trials for row in trial.log.evals)
 
     @property
     def has_copied_logs(self) -> bool:
@@ -134,14 +111,6 @@ class Result:
         if len(self.studies) < intervals.MIN_STUDIES:
             return f"under {intervals.MIN_STUDIES} studies"
         return "copied logs" if self.has_copied_logs else ""
-
-    def spread(self, field: str) -> Spread:
-        """A field of the eval at which each study's best trial met the target."""
-        hits = [study.best.hit for study in self.studies]
-        values = [getattr(hit, field) if hit else math.inf for hit in hits]
-        if any(math.isnan(value) for value in values):
-            return Spread(math.nan, math.nan, math.nan)
-        return Spread(statistics.median(values), min(values), max(values))
 
     def recorded(self, field: str) -> float:
         """The median over studies of a field of the best trial's record, or NaN."""

@@ -26,8 +26,14 @@ class Profile:
         return float(np.trapezoid(self.share_within(_TAUS), _TAUS) / (MAX_TAU - 1))
 
 
+def scores_of(ratios: np.ndarray) -> np.ndarray:
+    """`Profile.score` for each column of an array of workloads by resamples."""
+    return np.trapezoid((ratios[..., None] <= _TAUS).mean(axis=0), _TAUS) / (MAX_TAU - 1)
+
+
 def profiles(board: Board) -> dict[str, Profile]:
-    """Each entry's profile, the highest score first."""
+    """The profile of each entry that ran with a target, the highest score first."""
+    board = board.timed
     ratios: dict[str, list[float]] = {entry.name: [] for entry in board.entries}
     for column in board.columns:
         if column.scored:

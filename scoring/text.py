@@ -4,6 +4,8 @@ import math
 import re
 from collections.abc import Collection
 
+import numpy as np
+
 from timetrial.scoring.intervals import Interval
 
 _HASH = re.compile(r"([0-9a-f]{8})[0-9a-f]{16,}")
@@ -56,18 +58,19 @@ def share(value: float) -> str:
     return f"{math.floor(round(value * 1000, 9)) / 10:g}%"
 
 
-def time_range(interval: Interval) -> str:
-    if math.isinf(interval.high):
-        return f"over {number(interval.low)}" if interval.low else "unknown"
-    return f"{number(interval.low)} to {number(interval.high)}"
+def outwards(low: float, high: float, decimals: int) -> tuple[float, float]:
+    """An interval's ends, rounded so that it never looks narrower than it is."""
+    scale = 10**decimals
+    low, high = round(low * scale, 9), round(high * scale, 9)
+    return float(np.floor(low)) / scale, float(np.ceil(high)) / scale
 
 
 def ratio_range(interval: Interval) -> str:
-    """Rounded outwards, so that it never looks narrower than it is."""
-    low = math.floor(round(interval.low * 100, 9)) / 100
-    if math.isinf(interval.high):
+    low, high = outwards(interval.low, interval.high, 2)
+    if math.isinf(low) or not high:  # One side diverged every time.
+        return "unknown"
+    if math.isinf(high):
         return f"over {low:.2f}" if low else "unknown"
-    high = math.ceil(round(interval.high * 100, 9)) / 100
     return f"{low:.2f} to {high:.2f}" if low else f"under {high:.2f}"
 
 

@@ -14,7 +14,11 @@ from timetrial.scoring import files
 from timetrial.scoring.targets import Target
 
 FORMAT_VERSION = 1
-FINAL_STATUSES = ("reached", "out_of_time", "stopped", "diverged")
+FINAL_STATUSES = ("reached", "completed", "out_of_time", "stopped", "diverged")
+#: The mode of the control: fp32, with its initial weights moved by a rounding error.
+NUDGED = "nudged"
+#: A setting that follows a hyperparameter, and so may differ within an entry.
+TUNED = "tuned"
 
 _STATUSES = (*FINAL_STATUSES, "interrupted", "failed")
 _STARTED = "started.json"
@@ -31,6 +35,7 @@ class Record:
 
     status: str
     hit_step_limit: bool
+    stopped_by_caller: bool
     error: str | None
     non_standard: tuple[str, ...]
     workload: str
@@ -39,13 +44,17 @@ class Record:
     metric: Metric
     target: Target | None
     budget_sec: float | None
+    budget_steps: float | None
+    budget_tokens: float | None
+    parallel_trials: float
     problem: dict[str, str]
     conditions: dict[str, str]
     software: dict[str, str]
     #: The digests of the files that the plug-in imported after it had loaded.
     helpers: dict[str, str]
     seed: str | None
-    hyperparameters: str
+    hyperparameters: dict[str, Any]
+    final_step: float | None
     time_to_target_sec: float | None
     tokens_per_sec: float | None
     first_step_sec: float | None
@@ -83,7 +92,7 @@ def read_record(folder: Folder, names: Sequence[str]) -> Record | None:
         if any(other.conditions.get(key, value) != value for other in earlier)
     ]
     if record.helpers:  # Only now, since a later attempt may have met more of them.
-        whole = hashlib.sha256(f"{record.conditions['plug-in']} {_text(record.helpers)}".encode())
+        whole = hashlib.sha256(f"{record.conditions['plug-in']} {spelled(record.helpers)}".encode())
         conditions = record.conditions | {"plug-in": whole.hexdigest()}
         record = dataclasses.replace(record, conditions=conditions)
     if not changed:
@@ -121,9 +130,12 @@ def _record(status: str, content: dict[str, Any], provenance: dict[str, Any]) ->
     git = provenance.get("git") or {}
     metric, is_lm = _metric(workload), workload.get("family", "lm") == "lm"
     validation = "validation windows" if is_lm else "validation examples"
+    by_caller = content.get("stopped_by_caller") is True
+    cut_off = status == "stopped" and content.get("completed_by_plugin") is False
     return Record(
         status=status,
-        hit_step_limit=status == "stopped" and content.get("completed_by_plugin") is False,
+        hit_step_limit=cut_off and not by_caller,
+        stopped_by_caller=by_caller,
         error=str(content["error"]) if content.get("error") else None,
         non_standard=tuple(map(str, content["non_standard"])),
         workload=str(workload["name"]),
@@ -131,23 +143,27 @@ def _record(status: str, content: dict[str, Any], provenance: dict[str, Any]) ->
         metric=metric,
         target=_target(metric, rules),
         budget_sec=_number(rules, "budget_sec"),
+        budget_steps=_number(rules, "budget_steps"),
+        budget_tokens=_number(rules, "budget_tokens"),
+        parallel_trials=_number(provenance["execution"], "parallel_trials") or 1,
         problem={
             "metric": f"{'rising' if metric.higher_is_better else 'falling'} {metric.name}",
-            **({"file": _text(workload["file"]["sha256"])} if workload.get("file") else {}),
-            "data": _text(provenance["data"]["fingerprint"]),
-            **({"model": _text(workload["model"])} if workload["model"] else {}),
-            validation: _text(workload["num_validation_examples"]),
+            **({"file": spelled(workload["file"]["sha256"])} if workload.get("file") else {}),
+            "data": spelled(provenance["data"]["fingerprint"]),
+            **({"model": spelled(workload["model"])} if workload["model"] else {}),
+            validation: spelled(workload["num_validation_examples"]),
         },
         conditions=_conditions(provenance),
         software={
-            **{name: _text(version) for name, version in provenance["packages"].items()},
-            **{name: _text(value) for name, value in environment.items()},
-            **({"threads": _text(threads)} if threads else {}),
-            "git commit": _text(git.get("commit")) + (" (dirty)" if git.get("dirty") else ""),
+            **{name: spelled(version) for name, version in provenance["packages"].items()},
+            **{name: spelled(value) for name, value in environment.items()},
+            **({"threads": spelled(threads)} if threads else {}),
+            "git commit": spelled(git.get("commit")) + (" (dirty)" if git.get("dirty") else ""),
         },
         helpers=dict(provenance["submission"].get("helpers") or {}),
-        seed=None if seed is None else _text(seed),
-        hyperparameters=_text(provenance.get("hyperparameters") or ""),
+        seed=None if seed is None else spelled(seed),
+        hyperparameters={**(provenance.get("hyperparameters") or {})},
+        final_step=_number(content.get("final") or {}, "global_step"),
         time_to_target_sec=_number(content, "time_to_target_sec"),
         tokens_per_sec=_number(content, "tokens_per_sec"),
         first_step_sec=_number(content, "first_step_sec"),
@@ -168,6 +184,7 @@ def _conditions(provenance: dict[str, Any]) -> dict[str, str]:
         "plug-in": provenance["submission"]["sha256"],
         "tuning_ruleset": provenance["rules"]["tuning_ruleset"],
         **{key: value for key, value in provenance["rules"].items() if key != "target"},
+        **{key: provenance["rules"].get(key) for key in ("budget_steps", "budget_tokens")},
         **provenance["execution"],
         "step_hint": provenance["workload"].get("step_hint"),
         "platform": devices["platform"],
@@ -176,7 +193,14 @@ def _conditions(provenance: dict[str, Any]) -> dict[str, str]:
         "attention_kernel": precision.get("attention_kernel"),
         "version": provenance["packages"].get(_FRAMEWORK_PACKAGES.get(framework)),
     }
-    return {key: _text(value) for key, value in values.items()}
+    values.pop("parallel_trials", None)  # It bears only on seconds, which are then marked.
+    if values.pop("nudged", False):
+        values["precision"] = (
+            NUDGED if precision["mode"] == "fp32" else f"{precision['mode']}, nudged"
+        )
+    if "batch_size" in (provenance.get("hyperparameters") or {}):
+        values |= {"batch_size": TUNED, "step_hint": TUNED}
+    return {key: spelled(value) for key, value in values.items()}
 
 
 def _metric(fields: dict[str, Any]) -> Metric:
@@ -200,10 +224,10 @@ def _number(fields: dict[str, Any], key: str) -> float | None:
     return None if value is None else float(value)
 
 
-def _text(value: Any) -> str:
+def spelled(value: Any) -> str:
     """One spelling for equal values, such as 60 and 60.0."""
     if isinstance(value, dict):
-        return ", ".join(f"{key}={_text(item)}" for key, item in sorted(value.items()))
+        return ", ".join(f"{key}={spelled(item)}" for key, item in sorted(value.items()))
     if isinstance(value, float):
         return f"{value:.15g}"
     return str(value).lower() if value is None or isinstance(value, bool) else str(value)

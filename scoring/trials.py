@@ -1,12 +1,16 @@
 """One trial judged against its target: when it got there, or why it didn't."""
 
+import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from timetrial.common.errors import UsageError, unknown
+from timetrial.common.metrics import Metric
 from timetrial.common.trial_folders import EVAL_LOG
-from timetrial.scoring import eval_log, trial_facts
+from timetrial.scoring import eval_log, files, trial_facts
 from timetrial.scoring.discovery import TrialFolder
 from timetrial.scoring.eval_log import Eval, EvalLog
 from timetrial.scoring.targets import Target, TargetsFile
@@ -21,6 +25,10 @@ INCOMPLETE = (
     "ended at the step limit",
     "ended at an easier target",
 )
+PRUNED = "pruned"
+NO_TARGET = "none"
+#: How the non-standard reason starts that concerns only seconds.
+SHARED_SECONDS = "seconds are shared"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -33,7 +41,8 @@ class Trial:
     place: TrialFolder
     record: Record | None
     workload: str
-    target: Target
+    metric: Metric
+    target: Target | None
     facts: dict[str, str]
     log: EvalLog
     outcome: str
@@ -54,11 +63,65 @@ class Trial:
     @property
     def best_value(self) -> float:
         values = (row.value for row in self.log.evals if math.isfinite(row.value))
-        return min(values, key=self.target.shortfall, default=math.nan)
+        return (max if self.metric.higher_is_better else min)(values, default=math.nan)
+
+    @property
+    def diverged(self) -> bool:
+        """Also after a hit. Without a record, the sign is a loss that stopped being a number."""
+        if self.record:
+            return self.record.status == "diverged"
+        rows = self.log.evals
+        lost = bool(rows) and not math.isfinite(rows[-1].value)
+        return lost and any(math.isfinite(row.value) for row in rows)
+
+    @property
+    def ran_to_its_end(self) -> bool:
+        """Whether the rules or the algorithm ended it, so that its last eval is a final one."""
+        if not (record := self.record):
+            return bool(self.log.evals) and not self.log.cut_line
+        cut_off = record.hit_step_limit or record.stopped_by_caller
+        return record.status in trial_facts.FINAL_STATUSES and not cut_off
+
+    @property
+    def budget(self) -> tuple[str, str]:
+        """In steps and in tokens, each "none" if there is none."""
+        return self.facts.get("budget_steps", "none"), self.facts.get("budget_tokens", "none")
+
+    @property
+    def non_standard(self) -> list[str]:
+        if not self.record:
+            return []
+        replaced = ["scored against the given target, not the run's own"]
+        return [*self.record.non_standard, *replaced * (self.target != self.record.target)]
+
+    @property
+    def shares_seconds(self) -> bool:
+        if not (record := self.record):
+            return False
+        marked = any(reason.startswith(SHARED_SECONDS) for reason in record.non_standard)
+        return marked or record.parallel_trials > 1
+
+    @functools.cached_property
+    def hyperparameters(self) -> dict[str, Any]:
+        if self.record:
+            return self.record.hyperparameters
+        with contextlib.suppress(UsageError):  # AlgoPerf leaves no file, or a null, if it has none.
+            return files.read_json_object(self.place.folder, "hparams.json")
+        return {}
+
+    @property
+    def point(self) -> str:
+        """The hyperparameters, in one spelling."""
+        return trial_facts.spelled(self.hyperparameters)
 
 
-def load_trials(places: Sequence[TrialFolder], given: TargetsFile) -> tuple[list[Trial], list[str]]:
-    """The trials that have a target, and a warning for each that has none."""
+def load_trials(
+    places: Sequence[TrialFolder], given: TargetsFile, need_targets: bool = True
+) -> tuple[list[Trial], list[str]]:
+    """The trials, and a warning for each that is left out.
+
+    With `need_targets`, a log that doesn't say whether it had a target must be given one.
+    """
     found = [(place, trial_facts.read_record(place.folder, place.file_names)) for place in places]
     records = [record for _, record in found if record]
     trials, warnings = [], []
@@ -71,30 +134,32 @@ def load_trials(places: Sequence[TrialFolder], given: TargetsFile) -> tuple[list
         if stated := given.targets.get(workload):
             metrics = {other.metric for other in records if other.workload == workload}
             target = stated.resolve(metrics | {started.metric} if started else metrics)
-        if target:
-            facts = {"target": str(target), "framework": place.framework}
-            if model:
-                facts |= model.problem | model.conditions
-            elif started:  # Its entry has no record at all, so it joins the others' column.
-                alike = (r for r in records if (r.workload, r.target) == (workload, started))
-                facts |= next((record.problem for record in alike), {})
-            trials.append(_judge(place, record, workload, target, facts))
-        elif record or not has_log:
-            reason = "it has no target" if model else "it holds no log and no record"
-            warnings.append(f"{place.path} is left out: {reason}.")
-        elif given.targets:
-            problem = unknown("workload", workload, given.targets)
-            raise UsageError(f"--workload_targets has no target for {place.folder}: {problem}")
-        else:
-            raise UsageError(
-                f"{place.folder} doesn't record its target. For AlgoPerf's own logs, "
-                "pass --workload_targets=FILE."
-            )
+        if not (target or model) and need_targets:
+            if has_log:
+                raise _no_target(place, workload, given)
+            warnings.append(f"{place.path} is left out: it holds no log and no record.")
+            continue
+        facts = {"target": str(target or NO_TARGET), "framework": place.framework}
+        metric = target.metric if target else model.metric if model else eval_log.LOSS
+        if model:
+            facts |= model.problem | model.conditions
+        elif started:  # Its entry has no record at all, so it joins the others' column.
+            alike = (r for r in records if (r.workload, r.target) == (workload, started))
+            facts |= next((record.problem for record in alike), {})
+        trials.append(_judge(place, record, workload, metric, target, facts))
     if not trials:
-        raise UsageError(
-            f"no trial can be scored. {warnings[0]}\nGive targets with --workload_targets=FILE."
-        )
+        raise UsageError(f"no trial can be scored. {warnings[0]}")
     return trials, warnings
+
+
+def _no_target(place: TrialFolder, workload: str, given: TargetsFile) -> UsageError:
+    if given.targets:
+        problem = unknown("workload", workload, given.targets)
+        return UsageError(f"--workload_targets has no target for {place.folder}: {problem}")
+    return UsageError(
+        f"{place.folder} doesn't record its target. For AlgoPerf's own logs, "
+        "pass --workload_targets=FILE, or --metric=loss."
+    )
 
 
 def _sibling_record(
@@ -107,36 +172,45 @@ def _sibling_record(
 
 
 def _judge(
-    place: TrialFolder, record: Record | None, workload: str, target: Target, facts: dict[str, str]
+    place: TrialFolder,
+    record: Record | None,
+    workload: str,
+    metric: Metric,
+    target: Target | None,
+    facts: dict[str, str],
 ) -> Trial:
     finished = record is not None and record.status in trial_facts.FINAL_STATUSES
     log = EvalLog()
     if EVAL_LOG in place.file_names:
-        log = eval_log.read_eval_log(place.folder, target.metric, finished)
+        log = eval_log.read_eval_log(place.folder, metric, finished)
     budget_sec = record.budget_sec if record and record.budget_sec else math.inf
     in_time = [row for row in log.evals if row.time_sec < budget_sec]
     if record and finished:
-        _check_agreement(place, record, target, log.evals, in_time)
+        _check_agreement(place, record, metric, log.evals, in_time)
     hit = _first_hit(in_time, target)
     misses = in_time[: in_time.index(hit)] if hit else in_time
     outcome = "reached" if hit else _why_missed(record, target, log)
     last_miss = misses[-1] if misses else None
-    return Trial(place, record, workload, target, facts, log, outcome, hit, last_miss)
+    return Trial(place, record, workload, metric, target, facts, log, outcome, hit, last_miss)
 
 
-def _first_hit(evals: Sequence[Eval], target: Target) -> Eval | None:
-    return next((row for row in evals if target.metric.meets(row.value, target.value)), None)
+def _first_hit(evals: Sequence[Eval], target: Target | None) -> Eval | None:
+    return next((row for row in evals if target and target.shortfall(row.value) <= 0), None)
 
 
-def _why_missed(record: Record | None, target: Target, log: EvalLog) -> str:
+def _why_missed(record: Record | None, target: Target | None, log: EvalLog) -> str:
     if _first_hit(log.evals, target):
         return "past the budget"
     if record is None:
-        return "missed" if log.evals and not log.cut_line else "unfinished"
+        ended = "missed" if target else "ended"
+        return ended if log.evals and not log.cut_line else "unfinished"
     if record.status == "reached":
-        return "ended at an easier target"
+        trained_on = record.budget_steps or record.budget_tokens
+        return "completed" if trained_on else "ended at an easier target"
     if record.conditions.get("skip_evals") == "true" and record.status != "diverged":
         return "not evaluated"
+    if record.stopped_by_caller:
+        return PRUNED
     if record.hit_step_limit:
         return "ended at the step limit"
     return record.status.replace("_", " ")
@@ -145,13 +219,18 @@ def _why_missed(record: Record | None, target: Target, log: EvalLog) -> str:
 def _check_agreement(
     place: TrialFolder,
     record: Record,
-    target: Target,
+    metric: Metric,
     evals: Sequence[Eval],
     in_time: Sequence[Eval],
 ) -> None:
     """A log that was rounded, edited or lost must not quietly change a recorded result."""
+    if record.final_step is not None and all(row.step != record.final_step for row in evals):
+        raise UsageError(
+            f"{place.folder}: result.json has an eval at step {record.final_step:.0f}, but "
+            f"{EVAL_LOG} doesn't.\nThe log was edited or lost. Restore it, or move the trial away."
+        )
     own = record.target
-    if own is None or own.metric != target.metric:
+    if own is None or own.metric != metric:
         return
     hits = [_first_hit(rows, own) for rows in (in_time, evals)]
     logged = [hit.time_sec if hit else math.inf for hit in hits]

@@ -5,17 +5,23 @@ import json
 import math
 from pathlib import Path
 
+import numpy as np
+
 from timetrial.common.storage import Folder
-from timetrial.scoring import caveats, command, discovery, targets, trials
+from timetrial.scoring import caveats, command, discovery, findings, optimizers, targets, trials
 from timetrial.scoring.board import build_board
+from timetrial.scoring.verdicts import measures
 
 TARGET = 10.0
 HEADER = "global_step,score,tokens,validation/loss,validation/ppl\n"
 
 
-def log_text(evals):
+def log_text(evals, steps_per_sec=10, batch_size=16):
     """A log of (seconds, perplexity) pairs, at 10 steps a second and 100 tokens a step."""
-    rows = (f"{round(t * 10)},{t},{round(t * 1000)},{math.log(ppl)},{ppl}\n" for t, ppl in evals)
+    rows = []
+    for t, ppl in evals:
+        step = round(t * steps_per_sec)
+        rows.append(f"{step},{t},{step * 100 * batch_size // 16},{math.log(ppl)},{ppl}\n")
     return HEADER + "".join(rows)
 
 
@@ -84,7 +90,9 @@ def write_trial(
     folder = Path(experiment, level, f"{workload}_{framework}", f"trial_{trial}")
     folder.mkdir(parents=True)
     metric = changes.get("workload__metric")
-    log = metric_log_text(evals, metric["name"]) if metric else log_text(evals)
+    pace = changes.pop("steps_per_sec", 10), changes.get("execution__batch_size", 16)
+    log = metric_log_text(evals, metric["name"]) if metric else log_text(evals, *pace)
+    result = changes.pop("result", {})
     (folder / "eval_measurements.csv").write_text(log, encoding="utf-8")
     record = {
         "format_version": 1,
@@ -103,14 +111,17 @@ def write_trial(
         sign = -1 if metric and metric["higher_is_better"] else 1
         in_time = [(t, value) for t, value in evals if t < rules["budget_sec"]]
         hit = next((t for t, v in in_time if sign * v <= sign * (rules["target"] or 0)), None)
+        hit = None if rules["target"] is None else hit
+        has_budget = rules.get("budget_steps") or rules.get("budget_tokens")
+        missed = "completed" if has_budget else "out_of_time"
         record |= {
-            "status": status or ("out_of_time" if hit is None else "reached"),
+            "status": status or (missed if hit is None else "reached"),
             "error": "ValueError: bad rate" if status == "failed" else None,
             "time_to_target_sec": hit,
             "tokens_per_sec": 1000.0,
             "preemption_count": 0,
         }
-        (folder / "result.json").write_text(json.dumps(record))
+        (folder / "result.json").write_text(json.dumps(record | result))
     return folder
 
 
@@ -119,6 +130,44 @@ def write_studies(experiment, times, **options):
     for study, seconds in enumerate(times):
         evals = miss_until(99.0) if seconds is None else hit_at(seconds)
         write_trial(experiment, evals, study=study, **options)
+
+
+PRUNED = {"status": "stopped", "result": {"completed_by_plugin": False, "stopped_by_caller": True}}
+
+
+def learning_curve(steps_to_target, until, every=10, steps_per_sec=10):
+    """Evals of a loss that falls as a power of the step, and meets the target when told."""
+    steps = [1, *range(every, until + 1, every)]
+    losses = (1.5 + (math.log(TARGET) - 1.5) * (steps_to_target / s) ** 0.3 for s in steps)
+    return [(s / steps_per_sec, math.exp(loss)) for s, loss in zip(steps, losses, strict=True)]
+
+
+def write_budget_studies(experiment, steps_to_target, budget=400, steps_per_sec=10, **options):
+    """A study for each figure, trained to a budget of steps."""
+    options = {"rules__budget_steps": budget, "rules__eval_every_steps": 10} | options
+    for study, steps in enumerate(steps_to_target):
+        evals = learning_curve(steps, budget, steps_per_sec=steps_per_sec)
+        write_trial(experiment, evals, study=study, steps_per_sec=steps_per_sec, **options)
+
+
+def write_grid(root, costs, studies=6, **options):
+    """A precision study. `costs` has each optimizer's steps in fp32, and their factor in bf16.
+
+    Seeds differ by 8%, and one seed's runs in two modes by 0.5%. bf16 takes half of the time.
+    """
+    rng = np.random.default_rng(0)
+    for index, (name, (steps, factor)) in enumerate(costs.items()):
+        by_seed = steps * rng.lognormal(0, 0.08, studies)
+        for mode, scale in (("fp32", 1), ("bf16", factor), ("nudged", 1)):
+            write_budget_studies(
+                Path(root, f"{name}_{mode}"),
+                by_seed * scale * rng.lognormal(0, 0.005, studies),
+                steps_per_sec=20 if mode == "bf16" else 10,
+                submission__sha256=f"{index:x}" * 64,
+                precision__mode=mode.replace("nudged", "fp32"),
+                execution__nudged=mode == "nudged",
+                **options,
+            )
 
 
 def write_bare_log(experiment, content, study=0, workload="lm"):
@@ -142,6 +191,26 @@ def only_result(board):
     (entry,) = board.entries
     (result,) = entry.results.values()
     return result
+
+
+def sample_of(result, key="seconds"):
+    return measures.take(key, {"only": result})["only"]
+
+
+def brackets(result):
+    """Each study's earliest and latest time to the target."""
+    return [(low, high) for _, low, high in sample_of(result).studies.tolist()]
+
+
+def find(root, key=None, baseline=None, value=None):
+    board = load(root, value)
+    return findings.find(board, optimizers.choose_baseline(board, baseline), key)
+
+
+def compare(root, key="seconds", value=None):
+    """The entry `new` against the entry `base`, on the only workload."""
+    (workload,) = find(root, baseline="base", value=value).workloads
+    return workload.compared[key]["new"]
 
 
 def warnings_of(board):

@@ -1,0 +1,145 @@
+"""A folder of runs as pandas frames. The column names are public: add to them, rename none."""
+
+import dataclasses
+import math
+import os
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import pandas as pd
+
+from timetrial.common.storage import Folder
+from timetrial.scoring import discovery, targets
+from timetrial.scoring.board import Board, build_board
+from timetrial.scoring.optimizers import find_optimizers
+from timetrial.scoring.trials import Trial, load_trials
+from timetrial.scoring.verdicts import readings
+
+_KEYS = {"entry": "string", "workload": "string", "study": "Int64", "trial": "int64"}
+_TRIAL_COLUMNS = {
+    **_KEYS,
+    **dict.fromkeys(("optimizer", "precision", "framework", "seed", "status"), "string"),
+    **dict.fromkeys(("time_sec", "steps", "tokens"), "float64"),
+    **dict.fromkeys(("time_to_target_sec", "steps_to_target", "tokens_to_target"), "float64"),
+    **dict.fromkeys(("interpolated_steps", "interpolated_tokens"), "float64"),
+    **dict.fromkeys(("final_validation_loss", "best_validation_loss"), "float64"),
+    "metric": "string",
+    **dict.fromkeys(("final_validation_metric", "best_validation_metric"), "float64"),
+    **dict.fromkeys(("non_standard", "folder"), "string"),
+}
+# Each with its field of `Eval`.
+_CURVE_COLUMNS = {
+    "step": "step",
+    "tokens": "tokens",
+    "time_sec": "time_sec",
+    "train_loss": "train_loss",
+    "validation_loss": "loss",
+    "validation_metric": "value",
+}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Runs:
+    """The runs under a folder. The frames join on `entry`, `workload`, `study` and `trial`.
+
+    Attributes:
+        trials: a row for each trial, with a column for each hyperparameter. One whose name is
+            taken gets the prefix `hparam_`. A miss is infinite, a run that diverged has the worst
+            final figures there are, and one that was cut short has none.
+        curves: a row for each eval.
+    """
+
+    trials: pd.DataFrame
+    curves: pd.DataFrame
+
+
+def load(
+    folder: str | os.PathLike[str], workload_targets: str | os.PathLike[str] | None = None
+) -> Runs:
+    """Reads every trial under a folder, whether it has finished or not.
+
+    Args:
+        folder: a folder of experiments, or one experiment: a path or a URL.
+        workload_targets: AlgoPerf's `workload_targets.json`, for logs that don't record their
+            metric and target. Without it, their metric is the loss and they have no target.
+    """
+    given = targets.TargetsFile()
+    if workload_targets is not None:
+        given = targets.read_targets(os.fspath(workload_targets))
+    places, strays = discovery.find_trials(Folder.at(folder))
+    for stray in strays:
+        warnings.warn(stray, stacklevel=2)
+    judged, _ = load_trials(places, given, need_targets=False)
+    return of_board(build_board(judged, None))
+
+
+def of_board(board: Board) -> Runs:
+    optimizers = {e.name: one.name for one in find_optimizers(board) for e in one.entries}
+    found = list(_keyed_trials(board))
+    rows = [key | {"optimizer": optimizers[key["entry"]]} | _row(trial) for key, trial in found]
+    trials = _frame(rows, _TRIAL_COLUMNS)
+    points = pd.DataFrame([trial.hyperparameters for _, trial in found], index=trials.index)
+    for name in points:
+        column = name
+        while column in trials or (column != name and column in points):
+            column = f"hparam_{column}"
+        trials[column] = points[name]
+    evals = [
+        key | {column: getattr(row, field) for column, field in _CURVE_COLUMNS.items()}
+        for key, trial in found
+        for row in trial.log.evals
+    ]
+    return Runs(trials, _frame(evals, _KEYS | dict.fromkeys(_CURVE_COLUMNS, "float64")))
+
+
+def _frame(rows: list[dict[str, Any]], types: dict[str, str]) -> pd.DataFrame:
+    """Text is left to pandas, whose usual type compares with a missing value and doesn't raise."""
+    numeric = {name: kind for name, kind in types.items() if kind != "string"}
+    return pd.DataFrame(rows, columns=list(types)).astype(numeric)
+
+
+def _keyed_trials(board: Board) -> Iterator[tuple[dict[str, Any], Trial]]:
+    for entry in board.entries:
+        for workload, result in entry.results.items():
+            for study in (*result.studies, *result.repeats):
+                number = int(study.name.rpartition("_")[2]) if study.name else None
+                for trial in study.trials:
+                    key = (entry.name, workload, number, trial.place.number)
+                    yield dict(zip(_KEYS, key, strict=True)), trial
+
+
+def _row(trial: Trial) -> dict[str, Any]:
+    record, evals = trial.record, trial.log.evals
+    row = {
+        "precision": trial.facts.get("precision"),
+        "framework": trial.place.framework,
+        "seed": record.seed if record else None,
+        "status": _status(trial),
+        "best_validation_loss": min((r.loss for r in evals if math.isfinite(r.loss)), default=None),
+        "metric": trial.metric.name,
+        "best_validation_metric": trial.best_value,
+        "non_standard": "; ".join(trial.non_standard) or None,
+        "folder": str(trial.place.folder),
+    }
+    if evals:
+        row |= {"time_sec": evals[-1].time_sec, "steps": evals[-1].step, "tokens": evals[-1].tokens}
+    if trial.target:
+        row["time_to_target_sec"] = trial.time_sec
+        hit = next((r for r in evals if trial.target.shortfall(r.value) <= 0), None)
+        for name, axis in (("steps", "step"), ("tokens", "tokens")):
+            row[f"{name}_to_target"] = getattr(hit, axis) if hit else math.inf
+            row[f"interpolated_{name}"] = readings.work_to_target(trial, axis).value
+    if trial.diverged:
+        worst = -math.inf if trial.metric.higher_is_better else math.inf
+        row |= {"final_validation_loss": math.inf, "final_validation_metric": worst}
+    elif evals and trial.ran_to_its_end:
+        row |= {"final_validation_loss": evals[-1].loss, "final_validation_metric": evals[-1].value}
+    return row
+
+
+def _status(trial: Trial) -> str:
+    """That of `result.json` where there is one, so that the two never disagree."""
+    if trial.record:
+        return trial.record.status
+    return "diverged" if trial.diverged else trial.outcome.replace(" ", "_")

@@ -1,0 +1,148 @@
+"""What all figures share: a column's width, each entry's pen, a legend and the file formats."""
+
+import contextlib
+import dataclasses
+import functools
+import io
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import matplotlib.style
+from matplotlib import font_manager
+from matplotlib.axis import Axis
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import EngFormatter, MaxNLocator
+
+from timetrial.scoring import text
+from timetrial.scoring.optimizers import MODES, Optimizer
+
+WIDTH_INCHES = 3.25
+INK = "#111827"
+
+_COLORS = (
+    *("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6f42c1", "#8c564b"),
+    *("#6b7280", "#b2182b", "#7f9c00", "#00a5b5", "#1f2937", "#f472b6", "#1e3a8a", "#b08d57"),
+    *("#14532d", "#a78bfa", "#fb7185", "#86c99a"),
+)
+_DASHES = dict(zip(MODES, ((), (5, 1.2, 1, 1.2), (3.5, 1.5), (1, 1.2)), strict=True))
+_MARKERS = dict(zip(MODES, "oDs^", strict=True))
+_LONGEST_LINE = 52
+_THEME = {
+    "text.parse_math": False,  # A name may hold dollar signs.
+    "pdf.fonttype": 42,  # Publishers refuse Type 3.
+    "svg.fonttype": "none",
+    "svg.hashsalt": "timetrial",
+    "font.size": 7.5,
+    "legend.fontsize": 7,
+    "lines.linewidth": 1.1,
+    "axes.formatter.useoffset": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "axes.edgecolor": "#6b7280",
+    "axes.linewidth": 0.6,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "grid.color": "#eceef1",
+    "grid.linewidth": 0.6,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Pen:
+    """How one entry is drawn everywhere: its optimizer's colour, and its mode's line and marker."""
+
+    index: int
+    color: str
+    dashes: tuple[float, ...] = ()
+    marker: str = "o"
+
+    @property
+    def line(self) -> dict[str, Any]:
+        return {"color": self.color, "dashes": self.dashes, "gid": f"pen{self.index}-line"}
+
+    @property
+    def dots(self) -> dict[str, Any]:
+        return self.line | {"marker": self.marker, "markersize": 3.2, "linewidth": 0}
+
+
+@dataclasses.dataclass(frozen=True)
+class Drawing:
+    """`name` is the stem of its PDF. One that only the report shows has none."""
+
+    name: str
+    caption: str
+    svg: str
+    pdf: bytes
+
+
+def pens_of(optimizers: Sequence[Optimizer]) -> dict[str, Pen]:
+    pens: dict[str, Pen] = {}
+    for index, optimizer in enumerate(optimizers):
+        for entry in optimizer.entries:
+            color = _COLORS[index % len(_COLORS)]
+            pens[entry.name] = mode_pen(entry.fact("precision"), color, len(pens))
+    return pens
+
+
+def mode_pen(mode: str, color: str = INK, index: int = -1) -> Pen:
+    return Pen(index, color, _DASHES.get(mode, ()), _MARKERS.get(mode, "o"))
+
+
+@contextlib.contextmanager
+def theme() -> Iterator[None]:
+    """Figures are made and saved inside this, whatever the user's matplotlibrc says."""
+    with matplotlib.style.context(["default", _THEME]):
+        yield
+
+
+def new_figure(keys: Sequence[tuple[str, dict[str, Any]]], height_inches: float = 2.0) -> Figure:
+    """A figure with a legend of these labels and line styles below, for which it grows."""
+    labels = [_wrapped(drawable(label)) for label, _ in keys]
+    longest = max(map(len, labels), default=0)
+    columns = max(1, min(len(keys), 3, 60 // (longest + 8)))
+    lines = -(-sum(label.count("\n") + 1 for label in labels) // columns)
+    figure = Figure((WIDTH_INCHES, height_inches + 0.135 * lines), layout="constrained")
+    legend = figure.legend(
+        [Line2D([], [], **style) for _, style in keys],
+        ["-"] * len(keys),  # Older versions leave out a label that starts with an underscore.
+        loc="outside lower center",
+        ncols=columns,
+        frameon=False,
+        handlelength=2.6,
+        columnspacing=1.2,
+        labelspacing=0.35,
+        borderpad=0,
+    )
+    for shown, label in zip(legend.get_texts(), labels, strict=True):
+        shown.set_text(label)
+    return figure
+
+
+def drawable(words: str) -> str:
+    """Spells by its code any letter that the font lacks, which would be drawn as an empty box."""
+    return "".join(c if ord(c) in _letters() else f"U+{ord(c):04X}" for c in text.printable(words))
+
+
+def round_ticks(axis: Axis) -> None:
+    axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+    if 1e4 <= max(map(abs, axis.get_view_interval())) < 1e15:
+        axis.set_major_formatter(EngFormatter(sep=""))
+
+
+def finish(figure: Figure, name: str, caption: str) -> Drawing:
+    svg, pdf = io.StringIO(), io.BytesIO()
+    figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    if name:
+        figure.set_layout_engine("none")  # The layout is done, and it is half of the work.
+        figure.savefig(pdf, format="pdf", metadata={"CreationDate": None})
+    return Drawing(name, caption, "<svg" + svg.getvalue().partition("<svg")[2], pdf.getvalue())
+
+
+def _wrapped(label: str) -> str:
+    return "\n".join(label[i : i + _LONGEST_LINE] for i in range(0, len(label), _LONGEST_LINE))
+
+
+@functools.cache
+def _letters() -> frozenset[int]:
+    return frozenset(font_manager.get_font(font_manager.findfont("DejaVu Sans")).get_charmap())

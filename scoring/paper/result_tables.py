@@ -1,0 +1,164 @@
+"""The entries' results as tables: wide ones for the terminal, and narrow ones for a paper."""
+
+from timetrial.scoring import text, wording
+from timetrial.scoring.findings import Findings, Workload
+from timetrial.scoring.paper.formats import Cell, Table
+from timetrial.scoring.verdicts import measures
+
+
+def for_terminal(findings: Findings) -> list[Table]:
+    """One workload in full, or a cell for each of several."""
+    if len(findings.board.columns) == 1:
+        return [_in_full(findings, findings.workloads[0])]
+    return [_matrix(findings), *_overall(findings)]
+
+
+def for_paper(findings: Findings) -> list[Table]:
+    shown = [one for one in findings.workloads if one.samples[one.key]]
+    return [*(_in_short(findings, workload) for workload in shown), *_overall(findings)]
+
+
+def _in_full(findings: Findings, workload: Workload) -> Table:
+    facts = _recorded_facts(findings)
+    has_score = workload.key == "seconds"
+    rows = []
+    for entry in workload.entries:
+        row = [entry.name, *map(entry.fact, facts)]
+        row += [f"{findings.profiles[entry.name].score:.4f}"] if has_score else []
+        if sample := workload.samples[workload.key].get(entry.name):
+            found = workload.compared[workload.key].get(entry.name)
+            level = sample.doubt or text.confidence(sample.interval)
+            row += [
+                _count(sample),
+                wording.marked_median(sample),
+                f"{wording.median_range(sample)} ({level})",
+                *_metric_cells(workload, entry.name),
+                wording.summary(found) if found else "baseline" * (entry is findings.baseline),
+            ]
+        rows.append(row)
+    count, name, *metrics, effect = _header(workload)
+    header = ["entry", *facts, *["score"] * has_score, count, name, "interval", *metrics, effect]
+    rows = [row + ["not logged"] * (len(header) - len(row)) for row in rows]
+    return Table(_title(workload), header, rows, _notes(workload))
+
+
+def _in_short(findings: Findings, workload: Workload) -> Table:
+    samples, compared = workload.samples[workload.key], workload.compared[workload.key]
+    rows, notes = [], [f"Against {findings.baseline.name}."] if compared else []
+    for name in (entry.name for entry in workload.entries if entry.name in samples):
+        sample, found = samples[name], compared.get(name)
+        row = [name, _count(sample), wording.median(sample), *_metric_cells(workload, name)]
+        if found:
+            interval = f"{wording.effect_range(found)} ({wording.level(found)})"
+            row += [wording.effect(found), "" if found.doubt else interval]
+            row += [wording.full_verdict(found)]
+        else:
+            row += ["", "", "baseline" * (name == findings.baseline.name)]
+        rows.append(row)
+        if found and (others := [key for key in found.differences if key != "precision"]):
+            notes.append(f"{name} also differs in {', '.join(others)}.")
+    for mark in ("incomplete", "non-standard"):
+        if marked := [name for name, sample in samples.items() if mark in wording.marks(sample)]:
+            names = "all" if len(marked) == len(samples) else ", ".join(marked)
+            notes.append(f"{mark.capitalize()}: {names}.")
+    header = ["entry", *_header(workload), "interval", "verdict"]
+    return Table(_title(workload), header, rows, notes + _notes(workload))
+
+
+def _title(workload: Workload) -> str:
+    what = f"validation {workload.label('loss')}"
+    if workload.key != "loss":
+        name = {"seconds": "time", "steps": "steps", "tokens": workload.unit}[workload.key]
+        what = f"{name} to validation {workload.trials[0].target}"
+        what += ", interpolated between evals" * (workload.key != "seconds")
+    return f"{workload.column.name}: {what}, the median over studies"
+
+
+def _header(workload: Workload) -> list[str]:
+    if workload.key != "loss":
+        return ["reached", workload.unit if workload.key == "tokens" else workload.key, "speedup"]
+    names = [next(iter(workload.samples[key].values())).measure.name for key in _metrics(workload)]
+    return ["studies", "loss", *names, "difference"]
+
+
+def _metrics(workload: Workload) -> list[str]:
+    if workload.key != "loss":
+        return []
+    return [measures.METRIC] * (workload.trials[0].metric.name != "loss") + [measures.BEST]
+
+
+def _metric_cells(workload: Workload, name: str) -> list[str]:
+    return [wording.median(workload.samples[key][name]) for key in _metrics(workload)]
+
+
+def _count(sample: measures.Sample) -> str:
+    return f"{sample.finite_count} of {len(sample.studies)}"
+
+
+def _notes(workload: Workload) -> list[str]:
+    samples = workload.samples[workload.key]
+    own = [f"{name} is read {sample.measure.basis}." for name, sample in samples.items()]
+    is_uneven = len({sample.measure for sample in samples.values()}) > 1
+    return own * is_uneven + wording.notes(samples.values())
+
+
+def _matrix(findings: Findings) -> Table:
+    facts = _recorded_facts(findings)
+    workloads = {workload.column.name: workload for workload in findings.workloads}
+    columns = [column.name for column in findings.board.columns]
+    order = {name: place for place, name in enumerate(findings.profiles)}
+    rows: list[list[Cell]] = []
+    for entry in sorted(findings.board.entries, key=lambda e: order.get(e.name, len(order))):
+        cells = [
+            _cell(workloads[c], entry.name) if c in entry.results else "not run" for c in columns
+        ]
+        rows.append([entry.name, *map(entry.fact, facts), *cells])
+    labels = [(c, workloads[c].label(workloads[c].key)) if c in workloads else c for c in columns]
+    notes = dict.fromkeys(note for one in findings.workloads for note in _notes(one))
+    title = f"The median over studies, against {findings.baseline.name}"
+    return Table(title, ["entry", *facts, *labels], rows, list(notes))
+
+
+def _cell(workload: Workload, name: str) -> Cell:
+    if not (sample := workload.samples[workload.key].get(name)):
+        return "not logged"
+    if not (found := workload.compared[workload.key].get(name)):
+        return wording.marked_median(sample)
+    size = "" if found.doubt else f"{wording.effect_range(found)}, {wording.level(found)}"
+    verdict = f"{wording.effect(found)} {wording.verdict(found)}".lstrip()
+    return wording.marked_median(sample), verdict, size, found.doubt or found.advice
+
+
+def _overall(findings: Findings) -> list[Table]:
+    count = sum(column.scored for column in findings.board.columns)
+    if not findings.profiles or len(findings.board.columns) < 2:
+        return []
+    entries = {entry.name: entry for entry in findings.board.entries}
+    rows = []
+    for name, profile in findings.profiles.items():
+        interval, mean = findings.score_intervals.get(name), findings.means.get(name)
+        row = [name + " (non-standard)" * (not entries[name].is_standard), f"{profile.score:.4f}"]
+        row += [
+            f"{wording.score_range(interval)} ({text.confidence(interval)})" if interval else "-"
+        ]
+        if mean:
+            interval = mean.interval
+            row += [f"{text.ratio(mean.ratio)} on {mean.count}"]
+            row += [
+                f"{text.ratio_range(interval)} ({text.confidence(interval)})" if interval else "-"
+            ]
+        elif findings.means:
+            row += ["baseline", ""]
+        rows.append(row)
+    header, notes = ["entry", "score", "interval"], ["The score is AlgoPerf's, from seconds."]
+    if findings.means:
+        header += [f"mean speedup in {findings.key}", "interval"]
+        notes += [
+            f"The mean is geometric, on the workloads that {findings.baseline.name} reached too."
+        ]
+    return [Table(f"Over {text.count(count, 'workload')}", header, rows, notes)]
+
+
+def _recorded_facts(findings: Findings) -> list[str]:
+    facts = {key for workload in findings.workloads for t in workload.trials for key in t.facts}
+    return [key for key in ("framework", "precision", "device") if key in facts]

@@ -1,0 +1,1 @@
+"""What the runs show of one entry against another, and how surely."""

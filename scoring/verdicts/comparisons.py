@@ -1,0 +1,138 @@
+"""One entry against another on one measure: by how much, and whether the runs can tell."""
+
+import dataclasses
+import math
+
+import numpy as np
+
+from timetrial.scoring.intervals import WANTED_CONFIDENCE, Interval
+from timetrial.scoring.results import Result, Study
+from timetrial.scoring.verdicts import planning, ranks
+from timetrial.scoring.verdicts.measures import Measure, Sample
+
+BETTER, WORSE, SAME, OPEN = "better", "worse", "same", "open"
+#: The largest change that is called "the same" by default, as a share of the reference's figure.
+RATIO_MARGIN, LOSS_MARGIN = 0.05, 0.005
+
+_MAIN_FACTS = {"framework", "precision", "device"}
+_FOLLOW_FROM_MAIN = {"platform", "realisation", "attention_kernel", "version", "sharding"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Comparison:
+    """`effect` and `interval` are the entry's cost less the reference's, in logs for a ratio.
+
+    `doubt` is why no verdict was possible, whatever the interval. `within` is the largest change
+    that the interval allows, as a share. `differences` are what else may explain the effect.
+    """
+
+    measure: Measure
+    effect: float
+    interval: Interval
+    verdict: str
+    within: float = math.inf
+    doubt: str = ""
+    advice: str = ""
+    is_paired: bool = False
+    differences: tuple[str, ...] = ()
+
+    @property
+    def speedup(self) -> float:
+        return math.exp(-self.effect) if math.isfinite(self.effect) else math.nan
+
+    @property
+    def speedup_interval(self) -> Interval:
+        found = self.interval
+        return Interval(math.exp(-found.high), math.exp(-found.low), found.confidence)
+
+
+def compare(sample: Sample, reference: Sample, margin: float | None = None) -> Comparison:
+    if sample.measure != reference.measure:
+        nothing = Interval(-math.inf, math.inf, 0)
+        return Comparison(sample.measure, math.nan, nothing, OPEN, doubt="different budgets")
+    found = judge(
+        sample.measure,
+        sample.costs,
+        reference.costs,
+        pairs=paired_differences(sample, reference),
+        size=reference.median,
+        margin=margin,
+        doubt=sample.doubt or reference.doubt,
+    )
+    if found.advice and not (sample.is_complete and reference.is_complete):
+        found = dataclasses.replace(found, advice="finish the runs")
+    return dataclasses.replace(found, differences=differences(sample.result, reference.result))
+
+
+def judge(
+    measure: Measure,
+    costs: np.ndarray,
+    reference: np.ndarray,
+    *,
+    pairs: np.ndarray | None = None,
+    size: float = 1.0,
+    margin: float | None = None,
+    doubt: str = "",
+) -> Comparison:
+    """The verdict on two samples of costs. A margin on a difference is a share of `size`."""
+    if margin is None:
+        margin = RATIO_MARGIN if measure.is_ratio else LOSS_MARGIN
+    size = abs(size) if math.isfinite(size) else 0.0
+    if pairs is not None and len(pairs) >= ranks.MIN_PAIRS:
+        is_paired, (effect, interval) = True, ranks.paired(pairs)
+    else:
+        is_paired, (effect, interval) = False, ranks.unpaired(costs, reference)
+    if is_paired:
+        effect = unless_open(effect, interval)
+    reach = max(abs(interval.low), abs(interval.high))
+    within = math.expm1(reach) if measure.is_ratio else reach / size if size else math.inf
+    verdict, advice = OPEN, ""
+    if doubt:
+        pass
+    elif not interval.low <= 0 <= interval.high:
+        verdict = BETTER if interval.high < 0 else WORSE
+    elif within <= margin and interval.confidence >= WANTED_CONFIDENCE:
+        verdict = SAME
+    else:
+        room = math.log1p(margin) if measure.is_ratio else margin * size
+        advice = planning.advice(costs, reference, pairs, room)
+    return Comparison(measure, effect, interval, verdict, within, doubt, advice, is_paired)
+
+
+def unless_open(effect: float, interval: Interval) -> float:
+    """Pairs of misses tie, so enough of them to open the interval drag the estimate to zero."""
+    return effect if math.isfinite(interval.high - interval.low) else math.nan
+
+
+def paired_differences(sample: Sample, reference: Sample) -> np.ndarray | None:
+    """The differences by seed, if the two are one optimizer on the same seeds. Else None.
+
+    The rule reads what was run and never a result: choosing the narrower of two intervals would
+    give more false verdicts than either states. Two optimizers' runs soon part, whatever the seed.
+    """
+    a, b = sample.result, reference.result
+    if any(a.facts.get(key) != b.facts.get(key) for key in ("plug-in", "batch_size")):
+        return None
+    places = {_setup(study): index for index, study in enumerate(b.studies) if study.seeds}
+    found = [(i, places[key]) for i, one in enumerate(a.studies) if (key := _setup(one)) in places]
+    if len(found) < min(len(a.studies), len(b.studies)):
+        return None
+    own, others = np.array(found).T
+    return ranks.subtract(sample.costs[own], reference.costs[others])
+
+
+def _setup(study: Study) -> frozenset[tuple[str | None, str]]:
+    return frozenset((t.record.seed, t.point) for t in study.trials if t.record)
+
+
+def differences(a: Result, b: Result) -> tuple[str, ...]:
+    keys = [key for key in a.facts if b.facts.get(key, a.facts[key]) != a.facts[key]]
+    if _MAIN_FACTS & set(keys):
+        keys = [key for key in keys if key not in _FOLLOW_FROM_MAIN]
+    if "plug-in" in keys:
+        keys.remove("plug-in")
+    elif a.points != b.points:
+        keys.append("hyperparameters")
+    if a.trial_counts != b.trial_counts:
+        keys.append("trials per study")
+    return tuple(keys)

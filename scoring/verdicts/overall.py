@@ -1,0 +1,97 @@
+"""Over several workloads: the mean speedup and the score, with bootstrap intervals.
+
+Studies are resampled within each workload. The workloads are taken as given, so an interval says
+what other seeds would show, and nothing of other workloads.
+"""
+
+import dataclasses
+import math
+import warnings
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from timetrial.scoring import scores
+from timetrial.scoring.intervals import WANTED_CONFIDENCE, Interval
+from timetrial.scoring.verdicts import ranks
+from timetrial.scoring.verdicts.measures import Sample
+
+_RESAMPLES = 2000
+_WITH_THREE_STUDIES = 0.9
+
+
+@dataclasses.dataclass(frozen=True)
+class MeanSpeedup:
+    """The geometric mean over the `count` workloads on which both reached the target."""
+
+    ratio: float
+    count: int
+    interval: Interval | None
+
+
+def mean_speedup(pairs: Sequence[tuple[Sample, Sample]]) -> MeanSpeedup:
+    """`pairs` has the entry's and the baseline's sample on each workload."""
+    both = [pair for pair in pairs if all(0 < side.median < math.inf for side in pair)]
+    if not both:
+        return MeanSpeedup(math.nan, 0, None)
+    ratio = math.exp(np.mean([math.log(b.median / a.median) for a, b in both]))
+    if any(side.doubt for pair in both for side in pair):
+        return MeanSpeedup(ratio, len(both), None)
+    interval = mean_ratio_interval([(b.studies, a.studies) for a, b in both], ratio)
+    return MeanSpeedup(ratio, len(both), interval)
+
+
+def mean_ratio_interval(pairs: Sequence[tuple[np.ndarray, np.ndarray]], ratio: float) -> Interval:
+    rng = np.random.default_rng(0)
+    tops, bottoms = (np.array([_medians(pair[side], rng) for pair in pairs]) for side in (0, 1))
+    with np.errstate(divide="ignore", invalid="ignore"):
+        lows, highs = np.exp(np.log(tops / bottoms[:, ::-1]).mean(axis=0))
+    fewest = min(len(side) for pair in pairs for side in pair)
+    lows, highs = np.where(np.isnan(lows), 0, lows), np.where(np.isnan(highs), math.inf, highs)
+    return _percentiles(lows, highs, ratio, fewest)
+
+
+def score_intervals(
+    workloads: Sequence[Mapping[str, np.ndarray]], found: Mapping[str, float]
+) -> dict[str, Interval]:
+    """`workloads` has each entry's studies in seconds, and `found` its score."""
+    rng = np.random.default_rng(0)
+    medians = [{name: _medians(rows, rng) for name, rows in one.items()} for one in workloads]
+    fewest = min(len(rows) for one in workloads for rows in one.values())
+    never = np.full((2, _RESAMPLES), math.inf)
+    result = {}
+    for name, score in found.items():
+        ratios = []
+        for one in medians:
+            rivals = np.min([never, *(m for other, m in one.items() if other != name)], axis=0)
+            own = one.get(name, never)[::-1]  # Its slowest against their fastest, and the reverse.
+            with np.errstate(divide="ignore", invalid="ignore"):
+                ratio = np.where(own <= rivals, 1, own / rivals)
+            ratios.append(np.where(np.isinf(own), math.inf, ratio))
+        lows, highs = (scores.scores_of(end) for end in np.array(ratios).swapaxes(0, 1))
+        result[name] = _percentiles(lows, highs, score, fewest)
+    return result
+
+
+def _medians(studies: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Resampled medians of the studies' lower ends, and of their upper ends."""
+    from scipy import stats  # Slow to import, and a first run has no use for it.
+
+    with warnings.catch_warnings(action="ignore"):  # SciPy's own interval is NaN with a miss.
+        found = stats.bootstrap(
+            (studies[:, 1:].T,),
+            np.median,
+            axis=-1,
+            n_resamples=_RESAMPLES,
+            method="percentile",
+            rng=rng,
+        )
+    return found.bootstrap_distribution
+
+
+def _percentiles(lows: np.ndarray, highs: np.ndarray, estimate: float, fewest: int) -> Interval:
+    tail = (1 - WANTED_CONFIDENCE) / 2
+    low = np.quantile(lows, tail, method="lower")
+    high = np.quantile(highs, 1 - tail, method="higher")
+    confidence = WANTED_CONFIDENCE if fewest >= ranks.MIN_UNPAIRED else _WITH_THREE_STUDIES
+    return Interval(min(float(low), estimate), max(float(high), estimate), confidence)

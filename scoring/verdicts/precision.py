@@ -1,0 +1,105 @@
+"""The precision study: what each mode costs each optimizer, and whether it costs one more."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from timetrial.scoring.board import Column, Entry
+from timetrial.scoring.optimizers import Optimizer
+from timetrial.scoring.trial_facts import NUDGED
+from timetrial.scoring.verdicts import comparisons, measures, ranks
+from timetrial.scoring.verdicts.comparisons import Comparison
+from timetrial.scoring.verdicts.measures import Sample
+
+COSTS = ("steps", "loss")
+GAINS = ("seconds", measures.PACE)
+
+
+@dataclasses.dataclass(frozen=True)
+class Effect:
+    """One mode against its optimizer's highest precision. The dicts are keyed by measure.
+
+    `per_seed` is the median size of the change within one seed, whatever its direction, which is
+    what the control is a yardstick for. `interactions` are these changes less the baseline's.
+    """
+
+    optimizer: Optimizer
+    entry: Entry
+    reference: Entry
+    samples: dict[str, tuple[Sample, Sample]]
+    changes: dict[str, Comparison]
+    per_seed: dict[str, float]
+    interactions: dict[str, Comparison]
+
+    @property
+    def mode(self) -> str:
+        return self.entry.fact("precision")
+
+
+def study(
+    optimizers: Sequence[Optimizer], baseline: Entry, column: Column, margins: Mapping[str, float]
+) -> list[Effect]:
+    ran = [(one, [e for e in one.entries if column.name in e.results]) for one in optimizers]
+    steps = [(one, entry, own[0]) for one, own in ran for entry in own[1:]]
+    results = {e.name: e.results[column.name] for _, *pair in steps for e in pair}
+    samples = {key: measures.take(key, results, same_work=True) for key in (*COSTS, *GAINS)}
+
+    def sides(entry: Entry, reference: Entry) -> dict[str, tuple[Sample, Sample]]:
+        both = {key: s for key, s in samples.items() if entry.name in s and reference.name in s}
+        return {key: (s[entry.name], s[reference.name]) for key, s in both.items()}
+
+    def modes(entry: Entry, reference: Entry) -> tuple[str, str]:
+        return entry.fact("precision"), reference.fact("precision")
+
+    usual = {modes(e, r): sides(e, r) for one, e, r in steps if baseline in one.entries}
+    effects = []
+    for optimizer, entry, reference in steps:
+        own = sides(entry, reference)
+        theirs = usual.get(modes(entry, reference), {})
+        if baseline in optimizer.entries or entry.fact("precision") == NUDGED:
+            theirs = {}
+        changes = {key: comparisons.compare(*own[key], margins.get(key)) for key in own}
+        per_seed = {key: _per_seed(*own[key]) for key in COSTS if key in own}
+        interactions = {
+            key: interaction(own[key], theirs[key], margins.get(key))
+            for key in COSTS
+            if key in own and key in theirs
+        }
+        effects.append(Effect(optimizer, entry, reference, own, changes, per_seed, interactions))
+    return effects
+
+
+def interaction(
+    own: tuple[Sample, Sample], theirs: tuple[Sample, Sample], margin: float | None = None
+) -> Comparison:
+    """Two optimizers' changes by study, as two samples: a difference of differences."""
+    sides = (*own, *theirs)
+    for side in sides:
+        if side.measure != sides[0].measure:
+            return comparisons.compare(sides[0], side)
+    found = comparisons.judge(
+        sides[0].measure,
+        _changes(*own),
+        _changes(*theirs),
+        size=theirs[1].median,
+        margin=margin,
+        doubt=next((side.doubt for side in sides if side.doubt), ""),
+    )
+    return dataclasses.replace(found, effect=comparisons.unless_open(found.effect, found.interval))
+
+
+def _changes(sample: Sample, reference: Sample) -> np.ndarray:
+    """By seed. Without shared seeds any fixed order gives independent changes, only noisier."""
+    if (pairs := comparisons.paired_differences(sample, reference)) is not None:
+        return pairs
+    count = min(len(sample.costs), len(reference.costs))
+    return ranks.subtract(sample.costs[:count], reference.costs[:count])
+
+
+def _per_seed(sample: Sample, reference: Sample) -> float:
+    pairs = comparisons.paired_differences(sample, reference)
+    if pairs is None or sample.measure != reference.measure:
+        return math.nan
+    return ranks.median(np.where(np.isinf(pairs).any(axis=1), math.inf, abs(pairs[:, 0])))

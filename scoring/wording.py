@@ -1,0 +1,145 @@
+"""Samples and comparisons in words, the same in the terminal, the report and a paper."""
+
+import math
+from collections.abc import Iterable
+
+from timetrial.scoring import text
+from timetrial.scoring.intervals import Interval
+from timetrial.scoring.verdicts import comparisons, measures
+from timetrial.scoring.verdicts.comparisons import Comparison
+from timetrial.scoring.verdicts.measures import Measure, Sample
+
+
+def value(measure: Measure, number: float) -> str:
+    if measure.key in ("steps", "tokens"):
+        return text.whole(number)
+    if measure.is_ratio:
+        return text.number(number)
+    return f"{number:#.5g}".rstrip(".") if math.isfinite(number) else "-"
+
+
+def median(sample: Sample) -> str:
+    if math.isfinite(sample.median) or sample.measure.key in measures.TO_TARGET:
+        return value(sample.measure, sample.median)
+    if not sample.is_complete:
+        return "unknown"
+    return "diverged" if sample.result.has_divergence else "unknown"
+
+
+def marked_median(sample: Sample) -> str:
+    found = marks(sample)
+    return median(sample) + (f" ({', '.join(found)})" if found else "")
+
+
+def marks(sample: Sample) -> list[str]:
+    return ["incomplete"] * (not sample.is_complete) + ["non-standard"] * (not sample.is_standard)
+
+
+def spread(sample: Sample) -> str:
+    """The least and the most among the studies, or "" if they are one."""
+    values = sorted(sample.measure.sign * sample.studies[:, 0])
+    if sample.measure.key not in measures.TO_TARGET and not all(map(math.isfinite, values)):
+        return f"{sample.finite_count} of {len(values)} have a figure"
+    least, most = (value(sample.measure, end) for end in (values[0], values[-1]))
+    return f"{least} to {most}" if least != most else ""
+
+
+def median_range(sample: Sample) -> str:
+    found = sample.interval
+    low, high = (value(sample.measure, end) for end in (found.low, found.high))
+    has_low = math.isfinite(found.low) and (found.low > 0 or not sample.measure.is_ratio)
+    if math.isfinite(found.high):
+        return f"{low} to {high}" if math.isfinite(found.low) else f"under {high}"
+    return f"over {low}" if has_low else "unknown"
+
+
+def effect(found: Comparison, as_change: bool = False) -> str:
+    """A speedup, a change in percent or a difference. "" if a side has no figure."""
+    if not math.isfinite(found.effect):
+        return ""
+    if found.measure.is_ratio and not as_change:
+        return text.ratio(found.speedup)
+    return f"{shown(found, found.effect):+z.{_decimals(found)}f}{'%' * found.measure.is_ratio}"
+
+
+def shown(found: Comparison, cost: float) -> float:
+    """A change in cost as a percentage, or in the measure's own direction."""
+    return 100 * math.expm1(cost) if found.measure.is_ratio else found.measure.sign * cost
+
+
+def effect_range(found: Comparison, as_change: bool = False) -> str:
+    """Rounded outwards, so that it never looks narrower than it is."""
+    if found.measure.is_ratio and not as_change:
+        return text.ratio_range(found.speedup_interval)
+    decimals, percent = _decimals(found), "%" * found.measure.is_ratio
+    ends = (found.interval.low, found.interval.high)
+    low, high = sorted(
+        shown(found, end) if math.isfinite(end) else found.measure.sign * end for end in ends
+    )
+    low, high = text.outwards(low, high, decimals)
+    texts = [f"{end:+z.{decimals}f}{percent}" for end in (low, high)]
+    if math.isfinite(low):
+        return " to ".join(texts) if math.isfinite(high) else f"over {texts[0]}"
+    return f"under {texts[1]}" if math.isfinite(high) else "unknown"
+
+
+def _decimals(found: Comparison) -> int:
+    """Enough for two digits of the interval's width, and three of a large effect."""
+    if found.measure.is_ratio:
+        return 1
+    sizes = (found.interval.high - found.interval.low, abs(found.effect) / 10)
+    size = max((size for size in sizes if 0 < size < math.inf), default=1e-3)
+    return min(max(1 - math.floor(math.log10(size)), 0), 12)
+
+
+def verdict(found: Comparison, is_interaction: bool = False) -> str:
+    if found.verdict == comparisons.OPEN:
+        return "not resolved"
+    if found.verdict == comparisons.SAME:
+        percent = max(100 * found.within, 0.01)
+        return f"the same within {text.outwards(0, percent, 1 if percent > 1 else 2)[1]:g}%"
+    words = ("faster", "slower") if found.measure.is_ratio else ("better", "worse")
+    words = ("costs less", "costs more") if is_interaction else words
+    return words[found.verdict == comparisons.WORSE]
+
+
+def full_verdict(found: Comparison, is_interaction: bool = False) -> str:
+    reason = found.doubt or found.advice
+    return verdict(found, is_interaction) + (f": {reason}" if reason else "")
+
+
+def level(found: Comparison) -> str:
+    return text.confidence(found.interval) + ", paired" * found.is_paired
+
+
+def summary(found: Comparison) -> str:
+    """All of it on one line."""
+    details = [
+        found.doubt or f"{effect_range(found)}, {level(found)}",
+        found.advice,
+        f"differs in {', '.join(found.differences)}" if found.differences else "",
+    ]
+    return f"{effect(found)} {verdict(found)} ({'; '.join(filter(None, details))})".lstrip()
+
+
+def score_range(interval: Interval) -> str:
+    low, high = text.outwards(interval.low, interval.high, 2)
+    return f"{low:.2f} to {high:.2f}"
+
+
+def notes(samples: Iterable[Sample]) -> list[str]:
+    """What a table of these samples leaves unsaid."""
+    found = []
+    for sample in samples:
+        key, facts = sample.measure.key, sample.result.facts
+        if key in ("steps", "tokens") and facts.get("eval_every_steps", "none") == "none":
+            found.append(
+                "Evals came by the clock, at other steps in each run, so interpolation may favour "
+                "one side a little. --eval_every_steps avoids that."
+            )
+        if key == "loss" and sample.measure.basis.endswith("the first run ended"):
+            found.append(
+                "These are not final losses: the runs ended at different points, so all are read "
+                "at the earliest, interpolated between evals. --budget_steps gives final ones."
+            )
+    return list(dict.fromkeys(found))
