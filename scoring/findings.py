@@ -122,10 +122,17 @@ def _mean(scored: list[Workload], key: str, name: str, baseline: str) -> overall
 def _score_intervals(
     board: Board, scored: list[Workload], profiles: Mapping[str, scores.Profile]
 ) -> dict[str, Interval]:
-    """Every entry's score depends on the fastest, so a doubt about one leaves none an interval."""
+    """A doubt about an entry leaves it no interval, and all if it may have set a fastest time."""
     samples = [workload.samples["seconds"] for workload in scored]
-    if any(sample.doubt for found in samples for sample in found.values()):
-        return {}
+    for found in samples:
+        fastest = min(sample.median for sample in found.values())
+        if any(
+            s.doubt and s.finite_count and s.studies[:, 0].min() <= fastest for s in found.values()
+        ):
+            return {}
+    doubted = {name for found in samples for name, sample in found.items() if sample.doubt}
     studies = [{name: sample.studies for name, sample in found.items()} for found in samples]
     studies += [{} for column in board.columns if column.scored and not board.on(column)]
-    return overall.score_intervals(studies, {name: one.score for name, one in profiles.items()})
+    return overall.score_intervals(
+        studies, {name: one.score for name, one in profiles.items() if name not in doubted}
+    )

@@ -43,14 +43,13 @@ def figure(workload: Workload, axis: str, pens: Mapping[str, Pen]) -> Figure:
     field, metric = ("loss", LOSS) if workload.key == "loss" else ("value", first.metric)
     target = first.target if first.metric == metric else None
     window = _window([trial for trials in best.values() for trial in trials], field, metric, target)
-    keys = []
-    for name in (name for name in pens if name in samples):
-        shared = axis == "time_sec" and not samples[name].result.is_standard
-        mark = " (non-standard)" * (shared or not samples[name].result.is_standard_but_for_seconds)
-        keys.append((name + mark, pens[name].line))
-    if all(label.endswith(" (non-standard)") for label, _ in keys):  # The caption's job, then.
-        keys = [(label.removesuffix(" (non-standard)"), style) for label, style in keys]
-    found = drawing.new_figure(keys)
+    standard = {
+        name: one.result.is_standard
+        if axis == "time_sec"
+        else one.result.is_standard_but_for_seconds
+        for name, one in samples.items()
+    }
+    found = drawing.new_figure(drawing.keys_of(drawing.marked(pens, standard)))
     axes = found.subplots()
     for name, trials in best.items():
         _draw(axes, pens[name], [_curve(trial, axis, field, metric, window) for trial in trials])

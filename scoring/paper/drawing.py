@@ -4,10 +4,11 @@ import contextlib
 import dataclasses
 import functools
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import matplotlib.style
+import numpy as np
 from matplotlib import font_manager
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
@@ -19,6 +20,10 @@ from timetrial.scoring.optimizers import MODES, Optimizer
 
 WIDTH_INCHES = 3.25
 INK = "#111827"
+MARK = " (non-standard)"
+
+#: A label in a legend, and the style of its line.
+Key = tuple[str, dict[str, Any]]
 
 _COLORS = (
     *("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6f42c1", "#8c564b"),
@@ -27,7 +32,7 @@ _COLORS = (
 )
 _DASHES = dict(zip(MODES, ((), (5, 1.2, 1, 1.2), (3.5, 1.5), (1, 1.2)), strict=True))
 _MARKERS = dict(zip(MODES, "oDs^", strict=True))
-_LONGEST_LINE = 52
+_LONGEST_LINE, _KEY_WIDTH = 48, 9  # In letters.
 _THEME = {
     "text.parse_math": False,  # A name may hold dollar signs.
     "pdf.fonttype": 42,  # Publishers refuse Type 3.
@@ -54,8 +59,12 @@ class Pen:
 
     index: int
     color: str
-    dashes: tuple[float, ...] = ()
-    marker: str = "o"
+    optimizer: str
+    mode: str
+
+    @property
+    def dashes(self) -> tuple[float, ...]:
+        return _DASHES.get(self.mode, ())
 
     @property
     def line(self) -> dict[str, Any]:
@@ -63,7 +72,8 @@ class Pen:
 
     @property
     def dots(self) -> dict[str, Any]:
-        return self.line | {"marker": self.marker, "markersize": 3.2, "linewidth": 0}
+        marker = _MARKERS.get(self.mode, "o")
+        return self.line | {"marker": marker, "markersize": 3.2, "linewidth": 0}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,12 +91,31 @@ def pens_of(optimizers: Sequence[Optimizer]) -> dict[str, Pen]:
     for index, optimizer in enumerate(optimizers):
         for entry in optimizer.entries:
             color = _COLORS[index % len(_COLORS)]
-            pens[entry.name] = mode_pen(entry.fact("precision"), color, len(pens))
+            pens[entry.name] = Pen(len(pens), color, optimizer.name, entry.fact("precision"))
     return pens
 
 
-def mode_pen(mode: str, color: str = INK, index: int = -1) -> Pen:
-    return Pen(index, color, _DASHES.get(mode, ()), _MARKERS.get(mode, "o"))
+def keys_of(pens: Mapping[str, Pen], with_dots: bool = False) -> list[Key]:
+    """A key for each label, or if that is shorter, one for each colour and one for each mode."""
+    keys = [(label, pen.dots if with_dots else pen.line) for label, pen in pens.items()]
+    short = crossed_keys(list(pens.values()), with_dots)
+    is_marked = any(label.endswith(MARK) for label in pens)
+    return keys if is_marked or len(keys) <= len(short) else short
+
+
+def crossed_keys(pens: Sequence[Pen], with_dots: bool) -> list[Key]:
+    colors = {pen.optimizer: {"color": pen.color, "linewidth": 4} for pen in pens}
+    inked = {pen.mode: dataclasses.replace(pen, color=INK, index=-1) for pen in pens}
+    modes = {
+        m: pen.dots | {"linewidth": 1.1} if with_dots else pen.line for m, pen in inked.items()
+    }
+    return [*colors.items(), *modes.items()]
+
+
+def marked(pens: Mapping[str, Pen], is_standard: Mapping[str, bool]) -> dict[str, Pen]:
+    """The pens of these entries by label. A mark that all would bear is left to the tables."""
+    mark = MARK * any(is_standard.values())
+    return {n + mark * (not is_standard[n]): pen for n, pen in pens.items() if n in is_standard}
 
 
 @contextlib.contextmanager
@@ -96,12 +125,14 @@ def theme() -> Iterator[None]:
         yield
 
 
-def new_figure(keys: Sequence[tuple[str, dict[str, Any]]], height_inches: float = 2.0) -> Figure:
+def new_figure(keys: Sequence[Key], height_inches: float = 2.0) -> Figure:
     """A figure with a legend of these labels and line styles below, for which it grows."""
     labels = [_wrapped(drawable(label)) for label, _ in keys]
-    longest = max(map(len, labels), default=0)
-    columns = max(1, min(len(keys), 3, 60 // (longest + 8)))
-    lines = -(-sum(label.count("\n") + 1 for label in labels) // columns)
+    for columns in (3, 2, 1):
+        stacks = [stack for stack in np.array_split(np.array(labels), columns) if len(stack)]
+        if sum(max(map(len, stack)) + _KEY_WIDTH for stack in stacks) <= _LONGEST_LINE + _KEY_WIDTH:
+            break
+    lines = max((sum(label.count("\n") + 1 for label in stack) for stack in stacks), default=0)
     figure = Figure((WIDTH_INCHES, height_inches + 0.135 * lines), layout="constrained")
     legend = figure.legend(
         [Line2D([], [], **style) for _, style in keys],

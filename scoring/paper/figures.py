@@ -70,6 +70,7 @@ def _of_workload(workload: Workload, pens: Mapping[str, Pen], taken: set[str]) -
 
     if not workload.samples[workload.key]:
         return WorkloadFigures([], [], [], [], [])
+    has_modes = bool(workload.effects)
     series, notes = logged.read(workload)
     if left_out := list(series)[logged.MOST_FIGURES :]:
         notes.append(f"Logged, but not shown: {', '.join(left_out)}.")
@@ -83,7 +84,7 @@ def _of_workload(workload: Workload, pens: Mapping[str, Pen], taken: set[str]) -
             for name in sweeps.tuned_names(workload)
         ],
         precision=[finish(_precision(workload, pens), "precision", _PRECISION)]
-        if workload.effects
+        if has_modes
         else [],
         logged=[
             drawing.finish(logged.figure(name, series[name], pens), "", logged.CAPTION)
@@ -101,12 +102,10 @@ def _file_name(name: str) -> str:
 def _precision(workload: Workload, pens: Mapping[str, Pen]) -> Figure:
     effects = workload.effects
     keys = [k for k in ("steps", "loss", measures.PACE) if any(k in e.changes for e in effects)]
-    colors = {one.optimizer.name: pens[one.entry.name].color for one in effects}
-    modes = {one.mode: drawing.mode_pen(one.mode) for one in effects}
-    legend = [(name, {"color": color, "linewidth": 4}) for name, color in colors.items()]
-    legend += [(mode, pen.dots | {"linewidth": 1.1}) for mode, pen in modes.items()]
+    names = list(dict.fromkeys(one.optimizer.name for one in effects))
+    legend = drawing.crossed_keys([pens[one.entry.name] for one in effects], with_dots=True)
     figure = drawing.new_figure(legend, 0.2 + 1.1 * len(keys))
-    places = [i + 0.8 * list(colors).index(one.optimizer.name) for i, one in enumerate(effects)]
+    places = [i + 0.8 * names.index(one.optimizer.name) for i, one in enumerate(effects)]
     for axes, key in zip(figure.subplots(len(keys), squeeze=False)[:, 0], keys, strict=True):
         shown = [(x, e) for x, e in zip(places, effects, strict=True) if key in e.changes]
         axes.axhline(0, color=drawing.INK, linewidth=0.6)
@@ -150,11 +149,8 @@ def _change(axes: Axes, place: float, found: Comparison, pen: Pen) -> None:
 
 
 def _profile(findings: Findings, pens: Mapping[str, Pen]) -> Figure:
-    entries = {entry.name: entry for entry in findings.board.entries}
-    marks = {
-        name: " (non-standard)" * (not entries[name].is_standard) for name in findings.profiles
-    }
-    figure = drawing.new_figure([(name + mark, pens[name].line) for name, mark in marks.items()])
+    standard = {entry.name: entry.is_standard for entry in findings.board.timed.entries}
+    figure = drawing.new_figure(drawing.keys_of(drawing.marked(pens, standard)))
     axes = figure.subplots()
     for name, one in findings.profiles.items():
         taus = np.array([1, *sorted(r for r in one.ratios if r < MAX_TAU), MAX_TAU])

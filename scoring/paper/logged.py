@@ -60,7 +60,7 @@ def _series(trial: Trial) -> dict[str, pd.Series]:
 
 
 def figure(name: str, by_entry: Mapping[str, pd.Series], pens: Mapping[str, Pen]) -> Figure:
-    found = drawing.new_figure([(entry, pens[entry].line) for entry in pens if entry in by_entry])
+    found = drawing.new_figure(drawing.keys_of({e: pens[e] for e in pens if e in by_entry}))
     axes = found.subplots()
     for entry, series in by_entry.items():
         shown = _thinned(series)

@@ -124,9 +124,10 @@ def _cell(workload: Workload, name: str) -> Cell:
         return "not logged"
     if not (found := workload.compared[workload.key].get(name)):
         return wording.marked_median(sample)
-    size = "" if found.doubt else f"{wording.effect_range(found)}, {wording.level(found)}"
+    size = wording.effect_range(found)
+    size = "" if found.doubt or size == "unknown" else f"{size}, {wording.level(found)}"
     verdict = f"{wording.effect(found)} {wording.verdict(found)}".lstrip()
-    return wording.marked_median(sample), verdict, size, found.doubt or found.advice
+    return wording.marked_median(sample), verdict, *filter(None, (size, found.doubt, found.advice))
 
 
 def _overall(findings: Findings) -> list[Table]:

@@ -45,7 +45,7 @@ def figure(workload: Workload, name: str, pens: Mapping[str, Pen]) -> Figure:
     }
     points = {entry: found for entry, found in points.items() if found}
     settings = [setting for found in points.values() for setting, _ in found]
-    keys = [(entry, pens[entry].dots) for entry in points]
+    keys = drawing.keys_of(drawing.marked(pens, {e: samples[e].is_standard for e in points}), True)
     cross = {"marker": "x", "markersize": 3.5, "markeredgewidth": 0.8, "linewidth": 0}
     if any(math.isinf(value) for found in points.values() for _, value in found):
         keys.append(("no figure", cross | {"color": drawing.INK}))
@@ -68,6 +68,10 @@ def figure(workload: Workload, name: str, pens: Mapping[str, Pen]) -> Figure:
         axes.set_xticks(range(len(words)), [drawing.drawable(word)[:20] for word in words])
         axes.set_xlim(-0.5, len(words) - 0.5)
     label = workload.label(workload.key).split(", where")[0].replace(" at ", "\nat ", 1)
+    is_timed = any(samples[entry].measure.depends_on_clock for entry in points)
+    label += ", shared between trials" * (
+        is_timed and any(t.shares_seconds for t in workload.trials)
+    )
     axes.set(xlabel=drawing.drawable(name)[:55], ylabel=label.replace(", ", ",\n", 1))
     drawing.round_ticks(axes.yaxis)
     return result
@@ -75,7 +79,8 @@ def figure(workload: Workload, name: str, pens: Mapping[str, Pen]) -> Figure:
 
 def _number_axis(axes: Axes, settings: list[float]) -> None:
     low, high = settings[0], settings[-1]
-    if low <= 0 or high < 8 * low:
+    is_lopsided = np.median(settings) < (low + high) / 3
+    if low <= 0 or high < 8 * low or not (is_lopsided or high > 300 * low):
         drawing.round_ticks(axes.xaxis)
         return
     axes.set_xscale("log")

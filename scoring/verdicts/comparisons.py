@@ -81,7 +81,7 @@ def judge(
     if pairs is not None and len(pairs) >= ranks.MIN_PAIRS:
         is_paired, (effect, interval) = True, ranks.paired(pairs)
     else:
-        is_paired, (effect, interval) = False, ranks.unpaired(costs, reference)
+        is_paired, (effect, interval) = False, ranks.unpaired(costs, reference, measure.is_ratio)
     if is_paired:
         effect = unless_open(effect, interval)
     reach = max(abs(interval.low), abs(interval.high))

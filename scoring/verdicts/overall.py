@@ -77,6 +77,8 @@ def _medians(studies: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Resampled medians of the studies' lower ends, and of their upper ends."""
     from scipy import stats  # Slow to import, and a first run has no use for it.
 
+    if len(studies) == 1:
+        return np.repeat(studies[:, 1:].T, _RESAMPLES, axis=1)
     with warnings.catch_warnings(action="ignore"):  # SciPy's own interval is NaN with a miss.
         found = stats.bootstrap(
             (studies[:, 1:].T,),

@@ -34,9 +34,11 @@ def median(values: np.ndarray) -> float:
         return float(np.median(values))
 
 
-def unpaired(a: np.ndarray, b: np.ndarray) -> tuple[float, Interval]:
+def unpaired(a: np.ndarray, b: np.ndarray, are_logs: bool = False) -> tuple[float, Interval]:
     """The difference of the medians, and the shifts that the Mann-Whitney test doesn't reject."""
     shift = median(a[:, 0]) - median(b[:, 0])
+    if are_logs and math.isfinite(shift):  # An even count's median is a mean, and not of the logs.
+        shift = math.log(median(np.exp(a[:, 0])) / median(np.exp(b[:, 0])))
     return shift, _interval(all_differences(a, b), shift, *_mann_whitney(len(a), len(b)))
 
 

@@ -8,7 +8,7 @@ import synthetic_runs as runs
 from synthetic_runs import load, only_result, read_table, score, user_workload, write_trial
 
 from timetrial.common.errors import UsageError
-from timetrial.scoring import plots
+from timetrial.scoring.paper import curves, drawing
 
 RISING = [(1, 0.1), (2, 0.85), (3, 0.9), (4, 0.95), (5, 0.8)]
 CURVES = [
@@ -29,20 +29,20 @@ def write_curve(folder, higher, target, values):
 def test_the_record_gives_the_direction_and_any_target(tmp_path, higher, target, values):
     write_curve(tmp_path, higher, target, values)
     result = only_result(load(tmp_path))
-    assert (result.brackets_sec, result.is_standard) == ([(2, 3)], True)
+    assert (runs.brackets(result), result.is_standard) == ([(2, 3)], True)
     assert result.trials[0].best_value == values[-1]
 
 
 @pytest.mark.parametrize(("higher", "target", "values"), CURVES)
-def test_a_plot_shows_the_approach_to_the_target(tmp_path, monkeypatch, higher, target, values):
+def test_a_plot_shows_the_approach_to_the_target(tmp_path, higher, target, values):
     write_curve(tmp_path, higher, target, values)
-    monkeypatch.setattr(plots, "_svg", lambda figure: figure)
-    axes = plots.curves([(plots.Pen(0), only_result(load(tmp_path)))], "examples").axes[0]
+    found = runs.find(tmp_path)
+    (axes,) = curves.figure(found.workloads[0], "step", drawing.pens_of(found.optimizers)).axes
     low, high = axes.get_ylim()
     shown = values[1:]
     assert low < min(shown) < target < max(shown) < high
     assert high - low < 1.5 * (max(shown) - min(shown))
-    assert list(axes.lines[0].get_ydata()[1:-1]) == shown
+    assert list(axes.lines[0].get_ydata()[1:]) == shown
 
 
 def test_names_that_differ_in_case_are_two_metrics(tmp_path):
@@ -115,13 +115,13 @@ def test_the_report_counts_examples_and_shows_the_share_in_the_mode(tmp_path, ca
     for mode, share in (("fp32", 1), ("tf32", None), ("bf16", 0.99996)):
         changes = {"precision__mode": mode, "precision__share_in_mode": share}
         write_trial(tmp_path / "runs" / mode, RISING, **user_workload(name), **changes)
-    score(tmp_path / "runs", tmp_path)
+    score(tmp_path / "runs", tmp_path, "--metric=tokens")
     printed = "".join(capsys.readouterr()).replace(str(tmp_path), "")
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
-    assert f"time to validation {name} >= 0.9," in printed
+    assert f"examples to validation {name} >= 0.9," in printed
     for part in (">Examples<", "Examples/s", "training examples", "validation examples: 64"):
         assert part in page
     for word in ("token", "window", "perplexity", "validation ppl"):
-        assert word not in (page + printed).lower()
+        assert word not in (page + printed).lower().replace("_curves_tokens.pdf", "")
     assert page.count("of multiplications") == 2
     assert "100% of multiplications" in page and "99.9% of multiplications" in page

@@ -58,15 +58,15 @@ def test_three_studies_give_tables_and_a_report(tmp_path, capsys):
 
     page = Page(tmp_path / "report.html")
     for expected in (
-        "2.50x faster 1.85 to 3.34 (90% confidence) differs in precision",
-        "1 of 3 studies 2 trials out of time miss 90.0 to miss over 89.0",
-        "500 400 to 600 50,000 40,000 to 60,000 baseline",
-        "Precision modes fp32 bf16",
-        "differs in precision over adamw",
+        "differs in precision 20.0 19.0 to 21.0 2.50x faster 1.85 to 3.34 (90% confidence)",
+        "3 studies; 2 trials out of time miss 90.0 to miss",
+        "1 of 3 studies miss over 89.0",
+        "497 397 to 597 baseline 49,650 39,650 to 59,650 baseline",
+        "Steps to target, interpolated",
+        "Precision modes",
+        "adamw bf16 vs fp32 2.50x (1.85 to 3.34) faster",
         "training time (s)",
-        "training tokens",
         "target 10",
-        "workloads reached",
     ):
         assert expected in page.text
     assert all(link.startswith("#") for link in page.links)
@@ -81,7 +81,7 @@ def test_a_marked_entry_is_shown_as_such_wherever_it_is_named(tmp_path, capsys):
         rows = [line for line in lines if line.split()[:1] == [name]]
         assert rows and all(("non-standard" in row) == is_marked for row in rows)
     page = Page(tmp_path / "report.html").text
-    assert "speedups are over warm (non-standard)" in page and "the weights changed" in page
+    assert "comparisons are with warm (non-standard)" in page and "the weights changed" in page
     assert "non-standard" not in (tmp_path / "time_to_targets.csv").read_text()
 
 
@@ -92,7 +92,7 @@ def test_one_trial_each_claims_no_confidence(tmp_path, capsys):
     assert "0.50x not resolved (under 3 studies" in capsys.readouterr().out
     page = Page(tmp_path / "report.html")
     assert "% confidence" not in page.text
-    assert "Precision modes fp32 bf16 adamw_a" in page.text
+    assert "Precision modes" in page.text and "Precision study" not in page.text
 
 
 @pytest.mark.filterwarnings("error")
@@ -147,7 +147,10 @@ def test_mistakes_get_a_short_message_and_write_nothing(tmp_path):
         ("bare", "--", "pass --workload_targets"),
         ("bare", f"--workload_targets={other}", "unknown workload 'lm'"),
         ("bare", f"--workload_targets={other}x", "can't read"),
-        ("no_target", "--", "it has no target"),
+        ("no_target", "--metric=steps", "needs a target.*--metric=loss"),
+        ("good", "--metric=step", "Did you mean 'steps'"),
+        ("good", "--same_within=-1", "is a percentage"),
+        ("good", "--same_within=nan", "is a percentage"),
         ("good", "--baseline=god", "Did you mean 'good'"),
         ("good", "--output_dir=", "missing --output_dir"),
         ("good", f"--output_dir={other}", "can't write"),
@@ -160,7 +163,7 @@ def test_mistakes_get_a_short_message_and_write_nothing(tmp_path):
 
 def test_scoring_imports_no_framework():
     code = (
-        "import sys, timetrial.scoring.command, timetrial.scoring.report\n"
+        "import sys, timetrial.scoring.command, timetrial.scoring.outputs\n"
         "assert not {'torch', 'jax', 'timetrial.workloads', 'timetrial.runners'} & set(sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

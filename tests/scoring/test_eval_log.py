@@ -1,6 +1,7 @@
 import math
 
 import pytest
+import synthetic_runs as runs
 from synthetic_runs import HEADER, TARGET, load, log_text, only_result, warnings_of, write_bare_log
 
 from timetrial.common.errors import UsageError
@@ -34,8 +35,8 @@ def result_of(root, content):
 )
 def test_a_resaved_log_gives_the_same_result(tmp_path, content):
     result = result_of(tmp_path, content)
-    assert result.brackets_sec == [(10.25, 20.5)]
-    assert (result.spread("step").median, result.spread("tokens").median) == (205, 20500)
+    assert runs.brackets(result) == [(10.25, 20.5)]
+    assert (result.trials[-1].hit.step, result.trials[-1].hit.tokens) == (205, 20500)
 
 
 @pytest.mark.parametrize(
@@ -84,7 +85,7 @@ def test_a_row_cut_at_any_byte_is_never_a_hit(tmp_path):
     for end in range(whole.rindex("\n", 0, -1) + 2, len(whole) - 1):
         write_bare_log(tmp_path / str(end), whole[:end])
         board = load(tmp_path / str(end), TARGET)
-        assert only_result(board).brackets_sec == [(1.5, math.inf)]
+        assert runs.brackets(only_result(board)) == [(1.5, math.inf)]
         assert "line 3 of" in warnings_of(board)
 
 

@@ -15,7 +15,7 @@ def edit(path, **changes):
 
 def test_the_first_crossing_counts_and_equality_is_one(tmp_path):
     write_trial(tmp_path, [(1, 50.0), (2, 10.0), (3, 12.0), (4, 5.0)])
-    assert only_result(load(tmp_path)).brackets_sec == [(1, 2)]
+    assert runs.brackets(only_result(load(tmp_path))) == [(1, 2)]
 
 
 def test_a_study_needs_one_successful_trial(tmp_path):
@@ -23,7 +23,7 @@ def test_a_study_needs_one_successful_trial(tmp_path):
     write_trial(tmp_path, [(1, math.nan)], trial=2, status="diverged")
     write_trial(tmp_path, hit_at(30), trial=3)
     result = only_result(load(tmp_path))
-    assert result.brackets_sec == [(29, 30)]
+    assert runs.brackets(result) == [(29, 30)]
     assert result.misses == {"out of time": 1, "diverged": 1}
 
 
@@ -32,9 +32,9 @@ def test_the_fastest_trial_wins_even_with_more_rows(tmp_path):
     write_trial(tmp_path, [(t, 20.0 - t) for t in range(1, 11)], trial=2)
     result = only_result(load(tmp_path))
     assert result.time_sec == 10
-    assert (result.spread("step").median, result.spread("tokens").median) == (100, 10_000)
+    assert (result.trials[-1].hit.step, result.trials[-1].hit.tokens) == (100, 10_000)
     # The slower trial had no eval before its hit, so it may have crossed at any time.
-    assert result.brackets_sec == [(0, 10)]
+    assert runs.brackets(result) == [(0, 10)]
 
 
 @pytest.mark.parametrize(
@@ -49,7 +49,7 @@ def test_the_median_includes_misses(tmp_path, times, median):
 def test_a_hit_at_the_budget_is_a_miss(tmp_path):
     write_trial(tmp_path, hit_at(100))
     board = load(tmp_path)
-    assert only_result(board).brackets_sec == [(99, math.inf)]
+    assert runs.brackets(only_result(board)) == [(99, math.inf)]
     assert "only past the budget" in warnings_of(board)
 
 
@@ -60,7 +60,8 @@ def test_an_incomplete_trial_is_named_and_widens_the_interval(tmp_path, status):
     board = load(tmp_path)
     result = only_result(board)
     assert (result.time_sec, result.is_complete, result.misses) == (30, False, {status: 1})
-    assert (result.interval_sec.low, result.interval_sec.high) == (5, math.inf)
+    interval = runs.sample_of(result).interval
+    assert (interval.low, interval.high) == (5, math.inf)
     assert f"study_2/lm_jax/trial_1: {status}" in warnings_of(board)
     assert ("bad rate" in warnings_of(board)) == (status == "failed")
 
@@ -100,7 +101,7 @@ def test_a_resumed_trial_outdates_its_result_and_reports_a_change(tmp_path):
 def test_one_seed_counts_once_whatever_its_times(tmp_path):
     runs.write_studies(tmp_path, [30, 10, 20], seed__trial_seed=0)
     board = load(tmp_path)
-    assert only_result(board).brackets_sec == [(29, 30)]
+    assert runs.brackets(only_result(board)) == [(29, 30)]
     assert warnings_of(board).count("repeats another study's seed") == 2
 
 

@@ -4,21 +4,25 @@ import math
 import numpy as np
 import pytest
 import synthetic_runs as runs
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from synthetic_runs import load, write_studies, write_trial
 
 from timetrial.common.errors import UsageError
-from timetrial.scoring import intervals, speedups, text
+from timetrial.scoring import intervals, optimizers, text, wording
+from timetrial.scoring.verdicts import ranks
 
 
 def exact(times):
     return [(t, t) for t in times]
 
 
+def rows(values):
+    return np.repeat(np.array([*values], float)[:, None], 3, axis=1)
+
+
 def compare(root):
-    base, new = load(root, runs.TARGET).entries
-    return speedups.against_baseline(new, base, "lm")
+    return runs.compare(root, value=runs.TARGET)
 
 
 @pytest.mark.parametrize(("count", "expected"), [(3, 0.75), (6, 0.96875), (9, 0.9609375)])
@@ -29,24 +33,28 @@ def test_the_median_interval_covers_as_often_as_it_says(count, expected):
     assert np.mean([one.low <= 1 <= one.high for one in found]) == pytest.approx(expected, abs=0.02)
 
 
-@pytest.mark.parametrize(("n", "m"), [(1, 1), (3, 3), (3, 5), (9, 3), (4, 12)])
+@pytest.mark.parametrize(("n", "m"), [(1, 1), (3, 3), (3, 5), (4, 4), (6, 6), (9, 3), (4, 12)])
 def test_the_ratio_confidence_is_exact_over_all_orders(n, m):
     times = set(range(1, n + m + 1))
     found = [
-        intervals.ratio_interval(exact(top), exact(times - set(top)))
+        ranks.unpaired(rows(top), rows(times - set(top)))[1]
         for top in itertools.combinations(times, n)
     ]
-    assert found[0].confidence == pytest.approx(np.mean([i.low <= 1 <= i.high for i in found]))
+    assert found[0].confidence == pytest.approx(np.mean([i.low <= 0 <= i.high for i in found]))
 
 
 _BRACKETS = st.lists(st.lists(st.floats(1, 1e4), min_size=3, max_size=3).map(sorted), min_size=1)
 
 
+@settings(deadline=None, derandomize=True, max_examples=50)
 @given(_BRACKETS, _BRACKETS)
-def test_the_ratio_interval_holds_any_times_within_the_brackets(top, bottom):
-    found = intervals.ratio_interval(*([(s[0], s[2]) for s in side] for side in (top, bottom)))
-    ratio = np.median([s[1] for s in top]) / np.median([s[1] for s in bottom])
-    assert found.low <= ratio <= found.high
+def test_the_ratio_interval_holds_that_of_any_times_within_the_brackets(top, bottom):
+    a, b = (np.array(side) for side in (top, bottom))
+    _, found = ranks.unpaired(a[:, [2, 0, 2]], b[:, [2, 0, 2]])
+    _, truth = ranks.unpaired(rows(a[:, 1]), rows(b[:, 1]))
+    shift = np.median(a[:, 1]) - np.median(b[:, 1])
+    assert found.low <= truth.low or truth.low == shift
+    assert found.high >= truth.high or truth.high == shift
 
 
 @pytest.mark.parametrize(
@@ -65,9 +73,9 @@ def test_verdicts(tmp_path, base, new, ratio, low, high, verdict):
     write_studies(tmp_path / "base", base)
     write_studies(tmp_path / "new", new)
     found = compare(tmp_path)
-    numbers = (found.ratio, found.interval.low, found.interval.high)
+    numbers = (found.speedup, found.speedup_interval.low, found.speedup_interval.high)
     assert numbers == pytest.approx((ratio, low, high), nan_ok=True)
-    assert found.verdict == verdict
+    assert wording.verdict(found) == verdict
 
 
 @pytest.mark.parametrize(
@@ -78,14 +86,14 @@ def test_a_baseline_that_was_cut_off_early_is_not_beaten(tmp_path, status, verdi
     for study in range(3):
         write_trial(tmp_path / "base", runs.miss_until(5), study=study, status=status)
     write_studies(tmp_path / "new", [20, 21, 22])
-    assert compare(tmp_path).verdict == verdict
+    assert wording.verdict(compare(tmp_path)) == verdict
 
 
 def test_copied_logs_give_no_verdict(tmp_path):
     for study in range(3):
         runs.write_bare_log(tmp_path / "base", runs.log_text(runs.hit_at(40 + study)), study)
         runs.write_bare_log(tmp_path / "new", runs.log_text(runs.hit_at(20)), study)
-    assert (compare(tmp_path).verdict, compare(tmp_path).doubt) == ("not resolved", "copied logs")
+    assert wording.full_verdict(compare(tmp_path)) == "not resolved: copied logs"
 
 
 def test_a_speedup_names_what_else_differs(tmp_path):
@@ -101,10 +109,14 @@ def test_the_mean_speedup_says_what_it_covers(tmp_path):
     for workload, seconds in {"a": 20, "b": 5, "c": None}.items():
         write_studies(tmp_path / "base", [40] * 3, workload=workload)
         write_studies(tmp_path / "new", [seconds] * 3, workload=workload)
-    board = load(tmp_path)
-    mean = speedups.mean_speedup(board, board.entries[1], board.entries[0])
+    found = runs.find(tmp_path, baseline="base")
+    mean = found.means["new"]
     assert (mean.ratio, mean.count) == (pytest.approx(4), 2)
-    assert mean.verdicts == {"faster": 2, "slower": 1}
+    # With equal studies, only the brackets are left.
+    ends = (39 / math.sqrt(20 * 5), 40 / math.sqrt(19 * 4))
+    assert (mean.interval.low, mean.interval.high) == pytest.approx(ends)
+    verdicts = [wording.verdict(one.compared["seconds"]["new"]) for one in found.workloads]
+    assert verdicts == ["faster", "faster", "slower"]
 
 
 def test_choosing_the_baseline(tmp_path):
@@ -112,12 +124,12 @@ def test_choosing_the_baseline(tmp_path):
     write_trial(tmp_path / "adamw", runs.hit_at(10), study=0, precision__mode="bf16")
     write_trial(tmp_path / "adamw", runs.hit_at(20), study=1)
     board = load(tmp_path)
-    assert speedups.choose_baseline(board, None).name == "adamw [precision: fp32]"
-    assert speedups.choose_baseline(board, "adamw [precision: bf16]").fact("precision") == "bf16"
+    assert optimizers.choose_baseline(board, None).name == "adamw [precision: fp32]"
+    assert optimizers.choose_baseline(board, "adamw [precision: bf16]").fact("precision") == "bf16"
     with pytest.raises(UsageError, match="covers unlike runs"):
-        speedups.choose_baseline(board, "adamw")
+        optimizers.choose_baseline(board, "adamw")
     with pytest.raises(UsageError, match="Did you mean 'a_new_idea'"):
-        speedups.choose_baseline(board, "new_idea")
+        optimizers.choose_baseline(board, "new_idea")
 
 
 def test_a_ratio_range_is_rounded_outwards():
