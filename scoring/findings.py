@@ -131,7 +131,9 @@ def _score_intervals(
         ):
             return {}
     doubted = {name for found in samples for name, sample in found.items() if sample.doubt}
-    studies = [{name: sample.studies for name, sample in found.items()} for found in samples]
+    studies = [
+        {name: overall.as_scored(sample) for name, sample in found.items()} for found in samples
+    ]
     studies += [{} for column in board.columns if column.scored and not board.on(column)]
     return overall.score_intervals(
         studies, {name: one.score for name, one in profiles.items() if name not in doubted}

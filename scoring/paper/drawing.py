@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import io
+import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -153,6 +154,11 @@ def new_figure(keys: Sequence[Key], height_inches: float = 2.0) -> Figure:
 def drawable(words: str) -> str:
     """Spells by its code any letter that the font lacks, which would be drawn as an empty box."""
     return "".join(c if ord(c) in _letters() else f"U+{ord(c):04X}" for c in text.printable(words))
+
+
+def side_label(words: str) -> str:
+    """Broken into lines that fit a plot's height."""
+    return textwrap.fill(drawable(words), 27, max_lines=3)
 
 
 def round_ticks(axis: Axis) -> None:

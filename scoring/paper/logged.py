@@ -66,7 +66,7 @@ def figure(name: str, by_entry: Mapping[str, pd.Series], pens: Mapping[str, Pen]
         shown = _thinned(series)
         marker = "." if len(shown) == 1 else ""
         axes.plot(shown.index, shown.to_numpy(), linewidth=0.8, marker=marker, **pens[entry].line)
-    axes.set(xlabel="steps", ylabel=drawing.drawable(name)[:32], xlim=(0, None))
+    axes.set(xlabel="steps", ylabel=drawing.side_label(name), xlim=(0, None))
     drawing.round_ticks(axes.xaxis)
     return found
 

@@ -51,6 +51,13 @@ def mean_ratio_interval(pairs: Sequence[tuple[np.ndarray, np.ndarray]], ratio: f
     return _percentiles(lows, highs, ratio, fewest)
 
 
+def as_scored(sample: Sample) -> np.ndarray:
+    """To the score a finished miss is a miss, and not a time that lies after its last eval."""
+    finished = np.array([study.is_complete for study in sample.result.studies])
+    missed = finished & np.isinf(sample.studies[:, 0])
+    return np.where(missed[:, None], math.inf, sample.studies)
+
+
 def score_intervals(
     workloads: Sequence[Mapping[str, np.ndarray]], found: Mapping[str, float]
 ) -> dict[str, Interval]:

@@ -78,7 +78,7 @@ def common_point(trials: Sequence[Trial], unit: str, same_work: bool) -> Point:
     timed_out = all(t.record and t.record.status == "out_of_time" for t in limiting)
     if limiting and timed_out and not same_work:
         at = min(trial.log.evals[-1].time_sec for trial in limiting)
-        return Point("time_sec", at, f"after {at:,.1f} s, when the first run ran out of time")
+        return Point("time_sec", at, f"after {at:,.1f} s, as all ran out of time")
     return common_work(trials, unit)
 
 

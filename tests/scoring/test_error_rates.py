@@ -139,6 +139,7 @@ def test_the_mean_speedup_and_the_score_are_covered(monkeypatch, kind, count, li
         found = overall.mean_ratio_interval(pairs, np.prod(ratios) ** (1 / 3))
         assert found.confidence == pytest.approx(1 - limit)
         mean_errors.append(not found.low <= truth <= found.high)
+        pairs = [[side[:, [0, 0, 0]] for side in pair] for pair in pairs]
         score = scores.Profile(tuple(np.clip(ratios, 1, None))).score
         found = overall.score_intervals([{"a": a, "b": b} for a, b in pairs], {"a": score})["a"]
         score_errors.append(not found.low <= true_score <= found.high)

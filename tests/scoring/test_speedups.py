@@ -117,6 +117,8 @@ def test_the_mean_speedup_says_what_it_covers(tmp_path):
     assert (mean.interval.low, mean.interval.high) == pytest.approx(ends)
     verdicts = [wording.verdict(one.compared["seconds"]["new"]) for one in found.workloads]
     assert verdicts == ["faster", "faster", "slower"]
+    score = found.score_intervals["new"]
+    assert (score.low, score.high, score.confidence) == pytest.approx((2 / 3, 2 / 3, 0.9))
 
 
 def test_choosing_the_baseline(tmp_path):
