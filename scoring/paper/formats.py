@@ -69,11 +69,12 @@ def _float(table: Table) -> str:
     def rows(row: Sequence[Cell]) -> str:
         return "\n".join(" & ".join(map(_tex, line)) + r" \\" for line in _lines(row))
 
+    title = table.title if table.title.endswith("?") else f"{table.title}."
     is_tall = any(len(_lines(row)) > 1 for row in table.rows)
     lines = [
         r"\begin{table*}",
         r"\centering\small",
-        rf"\caption{{{_tex(' '.join([table.title + '.', *table.notes]))}}}",
+        rf"\caption{{{_tex(' '.join([title, *table.notes]))}}}",
         r"\smallskip",
         r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
         rf"\begin{{tabular}}{{{'l' * len(table.header)}}}",
