@@ -9,6 +9,7 @@ OUTPUT_DIR ?= experiments/gpu_check
 
 BIN := .venv/bin
 PINS := constraints.txt setup.cfg
+FOLDERS := benchmarks common datasets runners scoring submissions workloads
 QUICKSTART := experiments/quickstart
 ALL_EXTRAS := pytorch,jax,data,loadgen,s3,gcs,tensorboard,wandb,dev
 WITH_IMPORT_NAME = scratch=$$(mktemp -d) && trap 'rm -r "$$scratch"' EXIT && ln -s "$$PWD" "$$scratch/timetrial"
@@ -46,8 +47,11 @@ lint: .venv/.has-all
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(WITH_IMPORT_NAME) && cd "$$scratch" && "timetrial/$(BIN)/mypy" --config-file timetrial/pyproject.toml \
-		$(addprefix -p timetrial.,benchmarks common datasets runners scoring submissions workloads)
-	$(WITH_IMPORT_NAME) && PYTHONPATH="$$scratch" $(BIN)/lint-imports --no-cache --no-logo
+		-m timetrial $(addprefix -p timetrial.,$(FOLDERS))
+	@# Without the top __init__.py, under which import-linter would miss the folders that have none.
+	scratch=$$(mktemp -d) && trap 'rm -r "$$scratch"' EXIT && mkdir "$$scratch/timetrial" \
+		&& ln -s $(addprefix "$$PWD"/,$(FOLDERS)) "$$scratch/timetrial" \
+		&& PYTHONPATH="$$scratch" $(BIN)/lint-imports --no-cache --no-logo
 
 # With a compiler installed, every JAX program looks for its device, so each has an environment.
 gpu-env: .venv-gpu/.has-gpu

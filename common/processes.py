@@ -1,6 +1,7 @@
 """Child processes: `run` starts a program, and `call` a function. Neither leaves it running."""
 
 import contextlib
+import dataclasses
 import math
 import multiprocessing
 import os
@@ -12,6 +13,7 @@ import sys
 import threading
 import time
 import traceback
+import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
@@ -31,6 +33,9 @@ _TAIL_BYTES = 2**16
 _ERROR_LINE = re.compile(
     r"^(?:\[rank\d+\]: )?(?:error: (.+)|([\w.]*(?:Error|Exception|Failed)\b.*))", re.M
 )
+_starting = threading.Lock()
+_children: set[Any] = set()
+_to_parent: list[Connection] = []
 
 
 class Stop:
@@ -121,11 +126,13 @@ def call(
     stop: interrupts.StopRequest | None = None,
     wait: Callable[[Connection], object] | None = None,
     abrupt: bool = False,
+    answer: Callable[[Any], Any] = lambda question: None,
 ) -> T:
     """Calls in a fresh process, and returns the value or raises the CommandError or ChildFailed.
 
     Signals reach both `stop` and the child. `wait` returns once the connection can be read, or
     raises to have the child killed. An `abrupt` child runs no destructor once it has replied.
+    `answer` serves the child's calls of `ask_parent`.
     """
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
@@ -133,27 +140,25 @@ def call(
     # Not among the process's arguments: if it died before reading them, `start` would never return.
     sender = threading.Thread(target=_send, args=(ours, pickle.dumps(arguments)), daemon=True)
 
-    def pass_on(number: int, frame: object = None) -> None:
-        assert stop is not None
-        stop.signal = number
-        if child.pid is not None and child.is_alive():
-            os.kill(child.pid, number)
-
-    with interrupts.handled_by(pass_on) if stop else contextlib.nullcontext():
+    with passing_signals_on(stop) if stop else contextlib.nullcontext():
         try:
-            with theirs, _holding_back_ctrl_c():
+            with theirs, _holding_back_ctrl_c(), _without_main(function):
                 child.start()
                 sender.start()
-            if stop and stop.signal:
-                pass_on(stop.signal)
+            _children.add(child)
+            if stop and stop.signal > 0 and child.pid is not None:
+                os.kill(child.pid, stop.signal)
             if wait:
                 wait(ours)
             try:
-                replies = [ours.recv()]
+                while isinstance(reply := ours.recv(), _Question):
+                    ours.send(answer(reply.content))
+                replies = [reply]
             except (EOFError, ConnectionError):
                 replies = []
             child.join()
         finally:
+            _children.discard(child)
             if child.is_alive():
                 child.kill()
                 child.join()
@@ -162,6 +167,43 @@ def call(
     if isinstance(replies[0], CommandError):
         raise replies[0]
     return replies[0]
+
+
+def passing_signals_on(stop: interrupts.StopRequest) -> contextlib.AbstractContextManager[None]:
+    """To `stop`, and to the children that any thread has running in `call`."""
+
+    def pass_on(number: int, frame: object) -> None:
+        stop.signal = number
+        for child in list(_children):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(child.pid, number)
+
+    return interrupts.handled_by(pass_on)
+
+
+def ask_parent(question: Any) -> Any:
+    """In a child of `call`. It waits for the answer."""
+    (connection,) = _to_parent
+    connection.send(_Question(question))
+    return connection.recv()
+
+
+@dataclasses.dataclass(frozen=True)
+class _Question:
+    content: Any
+
+
+@contextlib.contextmanager
+def _without_main(function: Callable[..., Any]) -> Iterator[None]:
+    """The child would run the caller's script again, which a user's has no guard against."""
+    with _starting:
+        main = sys.modules["__main__"]
+        if function.__module__ != "__main__":
+            sys.modules["__main__"] = types.ModuleType("__main__")
+        try:
+            yield
+        finally:
+            sys.modules["__main__"] = main
 
 
 def _end(process: "subprocess.Popen[bytes]", leads_group: bool) -> None:
@@ -209,6 +251,7 @@ def _serve(connection: Connection, function: Callable[..., Any], abrupt: bool) -
     try:
         try:
             arguments = connection.recv()
+            _to_parent.append(connection)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
             reply = function(*arguments)
         except CommandError as error:

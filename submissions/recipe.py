@@ -23,6 +23,7 @@ class Settings:
     grad_clip: float | None = None  # The largest norm of all the gradients together.
     label_smoothing: float = 0.0
     dropout_rate: float | None = None  # Default: the model's own.
+    batch_size: int | None = None  # The runner applies it.
 
     @classmethod
     def of(cls, hyperparameters: spec.Hyperparameters) -> Self:

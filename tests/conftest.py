@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -23,6 +24,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 # Each of the many child processes would compile the package again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+# A shell makes its background jobs ignore Ctrl-C, and their children would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 # With both frameworks loaded, a full collection walks a great many objects.
 gc.set_threshold(50_000)
 sys.path.append(str(Path(__file__).parent / "support"))

@@ -1,3 +1,4 @@
+import collections
 import os
 import re
 import subprocess
@@ -46,9 +47,27 @@ def test_the_walkthrough_runs_as_written(tmp_path, sotu_data):
     assert len(set(at_target)) == 3
     assert max(at_target) <= written["target"] < 1.01 * max(at_target) < 30
     assert written["data"]["dir"] == "my_tokens"
-    scored = trials.rows(tmp_path / "report", "scores.csv")
-    assert {row["submission"] for row in scored} == {"adamw_fp32", "muon_fp32"}
-    assert "muon_fp32" in (tmp_path / "report" / "report.html").read_text()
+    scored = trials.rows(tmp_path / "paper", "trials.csv")
+    assert collections.Counter(row["entry"] for row in scored) == {
+        f"{name}_{mode}": 6 for name in ("adamw", "signum") for mode in ("fp32", "bf16", "nudged")
+    }
+    assert not [row for row in scored if "shared" in row["non_standard"] or row["steps"] != "200"]
+    assert "signum" in (tmp_path / "paper" / "tables.tex").read_text()
+
+
+def test_the_own_workload_example_reaches_its_target(lab):
+    (lab.path / "tiny.py").write_text(*blocks("own_workload.md", "python"))
+    flags = {"precision": "bf16", "batch_size": None, "max_global_steps": 300}
+    assert lab.run("pytorch", workload=lab.path / "tiny.py", **flags) == 0
+    assert trials.result(lab.trial("pytorch"))["status"] == "reached"
+
+
+@pytest.mark.slow
+def test_the_python_example_runs(tmp_path, sotu_data, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (example,), names = blocks("python.md", "python"), {}
+    exec(example.replace("budget_steps=100", f"budget_steps=3, data_dir={str(sotu_data)!r}"), names)
+    assert names["result"]["status"] == "completed"
 
 
 def test_the_api_example_runs():

@@ -33,7 +33,8 @@ SIGNATURES = {
     "workloads.task": {
         "Arrays": "**columns",
         "Definition": (
-            "metric budget_sec step_hint batch_size name=None target=None loss=None "
+            "metric budget_sec batch_size step_hint=None budget_steps=None budget_tokens=None "
+            "name=None target=None loss=None "
             "eval_period_sec=None eval_every_steps=None eval_batch_size=None "
             "num_validation_examples=None num_eval_train_examples=None reference_precision='fp32'"
         ),
@@ -44,7 +45,7 @@ SIGNATURES = {
         "Settings": (
             "learning_rate=None one_minus_beta1=0.1 beta2=0.99 epsilon=1e-08 weight_decay=0.1 "
             "warmup_factor=None step_hint_factor=1.0 grad_clip=None label_smoothing=0.0 "
-            "dropout_rate=None"
+            "dropout_rate=None batch_size=None"
         ),
         "data_selection": "workload input_queue *unused",
         "get_batch_size": "workload_name",

@@ -18,7 +18,7 @@ from timetrial.workloads.execution import Execution
 #: The attributes that change in any trial.
 CHANGING = (
     *("metrics_logger", "eval_batch_size", "micro_batch_size_was_read", "model_was_run"),
-    *("dropout_rate", "call_label", "random_passes"),
+    *("dropout_rate", "call_label", "random_passes", "step_hint", "step_hint_batch_size"),
 )
 
 
@@ -58,8 +58,7 @@ class Adapter(spec.Workload):
         self.validation_target_value = definition.target
         self.max_allowed_runtime_sec = definition.budget_sec
         self.eval_period_time_sec = definition.eval_period_sec
-        self.step_hint = definition.step_hint
-        self.step_hint_batch_size = definition.batch_size
+        self.plan_for(definition.batch_size)
         self.eval_batch_size = definition.eval_batch_size
         train, validation = (len(data.train), len(data.validation)) if data else (0, 0)
         self.num_train_examples = train or definition.num_train_examples or 0
@@ -68,6 +67,12 @@ class Adapter(spec.Workload):
             train, self.num_validation_examples
         )
         self.num_test_examples = len(data.test) if data and data.test else 0
+
+    def plan_for(self, batch_size: int) -> None:
+        """Sets the step hint. One that follows a budget is for the batch size in use."""
+        definition = self.definition
+        self.step_hint = definition.steps_hinted(batch_size * self.task.tokens_per_example)
+        self.step_hint_batch_size = definition.batch_size if definition.step_hint else batch_size
 
     def _adopt(self, model: family.Model) -> None:
         self.model, self.loss_type, self.model_width = model, model.loss_type, model.width
@@ -171,3 +176,10 @@ class Adapter(spec.Workload):
     @abc.abstractmethod
     def to_host(self, rows: spec.Tensor) -> np.ndarray:
         """This process's part of an array that has an entry for each row of a batch."""
+
+
+def nudged(weights: np.ndarray, seed: int) -> np.ndarray:
+    """Each becomes one of the two fp32 numbers next to it. A zero, which is exact, stays."""
+    goes_up = np.random.RandomState(seed).random_sample(weights.shape) < 0.5
+    moved = np.nextafter(weights, np.where(goes_up, np.inf, -np.inf).astype(np.float32))
+    return np.where(weights == 0, weights, moved)

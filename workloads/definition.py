@@ -41,7 +41,8 @@ class Definition:
     target: float | None
     budget_sec: float
     eval_period_sec: float
-    step_hint: int
+    #: None follows the budget of steps or tokens.
+    step_hint: int | None
     batch_size: int
     eval_batch_size: int
     #: For the three sizes, None leaves it to the data.
@@ -54,3 +55,17 @@ class Definition:
     metric: Metric = PERPLEXITY
     family: str = "lm"
     file: SourceFile | None = None
+    #: With either, a trial trains for just that long, and goes on past the target.
+    budget_steps: int | None = None
+    budget_tokens: int | None = None
+
+    def steps_hinted(self, tokens_per_batch: int) -> int:
+        return (
+            self.step_hint or self.budget_steps or -(-(self.budget_tokens or 1) // tokens_per_batch)
+        )
+
+    def with_budget(self, steps: int | None, tokens: int | None, hint: int | None) -> "Definition":
+        """A None changes nothing, but a new budget brings its own step hint."""
+        if not (steps or tokens):
+            return dataclasses.replace(self, step_hint=hint or self.step_hint)
+        return dataclasses.replace(self, budget_steps=steps, budget_tokens=tokens, step_hint=hint)

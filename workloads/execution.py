@@ -19,3 +19,5 @@ class Execution:
     micro_batch_size: int | None = None
     remat: bool = False
     deterministic: bool = False
+    #: Moves each initial weight by one rounding error, as a control for the precision modes.
+    nudged: bool = False

@@ -31,6 +31,8 @@ OF_ANY_WORKLOAD: dict[str, Rule] = {
     "name": TEXT,
     "target": ("a finite number", _is_number),
     "budget_sec": number_above(0),
+    "budget_steps": COUNT,
+    "budget_tokens": COUNT,
     "eval_period_sec": number_above(0),
     "eval_every_steps": COUNT,
     "step_hint": COUNT,
@@ -49,8 +51,12 @@ def check(table: Mapping[str, Any], rules: Mapping[str, Rule], prefix: str = "")
         expected, is_valid = rules[key]
         if not is_valid(value):
             raise UsageError(f"`{prefix}{key}` must be {expected}, not {value!r}.")
-    if "eval_period_sec" in table and "eval_every_steps" in table:
-        raise UsageError("give either `eval_period_sec` or `eval_every_steps`, not both.")
+    for first, second in (
+        ("eval_period_sec", "eval_every_steps"),
+        ("budget_steps", "budget_tokens"),
+    ):
+        if first in table and second in table:
+            raise UsageError(f"give either `{first}` or `{second}`, not both.")
 
 
 def check_name(name: str, built_in: Collection[str]) -> str:

@@ -32,8 +32,11 @@ class Definition:
         metric: what the target is set in: `loss`, one that comes with a ready-made loss, or one
             that the file's `metrics` function returns.
         budget_sec: how long a trial may train.
-        step_hint: the number of steps that schedules are planned for.
         batch_size: the default, and the one that `step_hint` assumes.
+        step_hint: the number of steps that schedules are planned for. Only one of the next two
+            budgets can take its place.
+        budget_steps: trains for just so many steps, whatever the time and the target.
+        budget_tokens: the same, in examples.
         name: the default is the file's.
         target: None until `timetrial calibrate` has measured one.
         loss: `cross_entropy`, `binary_cross_entropy`, `squared_error` or `absolute_error`. Without
@@ -48,8 +51,10 @@ class Definition:
 
     metric: Metric
     budget_sec: float
-    step_hint: int
     batch_size: int
+    step_hint: int | None = None
+    budget_steps: int | None = None
+    budget_tokens: int | None = None
     name: str | None = None
     target: float | None = None
     loss: str | None = None
@@ -64,6 +69,8 @@ class Definition:
         optional = {field.name for field in dataclasses.fields(self) if field.default is None}
         given = {k: v for k, v in vars(self).items() if v is not None or k not in optional}
         settings.check(given, _RULES)
+        if not (self.step_hint or self.budget_steps or self.budget_tokens):
+            raise UsageError("DEFINITION needs a `step_hint`, `budget_steps` or `budget_tokens`.")
         name, rises = self.metric.name, self.metric.higher_is_better
         if losses.HIGHER_IS_BETTER.get(name, rises) != rises:
             raise UsageError(f"the metric {name!r} needs higher_is_better={not rises}.")

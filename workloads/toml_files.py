@@ -94,7 +94,8 @@ def _from_table(table: dict[str, Any], path: Path, find_base: _Finder) -> Defini
     measured_on = ("model", "data", "num_validation_examples")
     if any(changes.get(key, getattr(base, key)) != getattr(base, key) for key in measured_on):
         changes.setdefault("target", None)
-    return dataclasses.replace(base, **changes)
+    budget = map(table.get, ("budget_steps", "budget_tokens", "step_hint"))
+    return dataclasses.replace(base, **changes).with_budget(*budget)
 
 
 def _check(

@@ -8,6 +8,8 @@ from timetrial.runners.base.options import Options
 from timetrial.workloads import families
 from timetrial.workloads.definition import Definition
 
+_LONG_ENOUGH = 1000  # A step hint, where the workload leaves it to a budget.
+
 
 @dataclasses.dataclass(frozen=True)
 class Task:
@@ -30,8 +32,9 @@ class Task:
 
     def dumps(self) -> str:
         fields = dataclasses.asdict(self)
+        fields["definition"]["step_hint"] = self.definition.step_hint or _LONG_ENOUGH
         if self.definition.family == "lm":  # Release 0.1.0 knows none of these keys.
-            for key in ("metric", "family", "file"):
+            for key in ("metric", "family", "file", "budget_steps", "budget_tokens"):
                 del fields["definition"][key]
         return json.dumps(fields)
 

@@ -45,6 +45,8 @@ class _Trial:
         rules = dataclasses.replace(
             setup.rules,
             budget_sec=math.inf,
+            budget_steps=None,
+            budget_tokens=None,
             eval_period_sec=math.inf,
             eval_every_steps=None,
             skip_evals=True,

@@ -7,10 +7,10 @@ from typing import Any
 
 from absl import flags
 
-from timetrial.benchmarks.bench import table
 from timetrial.benchmarks.compare import changes, ratios, sets
 from timetrial.benchmarks.compare.sets import Series
 from timetrial.common import flags as common_flags
+from timetrial.common import tables
 from timetrial.common.errors import UsageError
 
 _USAGE = """
@@ -56,7 +56,7 @@ def report(
         for name, pair in zip(names, pairs, strict=True)
     ]
     order = sorted(lines, key=lambda line: line["row"] not in measured)
-    blocks = [table.columns(order, 1), _notes(measured, tolerance), _changes(measured)]
+    blocks = [tables.columns(order, 1), _notes(measured, tolerance), _changes(measured)]
     text = "\n\n".join(filter(None, blocks))
     # Records may come from anywhere, and their text must not steer the terminal.
     print("".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text))

@@ -29,7 +29,10 @@ def size(
 
         sizer = new_sizer()
         workload = sizer.workload
-        batch_size = sizer.plugin.batch_size(workload, options.batch_size, console.warn)
+        batch_size = sizer.plugin.batch_size(
+            workload, options.batch_size or (point or {}).get("batch_size"), console.warn
+        )
+        workload.plan_for(batch_size)
         rules.of_model(workload, point or {}, batch_size)  # Refuses what a run would.
         eval_size = sizer.plugin.size_for("get_eval_batch_size", definition.name)
         eval_rows = workload.eval_rows_per_pass(eval_size or definition.eval_batch_size)

@@ -13,7 +13,7 @@ from timetrial.benchmarks.plan.topology import Topology
 from timetrial.runners.base.options import Options
 from timetrial.runners.commands import run_flags
 from timetrial.runners.plugins import plugin_source
-from timetrial.runners.sweeps import scheduling
+from timetrial.runners.sweeps import entries, request
 from timetrial.workloads import registry
 
 COMMANDS = ("run", "bench", "plan", "infer")
@@ -85,10 +85,10 @@ def as_text(value: Any) -> str:
 
 def _check_run(arguments: list[str]) -> None:
     # Not whether the framework is installed: the case may have a Python of its own.
-    options = run_flags.parse(arguments)
-    registry.find_definition(options.workload)
-    plugin_source.locate(options.submission_path, options.framework)
-    scheduling.read_search_space(options)
+    for options in entries.expand(run_flags.parse(arguments)):
+        registry.find_definition(options.workload)
+        plugin_source.locate(options.submission_path, options.framework)
+        request.read_search_space(options)
 
 
 def _check_bench(arguments: list[str]) -> None:

@@ -3,6 +3,7 @@
 import logging
 import math
 import sys
+import threading
 import time
 from collections.abc import Mapping
 from typing import Any, TextIO
@@ -12,8 +13,16 @@ from tqdm import tqdm
 
 from timetrial.common.errors import drop_output
 from timetrial.common.metrics import Metric
+from timetrial.workloads import families
 
 _REFRESH_SEC = 0.5
+_quiet = threading.Event()
+
+
+def keep_quiet() -> None:
+    """From now on this process prints only warnings and errors."""
+    drop_output(sys.stdout)
+    _quiet.set()
 
 
 def say(message: str) -> None:
@@ -46,12 +55,12 @@ def show_plugin_logs(leader: bool) -> None:
 class ProgressBar:
     """Shown on a terminal. A log file gets the eval lines alone."""
 
-    def __init__(self, budget_sec: float, unit: str, leader: bool) -> None:
+    def __init__(self, unit: str, leader: bool) -> None:
         self._unit = unit
         self._bar = tqdm(
-            total=budget_sec,
+            total=1,
             bar_format="{desc} |{bar}| {percentage:3.0f}% of budget",
-            disable=None if leader else True,
+            disable=None if leader and not _quiet.is_set() else True,
             dynamic_ncols=True,
             leave=False,
         )
@@ -60,9 +69,11 @@ class ProgressBar:
     def is_stale(self) -> bool:
         return not self._bar.disable and time.monotonic() >= self._next_refresh
 
-    def show(self, step: int, loss: float | None, tokens: int, training_sec: float) -> None:
+    def show(
+        self, step: int, loss: float | None, tokens: int, training_sec: float, share_used: float
+    ) -> None:
         self._next_refresh = time.monotonic() + _REFRESH_SEC
-        self._bar.n = min(training_sec, self._bar.total)
+        self._bar.n = min(share_used, 1)
         shown = "-" if loss is None else f"{loss:.3f}"
         rate = tokens / training_sec if training_sec else 0
         self._bar.set_description_str(f"step {step:,}  loss {shown}  {rate:,.0f} {self._unit}/s")
@@ -87,6 +98,10 @@ def heading(name: str, provenance: Mapping[str, Any]) -> str:
     precision, devices, rules = (provenance[key] for key in ("precision", "devices", "rules"))
     metric, kernel = provenance["workload"]["metric"]["name"], precision["attention_kernel"]
     goal = "no target" if rules["target"] is None else f"target {metric} {rules['target']:g}"
+    unit = families.task_class(provenance["workload"]["family"]).unit
+    budgets = {"steps": rules["budget_steps"], unit: rules["budget_tokens"]}
+    counted = (f"{count:,} {what}" for what, count in budgets.items() if count)
+    budget = next(counted, f"{rules['budget_sec']:,g} s")
     share = precision.get("share_in_mode")
     lines = [
         f"{name}: {provenance['workload']['name']} in {provenance['framework']} on "
@@ -95,7 +110,7 @@ def heading(name: str, provenance: Mapping[str, Any]) -> str:
         f"{precision['matmul_error']:.1e})"
         + ("" if share is None else f" in {percent(share)} of the multiplications")
         + (f", attention {kernel}" if kernel else ""),
-        f"  {goal}, budget {rules['budget_sec']:,g} s, batch "
+        f"  {goal}, budget {budget}, batch "
         f"{provenance['execution']['batch_size']}, seed {provenance['seed']['rng_seed']}",
     ]
     if point := provenance["hyperparameters"]:
@@ -109,19 +124,37 @@ def percent(share: float) -> str:
 
 
 def summary(result: Mapping[str, Any], unit: str, folder: str) -> str:
-    if result["status"] == "reached":
+    if result["time_to_target_sec"] is not None:
         outcome = (
             f"Reached the target in {result['time_to_target_sec']:,.2f} s, "
             f"{result['steps_to_target']:,} steps and {result['tokens_to_target']:,} {unit}."
         )
         if result["last_miss_sec"] is not None:
             outcome += f" The last eval that missed was at {result['last_miss_sec']:,.2f} s."
+    elif result["status"] == "completed":
+        outcome = (
+            f"Trained to the budget in {result['time_buckets_sec']['training']:,.2f} s: "
+            f"{result['steps']:,} steps and {result['tokens']:,} {unit}."
+        )
     else:
         outcome = (
             f"Did not reach a target: {result['status']} after {result['steps']:,} steps and "
             f"{result['time_buckets_sec']['training']:,.2f} s of training."
         )
     lines = [outcome]
+    final, rules = result.get("final"), result["provenance"]["rules"]
+    if final and (
+        rules.get("budget_steps") or rules.get("budget_tokens") or rules["target"] is None
+    ):
+        column = f"validation/{result['provenance']['workload']['metric']['name']}"
+        shown = dict.fromkeys(("validation/loss", column))
+        figures = (
+            f"{key.partition('/')[2]} {_shown(math.nan if final[key] is None else final[key])}"
+            for key in shown
+        )
+        lines.append(f"Final validation {', '.join(figures)}, at step {final['global_step']:,}.")
+    if result["status"] == "diverged" and result["time_to_target_sec"] is not None:
+        lines.append("Then it diverged.")
     if result["status"] == "interrupted":
         lines.append("Add --resume_last_run to continue.")
     if result["non_standard"]:

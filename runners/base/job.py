@@ -25,10 +25,27 @@ class Job:
     point: dict[str, Any] | None = None
     #: Refuses to go on with, or to skip, a trial that another plug-in began.
     same_plugin: bool = False
+    #: Each eval goes to the parent process, which may answer that the trial is to stop.
+    reports_evals: bool = False
+    #: This command has made its folder already.
+    is_reserved: bool = False
+    #: It has its result already, and needs no process.
+    is_finished: bool = False
+
+    @property
+    def seed_record(self) -> dict[str, Any]:
+        own = {key: getattr(self, key) for key in ("rng_seed", "study", "trial", "trial_seed")}
+        return own | ({"shared": True} if self.options.same_seed else {})
+
+    @property
+    def batch_size(self) -> int | None:
+        """None leaves it to the plug-in."""
+        return self.options.batch_size or (self.point or {}).get("batch_size")
 
     @property
     def trial_seed(self) -> int:
-        return seeds.derive(self.rng_seed, "study", self.study, "trial", self.trial)
+        number = 1 if self.options.same_seed else self.trial
+        return seeds.derive(self.rng_seed, "study", self.study, "trial", number)
 
     @property
     def workload_folder(self) -> Folder:

@@ -19,13 +19,19 @@ class Options:
 
     tuning_ruleset: str = "external"
     tuning_search_space: str | None = None
-    num_tuning_trials: int = 1
+    hparams: str | None = None
+    grid: str | None = None
+    num_tuning_trials: int | None = None
     hparam_start_index: int | None = None
     hparam_end_index: int | None = None
     num_studies: int | None = None
     rng_seed: int | None = None
+    same_seed: bool = False
+    parallel_trials: int = 1
 
     precision: str | None = None
+    #: Not a flag: `--precision=nudged` is fp32 with this.
+    nudged: bool = False
     eval_precision: str | None = None
     batch_size: int | None = None
     micro_batch_size: int | None = None
@@ -43,6 +49,9 @@ class Options:
     num_processes: int | None = None
     process_id: int | None = None
 
+    budget_steps: int | None = None
+    budget_tokens: int | None = None
+    step_hint: int | None = None
     max_global_steps: int | None = None
     eval_every_steps: int | None = None
     eval_period_time_sec: float | None = None

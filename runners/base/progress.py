@@ -15,6 +15,7 @@ class Progress:
     data_wait_sec: float = 0.0
     #: The plug-in raised TrainingCompleteError.
     complete: bool = False
+    stopped_by_caller: bool = False
     #: The rows of eval_measurements.csv.
     evals: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     last_eval_step: int = 0

@@ -3,6 +3,7 @@
 import csv
 import dataclasses
 import importlib.util
+import json
 import math
 import os
 from pathlib import Path
@@ -17,8 +18,9 @@ from timetrial.runners.base import console
 from timetrial.runners.base.options import Options
 from timetrial.runners.commands import calibration, run_flags
 from timetrial.runners.records import documents, ownership
-from timetrial.runners.sweeps import scheduling, sweep
-from timetrial.workloads import families, registry, toml_files
+from timetrial.runners.sweeps import sweep
+from timetrial.runners.sweeps.request import Request, read_search_space
+from timetrial.workloads import families, registry, settings, toml_files
 from timetrial.workloads.definition import Definition
 
 _USAGE = """
@@ -31,7 +33,7 @@ and the framework is PyTorch if it is installed.
 _RUN_FLAGS = (
     *("workload", "framework", "submission_path", "data_dir", "experiment_dir", "experiment_name"),
     *("overwrite", "resume_last_run", "rng_seed", "precision", "micro_batch_size", "attention"),
-    *("torch_compile", "remat", "sharding", "deterministic"),
+    *("torch_compile", "remat", "sharding", "deterministic", "hparams", "tuning_search_space"),
     *("allow_cpu", "distributed", "coordinator_address", "num_processes", "process_id"),
 )
 
@@ -39,10 +41,20 @@ _RUN_FLAGS = (
 def main(argv: list[str]) -> int:
     values = _parse(argv)
     definition = registry.find_definition(values.workload)
-    if definition.step_hint < 2 * calibration.QUARTERS:
-        raise UsageError(f"`step_hint` must be at least {2 * calibration.QUARTERS} to calibrate.")
     options = _options(values, definition)
-    request = scheduling.Request.of(options, calibration.open_ended(definition))
+    space = read_search_space(options)
+    if space and (len(space.listed or ()) != 1):
+        raise UsageError("calibrate takes one point, such as a sweep's best.json, and no search.")
+    point = space.points(1, seed=0)[0] if space else {}
+    if settings.COUNT[1](point.get("batch_size")):
+        definition = dataclasses.replace(definition, batch_size=point["batch_size"])
+    tokens = definition.batch_size * families.task_for(definition).tokens_per_example
+    steps = definition.steps_hinted(tokens)
+    if steps < 2 * calibration.QUARTERS:
+        raise UsageError(f"`step_hint` must be at least {2 * calibration.QUARTERS} to calibrate.")
+    size = None if "batch_size" in point else definition.batch_size
+    options = dataclasses.replace(options, batch_size=size, max_global_steps=steps)
+    request = Request.of(options, calibration.open_ended(definition, steps))
     output = _output_path(values)
     status = sweep.run(dataclasses.replace(request, same_plugin=True))
     if status or int(os.environ.get("RANK", 0)) or options.process_id:
@@ -98,10 +110,8 @@ def _options(values: flags.FlagValues, definition: Definition) -> Options:
     }
     options = Options(
         **defaults | run_flags.given(values),
-        tuning_ruleset="self",
+        tuning_ruleset="external" if values.hparams or values.tuning_search_space else "self",
         num_studies=values.num_seeds,
-        batch_size=definition.batch_size,
-        max_global_steps=definition.step_hint,
         save_intermediate_checkpoints=False,
     )
     if options.resume_last_run:  # With --overwrite too, only the file is replaced.
@@ -136,7 +146,7 @@ def _read_runs(
         name = f"{options.experiment_name}/study_{study}/{definition.name}_{options.framework}"
         trial = Folder.at(options.experiment_dir) / name / "trial_1"
         result = documents.read_result(trial) or {"status": "unfinished", "steps": 0}
-        if result["status"] != "stopped" or result["steps"] < definition.step_hint:
+        if result["status"] != "stopped" or result["steps"] != options.max_global_steps:
             raise CommandError(
                 f"{trial} ended as {result['status']} after {result['steps']:,} steps, so it sets "
                 "no target. The baseline must train for the whole step hint."
@@ -147,10 +157,11 @@ def _read_runs(
 
 
 def _conditions(options: Options, provenance: dict[str, Any]) -> dict[str, Any]:
-    devices = provenance["devices"]
+    devices, point = provenance["devices"], provenance["hyperparameters"]
     return {
         "submission": options.submission_path,
         "submission_sha256": provenance["submission"]["sha256"],
+        **({"hyperparameters": json.dumps(point)} if point else {}),
         "framework": options.framework,
         "precision": provenance["precision"]["mode"],
         "devices": f"{devices['count']} x {devices['kind']}",

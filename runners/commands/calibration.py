@@ -18,6 +18,7 @@ QUARTERS = 4
 _TARGET_QUARTER = 3
 _UNLIMITED_SEC = 10**8
 _MOST_EVALS = 25
+_WIDEST_SPREAD = 0.1  # Of the median.
 # Evals then stay under a fifth of a run, even in a framework that takes twice as long for them.
 _TRAINING_SEC_PER_EVAL_SEC = 12
 
@@ -42,13 +43,16 @@ class Run:
         )
 
 
-def open_ended(definition: Definition) -> Definition:
+def open_ended(definition: Definition, steps: int) -> Definition:
     """The workload as the calibration runs it: only the step hint ends a run."""
     return dataclasses.replace(
         definition,
         target=None,
         budget_sec=_UNLIMITED_SEC,
-        eval_every_steps=definition.step_hint // QUARTERS,
+        budget_steps=None,
+        budget_tokens=None,
+        step_hint=steps,
+        eval_every_steps=steps // QUARTERS,
     )
 
 
@@ -56,10 +60,11 @@ def derive(
     definition: Definition, runs: Sequence[Run], budget_factor: float
 ) -> tuple[Definition, dict[str, Any]]:
     """The calibrated definition, and the figures and rules behind it."""
-    target_step = definition.step_hint // QUARTERS * _TARGET_QUARTER
+    steps = max(runs[0].values)
+    target_step = steps // QUARTERS * _TARGET_QUARTER
     metric = definition.metric
     at_target = [run.values[target_step] for run in runs]
-    at_end = [run.values[definition.step_hint] for run in runs]
+    at_end = [run.values[steps] for run in runs]
     worst = max(at_target, key=lambda value: metric.shortfall(value, 0))
     easier = "down" if metric.higher_is_better else "up"
     target = -_round_up(-worst, digits=3) + 0 if metric.higher_is_better else _round_up(worst, 3)
@@ -73,6 +78,13 @@ def derive(
         console.warn(
             "the baseline ends short of the target that it met earlier, so runs may miss it "
             "between evals. It may be overfitting: add data, or lower `step_hint`."
+        )
+    if max(at_target) - min(at_target) > _WIDEST_SPREAD * abs(statistics.median(at_target)):
+        console.warn(
+            f"the seeds disagree: their {metric.name} at step {target_step:,} is "
+            f"{', '.join(f'{value:.4g}' for value in sorted(at_target))}. The worst sets the "
+            "target, which most runs will then meet early. Start from a tuned point, with "
+            "--hparams or --tuning_search_space=best.json."
         )
     training_sec = max(run.training_sec for run in runs)
     eval_sec = statistics.median(run.eval_sec for run in runs)

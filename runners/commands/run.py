@@ -1,8 +1,8 @@
 """`timetrial run`."""
 
 from timetrial.runners.commands import run_flags
-from timetrial.runners.sweeps import scheduling, sweep
+from timetrial.runners.sweeps import request, sweep
 
 
 def main(argv: list[str]) -> int:
-    return sweep.run(scheduling.Request.of(run_flags.parse(argv)))
+    return sweep.run(*request.requests_of(run_flags.parse(argv)))

@@ -11,6 +11,7 @@ from timetrial.common import flags as common_flags
 from timetrial.common.errors import UsageError, check_installed
 from timetrial.runners.base.options import Options
 from timetrial.runners.plugins.compat import ignored_flags
+from timetrial.runners.sweeps import entries
 from timetrial.workloads.execution import ATTENTIONS, FRAMEWORKS, SHARDINGS
 from timetrial.workloads.precision import MODES
 
@@ -18,14 +19,21 @@ _USAGE = """
 Usage: timetrial run --framework=pytorch|jax --workload=NAME --submission_path=FILE
                      --tuning_ruleset=self [--precision=fp32|tf32|bf16] ...
 
-Trains the workload with the plug-in, and reports the time to the target.
+Trains the workload with the plug-in, and reports the time to the target. Lists of plug-ins,
+modes and workloads, with commas, run every combination with the same seeds.
 """
 
 _Text, _Int = flags.DEFINE_string, flags.DEFINE_integer
 _Float, _Bool = flags.DEFINE_float, flags.DEFINE_bool
 _FLAGS: dict[str, tuple[Any, str]] = {
-    "submission_path": (_Text, "The plug-in's file, or the name of a shipped baseline."),
-    "workload": (_Text, "A built-in name, such as sotu_lm, or a .py or .toml workload file."),
+    "submission_path": (
+        _Text,
+        "The plug-in's file, or a shipped baseline's name. `run` takes a list.",
+    ),
+    "workload": (
+        _Text,
+        "A built-in name, such as sotu_lm, or a .py or .toml file. `run` takes a list.",
+    ),
     "framework": (_Text, "pytorch or jax."),
     "data_dir": (_Text, "The prepared data, or the folder above it. A path or a URL."),
     "experiment_dir": (_Text, "Where experiments go. A path or a URL."),
@@ -34,13 +42,21 @@ _FLAGS: dict[str, tuple[Any, str]] = {
     "overwrite": (_Bool, "Replace the trials that this command runs, if they exist."),
     "resume_last_run": (_Bool, "Skip finished trials, and continue the others from checkpoints."),
     "tuning_ruleset": (_Text, "external: needs a search space. self: one trial, 1.5 x the budget."),
-    "tuning_search_space": (_Text, "A JSON file: a list of points, or ranges to sample."),
-    "num_tuning_trials": (_Int, "Trials in each study."),
+    "tuning_search_space": (_Text, "A JSON file: a list of points, a grid, or ranges to sample."),
+    "hparams": (_Text, "Fixed hyperparameters, as in learning_rate=0.01,weight_decay=0.1."),
+    "grid": (_Text, "Try every combination, as in learning_rate=[0.003,0.01],beta2=[0.9,0.99]."),
+    "num_tuning_trials": (_Int, "Trials in each study. Default: 1, or all of a grid."),
     "hparam_start_index": (_Int, "Run only the trials from this index on. The first is 0."),
     "hparam_end_index": (_Int, "Run only the trials before this index."),
     "num_studies": (_Int, "Repeat the tuning in this many study_<k> folders, with new seeds."),
     "rng_seed": (_Int, "Any integer. Default: a drawn one, which is printed and recorded."),
-    "precision": (_Text, "fp32, tf32 or bf16. Default: the workload's reference precision."),
+    "same_seed": (_Bool, "Give all of a study's points the same initial weights and batches."),
+    "parallel_trials": (_Int, "Share the cores or GPUs among so many. Their seconds are marked."),
+    "precision": (
+        _Text,
+        "fp32, tf32 or bf16. Default: the workload's reference precision. `run` takes a list, and "
+        "also nudged: fp32 with the initial weights moved by a rounding error.",
+    ),
     "eval_precision": (_Text, "Evaluate in another mode than the reference one. Non-standard."),
     "batch_size": (_Int, "The global batch size. Default: the plug-in's, else the workload's."),
     "micro_batch_size": (_Int, "Examples per device and pass. Needs the gradient helper."),
@@ -56,6 +72,9 @@ _FLAGS: dict[str, tuple[Any, str]] = {
     "coordinator_address": (_Text, "JAX: HOST:PORT of process 0, to join hosts explicitly."),
     "num_processes": (_Int, "JAX: the number of processes, with --coordinator_address."),
     "process_id": (_Int, "JAX: this process's index, with --coordinator_address."),
+    "budget_steps": (_Int, "Train for just so many steps, whatever the time and the target."),
+    "budget_tokens": (_Int, "The same, in tokens. Outside text they are examples."),
+    "step_hint": (_Int, "The steps to plan for. Default: the budget's, else the workload's."),
     "max_global_steps": (_Int, "Stop after this many steps, with a last eval."),
     "eval_every_steps": (_Int, "Evaluate by steps instead of time. Non-standard."),
     "eval_period_time_sec": (_Float, "Seconds of training between evals. Non-standard."),
@@ -81,8 +100,13 @@ _CHOICES = {
 _POSITIVE = (
     *("num_tuning_trials", "num_studies", "batch_size", "micro_batch_size", "num_processes"),
     *("max_global_steps", "eval_every_steps", "eval_period_time_sec", "grace_sec"),
+    *("budget_steps", "budget_tokens", "step_hint", "parallel_trials"),
 )
-_EXCLUSIVE = (("overwrite", "resume_last_run"), ("eval_every_steps", "eval_period_time_sec"))
+_EXCLUSIVE = (
+    ("overwrite", "resume_last_run"),
+    ("eval_every_steps", "eval_period_time_sec"),
+    ("budget_steps", "budget_tokens"),
+)
 
 
 def define(values: flags.FlagValues, names: Sequence[str]) -> None:
@@ -105,12 +129,16 @@ def given(values: flags.FlagValues) -> dict[str, Any]:
 
 
 def parse(argv: Sequence[str]) -> Options:
+    """Its lists are left for `entries.expand`."""
     values = flags.FlagValues()
     define(values, list(_FLAGS))
     ignored_flags.define(values)
     common_flags.parse(values, argv, _USAGE)
     common_flags.require_flags(values, "framework", "workload", "submission_path")
-    return check(Options(**given(values)))
+    options = Options(**given(values))
+    for each in entries.expand(options):
+        check(each)
+    return options
 
 
 def check(options: Options) -> Options:

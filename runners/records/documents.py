@@ -1,6 +1,7 @@
 """A trial's JSON files: what it was started with, and how it ended."""
 
 import dataclasses
+import itertools
 import re
 from typing import Any
 
@@ -10,6 +11,7 @@ from timetrial.runners.base.options import Options
 from timetrial.runners.base.progress import Progress
 from timetrial.runners.records.ownership import Claim
 from timetrial.workloads import spec
+from timetrial.workloads.definition import Definition
 
 FORMAT_VERSION = 1
 RESULT = "result.json"
@@ -67,10 +69,19 @@ def _read(trial: Folder, name: str) -> dict[str, Any] | None:
 
 
 def result(
-    status: str, progress: Progress, buckets: dict[str, float], tokens_per_batch: int
+    status: str,
+    progress: Progress,
+    buckets: dict[str, float],
+    tokens_per_batch: int,
+    definition: Definition,
 ) -> dict[str, Any]:
-    hit = progress.evals[-1] if status == "reached" else {}
-    misses = progress.evals[:-1] if hit else progress.evals
+    metric, evals = definition.metric, progress.evals
+    misses = [
+        *itertools.takewhile(lambda r: not metric.meets(r[metric.column], definition.target), evals)
+    ]
+    # An eval that diverged is no hit, whatever its metric says.
+    sound = evals[:-1] if progress.diverged else evals
+    hit = sound[len(misses)] if len(misses) < len(sound) else {}
     tokens = progress.batches_drawn * tokens_per_batch
     return {
         "format_version": FORMAT_VERSION,
@@ -80,9 +91,12 @@ def result(
         "steps_to_target": hit.get("global_step"),
         "tokens_to_target": hit.get("tokens"),
         "last_miss_sec": misses[-1]["score"] if misses else None,
+        "final": evals[-1] if evals else None,
+        "best": min(sound, key=lambda row: metric.shortfall(row[metric.column], 0), default=None),
         "steps": progress.step,
         "tokens": tokens,
         "completed_by_plugin": progress.complete,
+        "stopped_by_caller": progress.stopped_by_caller,
         "first_step_sec": progress.first_step_sec,
         "tokens_per_sec": tokens / buckets["training"] if buckets["training"] else None,
         "wall_time_sec": sum(buckets.values()),

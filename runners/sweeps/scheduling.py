@@ -1,4 +1,4 @@
-"""Turns a command's options into the list of trials to run."""
+"""Turns requests into the trials to run, each with its folder, seed and point."""
 
 import dataclasses
 import re
@@ -11,62 +11,54 @@ from timetrial.runners.base.job import Job
 from timetrial.runners.base.options import Options
 from timetrial.runners.plugins import plugin_source
 from timetrial.runners.records import documents, ownership, reservation
-from timetrial.runners.sweeps import search_space
-from timetrial.workloads import families, registry
-from timetrial.workloads.definition import Definition
+from timetrial.runners.sweeps import entries, finished
+from timetrial.runners.sweeps.request import Request
+from timetrial.workloads import families, settings
 
-MAX_TRIALS = 100_000
 _TIMESTAMP = "%Y-%m-%d-%H-%M-%S"
 
 
-@dataclasses.dataclass(frozen=True)
-class Request:
-    """The options, with the files that they name read and checked. The same on every rank."""
+def jobs_of(*requests: Request, may_exist: bool = False) -> list[Job]:
+    """Settles the seed and the folders, which only one rank may do.
 
-    options: Options
-    definition: Definition
-    space: search_space.SearchSpace | None
-    trials: range
-    same_plugin: bool = False
-
-    @classmethod
-    def of(cls, options: Options, definition: Definition | None = None) -> "Request":
-        definition = definition or registry.find_definition(options.workload)
-        registry.check_framework(options.framework)
-        plugin_source.locate(options.submission_path, options.framework)
-        space, trials = read_search_space(options), _trial_numbers(options)
-        if space and space.listed is not None:
-            trials = _with_points(trials, len(space.listed), options)
-        if (count := max(trials.stop - 1, 1) * (options.num_studies or 1)) > MAX_TRIALS:
-            raise UsageError(
-                f"that is {count:,} trials, over the limit of {MAX_TRIALS:,}. Lower "
-                "--num_tuning_trials or --num_studies."
-            )
-        return cls(options, definition, space, trials)
+    A study is run for every request before the next, so that a machine's drift favours none.
+    """
+    now, where = time.strftime(_TIMESTAMP), requests[0].options.experiment_dir
+    with ownership.storage_errors(f"can't use {where}", error_type=UsageError):
+        groups = [_placed(request, now) for request in requests]
+        every = [job for group in groups for job in group]
+        for job in () if may_exist else every:
+            _check_folder(job)
+        seed = _seed(requests[0], every)
+        jobs = [
+            job
+            for request, group in zip(requests, groups, strict=True)
+            for job in _with_seed(request, group, seed)
+        ]
+        if len(jobs) > 1 and requests[0].options.resume_last_run:
+            jobs = finished.marked(jobs)
+    return sorted(jobs, key=lambda job: job.study)
 
 
-def jobs_of(request: Request) -> list[Job]:
-    """Settles the seed and the folders, which only one rank may do."""
+def _placed(request: Request, now: str) -> list[Job]:
     options, definition = request.options, request.definition
     plugin_path = plugin_source.locate(options.submission_path, options.framework)
-    mode = options.precision or definition.reference_precision
-    name = options.experiment_name or f"{plugin_source.short_name(plugin_path)}_{mode}"
+    name = entries.named([options], [definition.reference_precision])[0].experiment_name
     data_location = families.task_for(definition).locate(options.data_dir)
-    with ownership.storage_errors(f"can't use {options.experiment_dir}", error_type=UsageError):
-        jobs = [
-            Job(options, definition, plugin_path, data_location, experiment, 0, study, trial)
-            for study, experiment in _studies(name, options).items()
-            for trial in request.trials
-        ]
-        for job in jobs:
-            _check_folder(job)
-        seed = _seed(request, jobs)
+    return [
+        Job(options, definition, plugin_path, data_location, experiment, 0, study, trial)
+        for study, experiment in _studies(str(name), options, now).items()
+        for trial in request.trials
+    ]
+
+
+def _with_seed(request: Request, jobs: list[Job], seed: int) -> list[Job]:
     points = {
         study: request.space.points(max(request.trials), seeds.derive(seed, "points", study))
         for study in {job.study for job in jobs}
         if request.space
     }
-    return [
+    jobs = [
         dataclasses.replace(
             job,
             rng_seed=seed,
@@ -75,55 +67,16 @@ def jobs_of(request: Request) -> list[Job]:
         )
         for job in jobs
     ]
+    for size in (job.batch_size for job in jobs):
+        if size is not None and not settings.COUNT[1](size):
+            raise UsageError(
+                f"the hyperparameter batch_size must be a whole number above 0, not {size!r}. List "
+                "its values in a grid or in feasible_points."
+            )
+    return jobs
 
 
-def read_search_space(options: Options) -> search_space.SearchSpace | None:
-    path = options.tuning_search_space
-    if options.tuning_ruleset == "self":
-        if path is not None:
-            raise UsageError("--tuning_ruleset=self takes no --tuning_search_space. Drop one.")
-        return None
-    if path is None:
-        raise UsageError(
-            "--tuning_ruleset=external, the default, needs --tuning_search_space=FILE. "
-            "To run the plug-in with its own settings, pass --tuning_ruleset=self."
-        )
-    path = plugin_source.shipped_file(path, "tuning_search_space.json")
-    return search_space.read(path)
-
-
-def _trial_numbers(options: Options) -> range:
-    # As in AlgoPerf, whose launch scripts pass the same trial flags under both rulesets.
-    if options.tuning_ruleset == "self":
-        if options.num_tuning_trials > 1:
-            console.warn("self-tuning has one trial in each study. --num_studies repeats it.")
-        return range(1, 2)
-    count, start = options.num_tuning_trials, options.hparam_start_index or 0
-    end = count if options.hparam_end_index is None else options.hparam_end_index
-    if not 0 <= start < end <= count:
-        raise UsageError(
-            f"--hparam_start_index={start} and --hparam_end_index={end} must give a slice, not "
-            f"empty, of the {count} trials that --num_tuning_trials asks for."
-        )
-    return range(start + 1, end + 1)
-
-
-def _with_points(trials: range, points: int, options: Options) -> range:
-    """As in AlgoPerf, a list of points ends a study when it runs out."""
-    asked = options.num_tuning_trials
-    if points < asked:
-        console.warn(
-            f"the search space lists {points} of the {asked} trials' points, so only those run."
-        )
-    elif points > asked:
-        console.warn(
-            f"{points - asked} of the search space's {points} points are left unrun. "
-            f"--num_tuning_trials={points} runs them all."
-        )
-    return range(trials.start, min(trials.stop, points + 1))
-
-
-def _studies(name: str, options: Options) -> dict[int, str]:
+def _studies(name: str, options: Options, now: str) -> dict[int, str]:
     """Each study's experiment name. A name that ends in `study_<k>` is that study."""
     parts = [part for part in name.split("/") if part not in ("", ".")]
     if not parts or ".." in parts:
@@ -133,20 +86,20 @@ def _studies(name: str, options: Options) -> dict[int, str]:
         raise UsageError(f"--num_studies adds study_<k> itself. Take it out of the name {name}.")
     last = parts.pop() if named_study and len(parts) > 1 else None
     if options.append_timestamp:
-        parts[-1] = _with_timestamp(parts, options)
+        parts[-1] = _with_timestamp(parts, options, now)
     if options.num_studies:
         return {k: "/".join([*parts, f"study_{k}"]) for k in range(options.num_studies)}
     return {int(named_study[1]) if named_study else 0: "/".join(filter(None, [*parts, last]))}
 
 
-def _with_timestamp(parts: list[str], options: Options) -> str:
+def _with_timestamp(parts: list[str], options: Options, now: str) -> str:
     """The time now or, to resume, that of the latest such run."""
     pattern = re.escape(parts[-1]) + r"_\d{4}(-\d\d){5}"
     parent = Folder.at("/".join([options.experiment_dir.rstrip("/"), *parts[:-1]]))
     earlier = [name for name in parent.names() if re.fullmatch(pattern, name)]
     if earlier and options.resume_last_run:
         return max(earlier)
-    return f"{parts[-1]}_{time.strftime(_TIMESTAMP)}"
+    return f"{parts[-1]}_{now}"
 
 
 def _check_folder(job: Job) -> None:
@@ -171,7 +124,7 @@ def _seed(request: Request, jobs: list[Job]) -> int:
     if (
         request.space
         and request.space.dimensions
-        and len(request.trials) < options.num_tuning_trials
+        and len(request.trials) < (options.num_tuning_trials or 1)
     ):
         console.warn("without one --rng_seed, each slice of a study samples from its own sequence.")
     return seeds.draw()

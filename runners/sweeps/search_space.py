@@ -1,6 +1,7 @@
 """Search spaces: reading one, and the points that it gives a study."""
 
 import dataclasses
+import itertools
 import json
 import keyword
 import math
@@ -15,8 +16,10 @@ Point = dict[str, Any]
 
 MAX_FILE_MIB = 64
 MAX_DEPTH = 8
+MAX_GRID_POINTS = 100_000
 
 _RANGE_KEYS = ("min", "max", "scaling")
+_LIST_KEYS = ("feasible_points", "grid")
 _SCALINGS = ("log", "linear")
 _NUMBER = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*")
 
@@ -28,6 +31,7 @@ class SearchSpace:
     listed: list[Point] | None = None
     dimensions: dict[str, dict[str, Any]] | None = None
     constants: Point = dataclasses.field(default_factory=dict)
+    is_grid: bool = False
 
     def points(self, count: int, seed: int) -> list[Point]:
         """The first `count` points. Point k doesn't depend on `count` or on the file's order."""
@@ -48,21 +52,42 @@ class SearchSpace:
         ]
 
 
-def read(location: str) -> SearchSpace:
+def read(
+    location: str | None, fixed: Point | None = None, grid: Point | None = None
+) -> SearchSpace:
+    """`fixed` values and the axes of a `grid` take the place of what the file has for them."""
+    for name, values in (grid or {}).items():
+        if name in (fixed or {}):
+            raise UsageError(f"{name!r} is in both --hparams and --grid. Keep one.")
+        if not isinstance(values, list):
+            raise UsageError(f"--grid needs a list for each name, as in {name}=[0.1,0.2].")
+    for name, value in (fixed or {}).items():
+        _check_value(repr(_name(name)), value)
+    axes = {name: {"grid": values} for name, values in (grid or {}).items()}
+    if location is None:
+        return _check(axes | (fixed or {})) if axes else SearchSpace(listed=[fixed or {}])
     path = Path(location).expanduser()
     try:
         with path.open("rb") as file:
             content = file.read(MAX_FILE_MIB * 2**20 + 1)
         if len(content) > MAX_FILE_MIB * 2**20:
             raise UsageError(f"it is over the limit of {MAX_FILE_MIB} MiB.")
-        space = _check(json.loads(content, object_pairs_hook=_without_repeats))
+        given = json.loads(content, object_pairs_hook=_without_repeats)
+        if isinstance(given, list) and axes:
+            if len(given) != 1 or not isinstance(given[0], dict):
+                raise UsageError("--grid goes around one point, and this lists several.")
+            (given,) = given
+        if isinstance(given, dict) and given:
+            given |= axes | (fixed or {})
+        space = _check(given)
     except OSError as error:
         raise UsageError(f"can't read the search space {path}: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{path} is not valid JSON: {error}") from None
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
-    return space
+    listed = space.listed and [point | (fixed or {}) for point in space.listed]
+    return dataclasses.replace(space, listed=listed)
 
 
 def _sample(spec: dict[str, Any], u: float) -> Any:
@@ -93,6 +118,8 @@ def _check(space: Any) -> SearchSpace:
         for name, value in constants.items():
             _check_value(repr(name), value)
         dimensions = {_name(k): _dimension(k, v) for k, v in space.items() if k not in constants}
+        if any("grid" in spec for spec in dimensions.values()):
+            return _grid(dimensions, constants)
         return SearchSpace(dimensions=dimensions, constants=constants)
     for number, point in enumerate(space, 1):
         if not isinstance(point, dict):
@@ -102,6 +129,19 @@ def _check(space: Any) -> SearchSpace:
         for name, value in point.items():
             _check_value(f"{_name(name)!r} of point {number}", value)
     return SearchSpace(listed=space)
+
+
+def _grid(dimensions: dict[str, dict[str, Any]], constants: Point) -> SearchSpace:
+    """Every combination. The last name changes fastest."""
+    axes: dict[str, Any] = {
+        name: spec.get("grid", spec.get("feasible_points")) for name, spec in dimensions.items()
+    }
+    for name in (name for name, values in axes.items() if values is None):
+        raise UsageError(f"{name!r} is a range, which can't be in a grid. Fix it or list it.")
+    if (count := math.prod(map(len, axes.values()))) > MAX_GRID_POINTS:
+        raise UsageError(f"the grid has {count:,} points, over the limit of {MAX_GRID_POINTS:,}.")
+    points = (dict(zip(axes, row, strict=True)) for row in itertools.product(*axes.values()))
+    return SearchSpace(listed=[point | constants for point in points], is_grid=True)
 
 
 def _name(name: str) -> str:
@@ -134,17 +174,17 @@ def _is_number(value: Any) -> bool:
 
 def _dimension(name: str, given: dict[str, Any]) -> dict[str, Any]:
     spec = _without_repeats([(key.lower(), value) for key, value in given.items()])
-    for key in spec.keys() - {*_RANGE_KEYS, "feasible_points"}:
-        raise UsageError(f"{name!r}: {unknown('key', key, (*_RANGE_KEYS, 'feasible_points'))}")
-    if "feasible_points" not in spec:
+    for key in spec.keys() - {*_RANGE_KEYS, *_LIST_KEYS}:
+        raise UsageError(f"{name!r}: {unknown('key', key, (*_RANGE_KEYS, *_LIST_KEYS))}")
+    if (key := next((key for key in _LIST_KEYS if key in spec), "")) == "":
         return _range(name, spec)
-    values = spec["feasible_points"]
     if len(spec) > 1:
-        raise UsageError(f"{name!r} has both feasible_points and a range. Keep one.")
-    if not isinstance(values, list) or not values:
-        raise UsageError(f"feasible_points of {name!r} must be a list with at least one value.")
-    for value in values:
-        _check_value(f"each of feasible_points of {name!r}", value)
+        other = "a grid" if spec.keys() == set(_LIST_KEYS) else "a range"
+        raise UsageError(f"{name!r} has both {key} and {other}. Keep one.")
+    if not isinstance(spec[key], list) or not spec[key]:
+        raise UsageError(f"{key} of {name!r} must be a list with at least one value.")
+    for value in spec[key]:
+        _check_value(f"each of {key} of {name!r}", value)
     return spec
 
 

@@ -1,10 +1,16 @@
-"""Runs a command's trials one after another."""
+"""Runs a command's trials, each in a process of its own."""
 
+import collections
+import concurrent.futures
 import contextlib
 import dataclasses
-import functools
+import queue
+import threading
+from collections.abc import Callable
+from typing import Any
 
 from timetrial.common import interrupts, processes
+from timetrial.common.errors import UsageError
 from timetrial.runners.backends import session
 from timetrial.runners.base import console
 from timetrial.runners.base.clock import Clock
@@ -12,63 +18,178 @@ from timetrial.runners.base.job import Job, Outcome
 from timetrial.runners.base.ranks import Ranks
 from timetrial.runners.plugins import plugin_source
 from timetrial.runners.records import reservation
-from timetrial.runners.sweeps import scheduling
-from timetrial.runners.sweeps.scheduling import Request
+from timetrial.runners.sweeps import disk_use, ranking, scheduling, shares
+from timetrial.runners.sweeps.request import Request
 from timetrial.runners.trials import mishaps, trial
 from timetrial.workloads import families
 
+_CHILD = "the trial's process"
 
-def run(request: Request) -> int:
+#: Gets a trial and an eval's row, and returns whether the trial is to stop.
+OnEval = Callable[[Job, dict[str, Any]], bool]
+
+
+def run(*requests: Request) -> int:
     """Returns the exit status. A miss is a result, so only a failure or a signal is non-zero."""
-    stop = interrupts.StopRequest()
-    has_others = session.is_one_of_several(request.options)
-    if not request.trials:  # This slice is past the last listed point.
+    has_others = session.is_one_of_several(requests[0].options)
+    if has_others and requests[0].options.parallel_trials > 1:
+        raise UsageError("--parallel_trials is for one process. Drop it, or the launcher.")
+    count = sum(request.count for request in requests)
+    if count == 0:  # This slice is past the last listed point.
         return 0
-    if len(request.trials) * (request.options.num_studies or 1) == 1:
+    if count == 1:
         outcome = (
-            _run_only_trial(request) if has_others else trial.run(scheduling.jobs_of(request)[0])
+            _run_only(requests) if has_others else trial.run(_alone(scheduling.jobs_of(*requests)))
         )
         return 128 + outcome.signal if outcome.signal else 0
-    # So that a trial inherits no module state, compiled code or memory from the one before.
-    apart = functools.partial(processes.call, name="the trial's process", stop=stop)
-    # JAX can join a cluster only once in a process.
-    jobs, leads = apart(_jobs_apart, request) if has_others else (scheduling.jobs_of(request), True)
-    failed = []
-    for job in jobs:
-        if stop.signal:
-            break
-        try:
-            with reservation.held(job) if leads else contextlib.nullcontext():
-                stop.signal = apart(trial.run, job).signal or stop.signal
-        except (processes.ChildFailed, mishaps.TrialFailed) as failure:
-            if has_others:  # The other ranks have exited, and the launcher must know.
+    sweep = Sweep(has_others)
+    if has_others:  # JAX can join a cluster only once in a process.
+        jobs, sweep.leads = processes.call(_jobs_apart, requests, name=_CHILD, stop=sweep.stop)
+    else:
+        jobs = scheduling.jobs_of(*requests)
+    sweep.run(jobs)
+    return sweep.end(requests, jobs)
+
+
+@dataclasses.dataclass
+class Sweep:
+    """A process for each trial, so that none inherits module state, compiled code or memory."""
+
+    has_others: bool = False
+    on_eval: OnEval | None = None
+    #: Whether this is rank 0's.
+    leads: bool = True
+    stop: interrupts.StopRequest = dataclasses.field(default_factory=interrupts.StopRequest)
+    failures: list[tuple[Job, Exception]] = dataclasses.field(default_factory=list)
+
+    def run(self, jobs: list[Job]) -> None:
+        left = [job for job in jobs if not job.is_finished]
+        if self.leads and len(left) < len(jobs):
+            console.say(
+                f"{len(jobs) - len(left):,} of {len(jobs):,} trials are finished, and skipped."
+            )
+        self._untold, self._lock = len(left) - 1, threading.Lock()
+        width = min(len(left), jobs[0].options.parallel_trials)
+        if width > 1:
+            self._run_side_by_side(left, width)
+            return
+        for job in left:
+            self._run_one(_alone([job]))
+
+    def end(self, requests: tuple[Request, ...], jobs: list[Job]) -> int:
+        if self.stop.signal:
+            return 128 + self.stop.signal
+        several = len({request.definition.name for request in requests}) > 1
+        groups = collections.defaultdict(list)
+        for job in jobs:
+            groups[job.options.experiment_name, job.definition.name].append(job)
+        for request in requests if self.leads else ():
+            own = groups[request.options.experiment_name, request.definition.name]
+            name = f"best_{request.definition.name}.json" if several else "best.json"
+            ranking.report(own, request.space, name)
+        if self.failures:
+            console.warn(
+                f"{len(self.failures)} of {len(jobs)} trials failed. "
+                "--resume_last_run retries them."
+            )
+        return int(bool(self.failures))
+
+    def _run_side_by_side(self, jobs: list[Job], width: int) -> None:
+        free = queue.SimpleQueue[shares.Share]()
+        for share in shares.divide(jobs[0].options.parallel_trials):
+            free.put(share)
+        is_refused = threading.Event()
+
+        def work(job: Job) -> None:
+            share = free.get()
+            try:
+                if not is_refused.is_set():
+                    self._run_one(job, share)
+            except BaseException:
+                is_refused.set()
                 raise
-            if not stop.signal:
-                failed.append(job)
+            finally:
+                free.put(share)
+
+        with (
+            processes.passing_signals_on(self.stop),
+            concurrent.futures.ThreadPoolExecutor(width) as pool,
+        ):
+            futures = [pool.submit(work, job) for job in jobs]
+        for future in futures:
+            future.result()
+
+    def _run_one(self, job: Job, share: shares.Share | None = None) -> None:
+        if self.stop.signal:
+            return
+
+        def answer(row: dict[str, Any]) -> bool:
+            with self._lock:  # One call at a time.
+                return self.on_eval is not None and self.on_eval(job, row)
+
+        job = dataclasses.replace(job, reports_evals=self.on_eval is not None)
+        try:
+            with reservation.held(job) if self.leads else contextlib.nullcontext():
+                outcome = processes.call(
+                    _in_child, job, share, name=_CHILD, stop=self.stop, answer=answer
+                )
+        except (processes.ChildFailed, mishaps.TrialFailed) as failure:
+            if self.has_others:  # The other ranks have exited, and the launcher must know.
+                raise
+            if not self.stop.signal:
+                self.failures.append((job, failure))
                 console.warn(f"{job.folder}: {failure}")
-    if failed and not stop.signal:
-        console.warn(f"{len(failed)} of {len(jobs)} trials failed. --resume_last_run retries them.")
-    return 128 + stop.signal if stop.signal else int(bool(failed))
+            return
+        self.stop.signal = outcome.signal or self.stop.signal
+        with self._lock:
+            if share:
+                unit = families.task_class(job.definition.family).unit
+                console.say(console.summary(outcome.result, unit, str(job.folder)))
+            if self._untold > 0 and self.leads and not self.stop.signal:
+                disk_use.foretell(job, self._untold)
+                self._untold = 0
 
 
-def _run_only_trial(request: Request) -> Outcome:
+def _alone(jobs: list[Job]) -> Job:
+    """A trial that has the machine to itself needs no mark."""
+    (job,) = jobs
+    return dataclasses.replace(job, options=dataclasses.replace(job.options, parallel_trials=1))
+
+
+def _in_child(job: Job, share: shares.Share | None) -> Outcome:
+    if share:
+        share.take()
+        console.keep_quiet()  # The lines of several trials would mix.
+    return trial.run(job)
+
+
+def _run_only(requests: tuple[Request, ...]) -> Outcome:
     clock = Clock()
-    with session.open_backend(request.options) as backend:
-        return trial.run_on(backend, _jobs_from_leader(request, backend.ranks)[0], clock)
+    with session.open_backend(requests[0].options) as backend:
+        return trial.run_on(backend, _jobs_from_leader(requests, backend.ranks)[0], clock)
 
 
-def _jobs_apart(request: Request) -> tuple[list[Job], bool]:
-    with session.open_backend(request.options) as backend:
-        return _jobs_from_leader(request, backend.ranks), backend.ranks.is_leader
+def _jobs_apart(requests: tuple[Request, ...]) -> tuple[list[Job], bool]:
+    with session.open_backend(requests[0].options) as backend:
+        return _jobs_from_leader(requests, backend.ranks), backend.ranks.is_leader
 
 
-def _jobs_from_leader(request: Request, ranks: Ranks) -> list[Job]:
-    jobs = ranks.from_leader(lambda: scheduling.jobs_of(request))
-    # Each host has its own flags, such as --process_id, and may have its own paths.
-    options = request.options
-    plugin_path = plugin_source.locate(options.submission_path, options.framework)
-    location = families.task_for(request.definition).locate(options.data_dir)
-    return [
-        dataclasses.replace(job, options=options, plugin_path=plugin_path, data_location=location)
-        for job in jobs
-    ]
+def _jobs_from_leader(requests: tuple[Request, ...], ranks: Ranks) -> list[Job]:
+    def numbered() -> list[tuple[int, Job]]:
+        options = [request.options for request in requests]
+        return [(options.index(job.options), job) for job in scheduling.jobs_of(*requests)]
+
+    def on_this_host(request: Request, job: Job) -> Job:
+        """Each has its own flags, such as --process_id, and may have its own paths."""
+        options, definition = request.options, request.definition
+        if (file := job.definition.file) and definition.file:  # Its digest stays the leader's.
+            file = dataclasses.replace(file, path=definition.file.path)
+        return dataclasses.replace(
+            job,
+            options=options,
+            definition=dataclasses.replace(job.definition, file=file),
+            plugin_path=plugin_source.locate(options.submission_path, options.framework),
+            data_location=families.task_for(definition).locate(options.data_dir),
+        )
+
+    return [on_this_host(requests[number], job) for number, job in ranks.from_leader(numbered)]

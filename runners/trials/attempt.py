@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from timetrial.common import interrupts
+from timetrial.common import interrupts, processes
 from timetrial.common.errors import CommandError, UsageError
 from timetrial.runners.backends import session
 from timetrial.runners.base.job import Job, Outcome
@@ -74,7 +74,7 @@ class Attempt:
         setup.backend.ranks.on_abort = lambda reason: (
             self._recorder and self._close("failed", reason)
         )
-        limits = (setup.rules.budget_sec, setup.job.options.grace_sec)
+        limits = (setup.rules.time_limit_sec, setup.job.options.grace_sec)
         with interrupts.handled_by(loop.stop_request):
             try:
                 # Only a step shows whether an edited plug-in can use the saved state. An eval that
@@ -99,6 +99,8 @@ class Attempt:
     def add_eval(self, row: dict[str, Any]) -> None:
         self._open().add_eval(row)
         self._complain(self._on_every_rank(self._setup.algorithm.point.never_named))
+        if self._setup.job.reports_evals:
+            self._progress.stopped_by_caller = processes.ask_parent(dict(row))
 
     def save(self, progress: Progress) -> None:
         self._open().save(progress)
@@ -183,7 +185,8 @@ def _take_folder(job: Job, ranks: Ranks) -> ownership.Claim:
 def _result(
     setup: Setup, progress: Progress, attempt: int, status: str, error: str | None
 ) -> dict[str, Any]:
-    return documents.result(status, progress, setup.clock.totals(), setup.tokens_per_batch) | {
+    totals, definition = setup.clock.totals(), setup.job.definition
+    return documents.result(status, progress, totals, setup.tokens_per_batch, definition) | {
         "peak_memory_bytes": setup.backend.peak_memory_bytes(),
         "preemption_count": attempt,
         "error": error,

@@ -70,20 +70,32 @@ class Loop:
         return status
 
     def _status(self) -> str | None:
-        progress, metric = self.progress, self.algorithm.workload.definition.metric
+        progress, rules = self.progress, self.rules
         if progress.diverged:
             return "diverged"
-        if progress.evals and metric.meets(progress.evals[-1][metric.column], self.rules.target):
+        if not rules.has_fixed_length and self._meet_target(progress.evals[-1:]):
             return "reached"
-        if progress.training_sec >= self.rules.budget_sec:
+        if progress.training_sec >= rules.time_limit_sec:
             return "out_of_time"
         if self._is_ending() and not self.eval_is_due():
-            return "stopped"
+            if (self._is_at_budget() or progress.complete) and self._meet_target(progress.evals):
+                return "reached"
+            return "completed" if self._is_at_budget() else "stopped"
         return "interrupted" if self.signal else None
 
+    def _meet_target(self, rows: Iterable[dict[str, Any]]) -> bool:
+        metric = self.algorithm.workload.definition.metric
+        return any(metric.meets(row[metric.column], self.rules.target) for row in rows)
+
+    def _is_at_budget(self) -> bool:
+        """Of steps or tokens."""
+        used = (self.progress.step, self.progress.batches_drawn * self.tokens_per_batch)
+        return self.rules.has_fixed_length and self.rules.share_used(*used, 0) >= 1
+
     def _is_ending(self) -> bool:
-        at_limit = self.max_steps is not None and self.progress.step >= self.max_steps
-        return at_limit or self.progress.complete
+        progress = self.progress
+        at_limit = self.max_steps is not None and progress.step >= self.max_steps
+        return at_limit or progress.complete or progress.stopped_by_caller or self._is_at_budget()
 
     def eval_is_due(self) -> bool:
         progress = self.progress
@@ -132,7 +144,7 @@ class Loop:
         self._guard_precision()
         self._last_step_end = self.clock.now()
         wants_pause = self._agree(self.recorder.after_step(progress))
-        out_of_time = progress.training_sec >= self.rules.budget_sec
+        out_of_time = progress.training_sec >= self.rules.time_limit_sec
         return wants_pause or out_of_time or bool(self.signal) or self.eval_is_due()
 
     def _eval_and_save(self) -> None:

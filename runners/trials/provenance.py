@@ -38,7 +38,7 @@ def of_run(
     execution, data = workload.execution, workload.data
     return {
         "framework": framework,
-        "workload": dataclasses.asdict(workload.definition),
+        "workload": dataclasses.asdict(workload.definition) | {"step_hint": workload.step_hint},
         "data": data
         and {name: getattr(data, name) for name in ("fingerprint", "source", "tokenizer")},
         "seed": seed,
@@ -52,6 +52,7 @@ def of_run(
             "sharding": execution.sharding,
             "remat": execution.remat,
             "deterministic": execution.deterministic,
+            **({"nudged": True} if execution.nudged else {}),
         },
         "submission": plugin and {"path": str(plugin.files[0]), "sha256": plugin.sha256},
         **of_machine(),

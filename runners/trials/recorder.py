@@ -37,9 +37,7 @@ class TrialRecorder:
     def __post_init__(self) -> None:
         options, ranks = self.setup.job.options, self.setup.backend.ranks
         self._checkpoints = Writer(self.claim, ranks, options.save_intermediate_checkpoints)
-        self._bar = console.ProgressBar(
-            self.setup.rules.budget_sec, self.setup.workload.task.unit, ranks.is_leader
-        )
+        self._bar = console.ProgressBar(self.setup.workload.task.unit, ranks.is_leader)
         self._measurements: Measurements | None = None
         self._tensorboard: dashboards.TensorBoard | None = None
         self._wandb: dashboards.WeightsAndBiases | None = None
@@ -92,7 +90,8 @@ class TrialRecorder:
             if loss is None and progress.evals:
                 loss = progress.evals[-1]["train/loss"]
             tokens = progress.batches_drawn * setup.tokens_per_batch
-            self._bar.show(progress.step, loss, tokens, progress.training_sec)
+            used = setup.rules.share_used(progress.step, tokens, progress.training_sec)
+            self._bar.show(progress.step, loss, tokens, progress.training_sec, used)
         if progress.step == setup.workload.step_hint + 1 and setup.backend.ranks.is_leader:
             console.warn(
                 f"the run has outlasted the step hint of {setup.workload.step_hint:,}, which most "

@@ -30,7 +30,12 @@ _IDENTITY = {
     "platform": "devices.platform",
 }
 # Moving them doesn't change them, and their digests are compared.
-_MAY_CHANGE = ("workload (data.dir)", "workload (file.path)")
+_MAY_CHANGE = ("workload (data.dir)", "workload (file.path)", "execution (parallel_trials)")
+# What a record that lacks the key means.
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "rules": {"budget_steps": None, "budget_tokens": None},
+    "execution": {"nudged": False},
+}
 # A setting that only one of two releases records is no difference, but these must match in full.
 _WHOLE = ("workload", "hyperparameters")
 # These don't stop a trial from continuing, but its time then mixes two conditions.
@@ -104,6 +109,7 @@ def _check_same_trial(before: dict[str, Any], now: dict[str, Any], trial: Folder
     fields = (f for f in dataclasses.fields(Definition) if f.default is not dataclasses.MISSING)
     defaults = json.loads(json.dumps({f.name: f.default for f in fields}, default=vars))
     before = before | {"workload": defaults | before["workload"]}
+    before, now = (side | {k: _DEFAULTS[k] | side[k] for k in _DEFAULTS} for side in (before, now))
     for what, path in _IDENTITY.items():
         for key, old, new in _differences(_at(before, path), _at(now, path), what in _WHOLE):
             if (what, key) == ("workload", "file.sha256"):
@@ -121,8 +127,9 @@ def _check_same_trial(before: dict[str, Any], now: dict[str, Any], trial: Folder
 def _is_finished(result: dict[str, Any], max_steps: int | None) -> bool:
     """A trial that only a lower --max_global_steps stopped can go on."""
     if result["status"] == "stopped":
-        return result["completed_by_plugin"] or result["steps"] >= (max_steps or float("inf"))
-    return result["status"] in ("reached", "out_of_time", "diverged")
+        is_over = result["completed_by_plugin"] or result.get("stopped_by_caller", False)
+        return is_over or result["steps"] >= (max_steps or float("inf"))
+    return result["status"] in ("reached", "completed", "out_of_time", "diverged")
 
 
 def _at(provenance: Any, path: str) -> Any:

@@ -1,6 +1,7 @@
 """The rules that a trial runs under, and where they depart from the workload's."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,6 +24,23 @@ class Rules:
     eval_precision: str
     skip_evals: bool
     reuse_compile_cache: bool
+    budget_steps: int | None = None
+    budget_tokens: int | None = None
+
+    @property
+    def has_fixed_length(self) -> bool:
+        """Whether a trial trains to a budget of steps or tokens, whatever the time and target."""
+        return bool(self.budget_steps or self.budget_tokens)
+
+    @property
+    def time_limit_sec(self) -> float:
+        return math.inf if self.has_fixed_length else self.budget_sec
+
+    def share_used(self, steps: int, tokens: int, seconds: float) -> float:
+        """Of the budget that ends a trial."""
+        if self.budget_tokens:
+            return tokens / self.budget_tokens
+        return steps / self.budget_steps if self.budget_steps else seconds / self.budget_sec
 
 
 def in_force(definition: Definition, options: Options) -> Rules:
@@ -37,24 +55,33 @@ def in_force(definition: Definition, options: Options) -> Rules:
         eval_precision=options.eval_precision or definition.reference_precision,
         skip_evals=options.skip_evals,
         reuse_compile_cache=options.reuse_compile_cache,
+        budget_steps=definition.budget_steps,
+        budget_tokens=definition.budget_tokens,
     )
 
 
-def departures(rules: Rules, definition: Definition, traces: bool) -> list[str]:
+def departures(rules: Rules, definition: Definition, options: Options) -> list[str]:
     """Why a run under `rules` is non-standard."""
     standard_cadence = (definition.eval_period_sec, definition.eval_every_steps)
     cadence = f"{rules.eval_period_sec:g} s"
     if rules.eval_every_steps:
         cadence = f"{rules.eval_every_steps} steps"
+    built_in = families.built_in().get(definition.name)
+    budget = (options.budget_steps, options.budget_tokens, options.step_hint)
     reasons = {
-        f"{definition.name} is a custom workload": definition
-        != families.built_in().get(definition.name),
+        f"{definition.name} is a custom workload": (
+            built_in is None or definition != built_in.with_budget(*budget)
+        ),
         f"evals every {cadence}": (rules.eval_period_sec, rules.eval_every_steps)
         != standard_cadence,
         f"evals in {rules.eval_precision}": rules.eval_precision != definition.reference_precision,
         "no evals": rules.skip_evals,
         "compile caches were reused": rules.reuse_compile_cache,
-        "steps were profiled": traces,
+        "steps were profiled": options.traces,
+        "the initial weights were nudged, as a control": options.nudged,
+        f"seconds are shared, as {options.parallel_trials} trials ran at once": (
+            options.parallel_trials > 1
+        ),
     }
     return [reason for reason, applies in reasons.items() if applies]
 

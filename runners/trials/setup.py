@@ -45,7 +45,7 @@ class Setup:
         if len(set(backend.ranks.gather(data.fingerprint))) > 1:
             raise UsageError("the ranks have different data. Give them all the same.")
         self.rules = rules.in_force(definition, options)
-        self.non_standard = rules.departures(self.rules, definition, options.traces)
+        self.non_standard = rules.departures(self.rules, definition, options)
         self.non_standard += data.departures
         self.workload = self._build_workload(variant)
         self._check_device()
@@ -68,6 +68,9 @@ class Setup:
         self._load_plugin()
         loading.check_helper_flags(options, self.plugin)
         self.batch_size = self._choose_batch_size()
+        self.workload.plan_for(self.batch_size)
+        if self.workload.step_hint < _SHORTEST_SAFE_STEP_HINT:
+            self.warn(f"below a step hint of {_SHORTEST_SAFE_STEP_HINT}, warm-ups may round to 0.")
         self.tokens_per_batch = self.batch_size * self.workload.task.tokens_per_example
         eval_size = self.plugin.size_for("get_eval_batch_size", definition.name)
         self.workload.eval_batch_size = eval_size or definition.eval_batch_size
@@ -84,6 +87,8 @@ class Setup:
 
     def start_algorithm(self) -> None:
         self.algorithm = self._new_algorithm(self._takes_device_axis())
+        if not self.job.options.batch_size:
+            self.algorithm.point.read.add("batch_size")
         self.provenance["precision"]["changed_by_plugin"] |= self._undo_precision_change()
 
     def update_provenance(self) -> list[str]:
@@ -161,8 +166,6 @@ class Setup:
         _check_memory(workload)
         workload.eval_period_time_sec = self.rules.eval_period_sec
         self.backend.attach(workload)
-        if definition.step_hint < _SHORTEST_SAFE_STEP_HINT:
-            self.warn(f"below a step hint of {_SHORTEST_SAFE_STEP_HINT}, warm-ups may round to 0.")
         return workload
 
     def _check_device(self) -> None:
@@ -174,7 +177,7 @@ class Setup:
             self.non_standard.append(idle_gpu.MARK)
 
     def _choose_batch_size(self) -> int:
-        size = self.plugin.batch_size(self.workload, self.job.options.batch_size, self.warn)
+        size = self.plugin.batch_size(self.workload, self.job.batch_size, self.warn)
         if size > self.workload.num_train_examples:
             raise UsageError(
                 f"the data is too small: {self.workload.num_train_examples:,} training examples "
@@ -200,8 +203,10 @@ class Setup:
             devices=self.backend.devices(),
             batch_size=self.batch_size,
             plugin=self.plugin,
-            seed={key: getattr(job, key) for key in ("rng_seed", "study", "trial", "trial_seed")},
+            seed=job.seed_record,
         )
+        if job.options.parallel_trials > 1:
+            block["execution"]["parallel_trials"] = job.options.parallel_trials
         return block | {"rules": dataclasses.asdict(self.rules), "hyperparameters": job.point}
 
     def warn(self, message: str) -> None:

@@ -7,7 +7,7 @@ import pytest
 from trials import ROOT
 
 from timetrial.runners.commands import run_flags
-from timetrial.runners.sweeps import scheduling
+from timetrial.runners.sweeps.request import Request
 
 
 def runs(page):
@@ -23,5 +23,5 @@ def test_the_flags_make_a_valid_request(entrypoint, page, count):
     commands = list(runs(page))
     assert len(commands) == count
     for arguments in commands:
-        request = scheduling.Request.of(run_flags.parse(entrypoint.long_flags(arguments)))
+        request = Request.of(run_flags.parse(entrypoint.long_flags(arguments)))
         assert request.trials

@@ -13,7 +13,7 @@ from timetrial.common import trees
 from timetrial.common.errors import UsageError
 from timetrial.datasets.examples import Batch, Data
 from timetrial.workloads import families, jax_devices, spec
-from timetrial.workloads.adapter import Adapter
+from timetrial.workloads.adapter import Adapter, nudged
 from timetrial.workloads.audit import Operator
 from timetrial.workloads.definition import Definition
 from timetrial.workloads.execution import Execution
@@ -63,7 +63,9 @@ class Workload(Adapter):
         aux_dropout_rate: float | None = None,
     ) -> spec.ModelInitState:
         self.dropout_rate = self.dropout_rate if dropout_rate is None else dropout_rate
-        return self.model.build(jax.random.key_data(rng) if isinstance(rng, jax.Array) else rng)
+        words = jax.random.key_data(rng) if isinstance(rng, jax.Array) else rng
+        params, state = self.model.build(words)
+        return _nudge(params) if self.execution.nudged else params, state
 
     def specimen(self) -> spec.ModelInitState:
         return self.model.build(np.zeros(2, np.uint32))
@@ -173,6 +175,16 @@ def narrowed(batch: Batch) -> Batch:
         return result
 
     return trees.apply(narrow, {**batch, "weights": batch.get("weights")})
+
+
+def _nudge(params: Any) -> Any:
+    def one(leaf: jax.Array, number: int) -> jax.Array:
+        shards = leaf.addressable_shards
+        moved = [jax.device_put(nudged(np.asarray(s.data), number), s.device) for s in shards]
+        return jax.make_array_from_single_device_arrays(leaf.shape, leaf.sharding, moved)
+
+    leaves, structure = jax.tree.flatten(params)
+    return jax.tree.unflatten(structure, map(one, leaves, range(len(leaves))))
 
 
 def _is_ampere_or_later(device: Any) -> bool:

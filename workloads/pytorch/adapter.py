@@ -13,7 +13,7 @@ from torch import nn
 from timetrial.common import generators, trees
 from timetrial.datasets.examples import Batch, Data
 from timetrial.workloads import families, pytorch_devices, spec
-from timetrial.workloads.adapter import Adapter
+from timetrial.workloads.adapter import Adapter, nudged
 from timetrial.workloads.audit import Operator
 from timetrial.workloads.definition import Definition
 from timetrial.workloads.execution import Execution
@@ -55,6 +55,9 @@ class Workload(Adapter):
     ) -> spec.ModelInitState:
         self.dropout_rate = self.dropout_rate if dropout_rate is None else dropout_rate
         module = _marked(self.model.build(rng))
+        for number, p in enumerate(module.parameters() if self.execution.nudged else ()):
+            if p.requires_grad:
+                p.detach().copy_(torch.tensor(nudged(p.detach().cpu().numpy(), number)))
         return self.distribute(module) if dist.is_initialized() else module, None
 
     def distribute(self, module: nn.Module) -> nn.Module:

@@ -106,6 +106,8 @@ class _Mode(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if kwargs.get("out") is not None:  # As compiled code calls its kernels, already governed.
+            return func(*args, **kwargs)
         # A model may keep a part out of bf16 by turning autocast off there.
         if self._is_bf16 and not torch.is_autocast_enabled(_kind(self._device)):
             return func(*args, **kwargs)

@@ -47,7 +47,9 @@ def load(file: SourceFile) -> types.ModuleType:
     if getattr(sys.modules.get(MODULE), "__identity__", None) == identity:
         return sys.modules[MODULE]
     if identify(path).sha256 != file.sha256:
-        raise UsageError(f"{path} was edited after this command had started. Start it again.")
+        raise UsageError(
+            f"{path} was edited after this command had started, or differs between hosts."
+        )
     if str(path.parent) not in sys.path:
         sys.path.insert(0, str(path.parent))
     module_spec = importlib.machinery.ModuleSpec(MODULE, None, origin=str(path))

@@ -56,7 +56,7 @@ def test_an_output_folder_that_cant_be_written_is_refused_before_compiling(tmp_p
 
 def test_jax_is_not_imported_before_libtpus_environment_is_set():
     script = (
-        "import sys; from timetrial.benchmarks.plan import command, fingerprint;"
+        "import sys; from timetrial.benchmarks.plan import command, costs;"
         "sys.exit('jax' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

@@ -3,6 +3,7 @@
 import json
 import re
 
+import own_workloads
 import plans
 import pytest
 from trials import ROOT
@@ -131,3 +132,29 @@ def test_fsdp_splits_the_state_among_gpus_of_several_hosts():
     record, _ = plans.plan(*flags)
     assert record["train"]["memory"]["arguments"] < 3 * 4 * record["metrics"]["parameters"] / 8
     assert record["metrics"]["fits"] == 1
+
+
+CNN = """
+def split(rows, seed):
+    return task.Arrays(inputs=np.ones((rows, 16, 16, 8)), targets=np.zeros(rows, int))
+
+class Net(nn.Module):
+    width: int
+
+    @nn.compact
+    def __call__(self, x, train):
+        for _ in range(2):
+            x = nn.relu(nn.BatchNorm(not train)(nn.Conv(64, (3, 3))(x)))
+        return nn.Dense(16)(nn.Dropout(0.1, deterministic=not train)(x.mean((1, 2))))
+"""
+
+
+def test_a_users_cnn_is_planned_in_bf16_with_its_gradients_reduced_in_fp32(tmp_path):
+    own_workloads.write(tmp_path, "jax", CNN, batch_size=256)
+    flags = (A100S, "--precision=bf16", "--submission_path=muon")
+    done = plans.run(tmp_path, *flags, workload='base = "tiny.py"')
+    assert done.returncode == 0, done.stderr
+    (file,) = (tmp_path / "records").iterdir()
+    record = json.loads(file.read_text())
+    assert record["metrics"]["fits"] and any("cudnn" in name for name in record["train"]["kernels"])
+    assert {each["dtype"] for each in record["train"]["fingerprint"]["collectives"]} == {"f32"}

@@ -92,8 +92,8 @@ def test_the_tpus_rms_norm_agrees_with_flaxs_even_where_a_gain_is_zero():
 def test_the_tpus_model_is_as_close_to_fp32_as_the_cpus():
     def gradients(mode, kernel):
         workload = models.build("jax", SHAPE, precision=mode)
-        config = dataclasses.replace(workload.model.config, attention_kernel=kernel)
-        workload.model = Transformer(config)
+        config = workload.model.config(workload.precision)
+        workload.model.config = lambda policy: dataclasses.replace(config, attention_kernel=kernel)
         params = workload.model.place(models.reference_weights(SHAPE, 0))
         batch = workload.to_device(models.batch(SHAPE, 2, 0))
         return models.forward_and_backward(workload, params, batch)[2]

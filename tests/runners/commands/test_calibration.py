@@ -59,3 +59,10 @@ def test_a_mistake_is_refused_before_any_run(lab, monkeypatch, capsys, flag, mes
     assert dispatch.main(["calibrate", f"--workload={lab.workload()}", flag]) == 2
     assert message in capsys.readouterr().err
     assert [path.name for path in lab.path.iterdir()] == ["tiny.toml"]
+
+
+def test_seeds_that_disagree_get_a_warning(capsys):
+    calibration.derive(WORKLOAD, [run(5.49, 5.0), run(5.60, 5.0)], 1.5)
+    assert "disagree" not in capsys.readouterr().err
+    calibration.derive(WORKLOAD, [run(value, 5.0) for value in (19.6, 13.1, 16.9)], 1.5)
+    assert "the seeds disagree: their ppl at step 75 is 13.1, 16.9, 19.6" in capsys.readouterr().err

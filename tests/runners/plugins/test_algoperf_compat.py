@@ -19,6 +19,7 @@ from timetrial.runners.commands import run_flags
 from timetrial.runners.plugins import compat
 from timetrial.runners.plugins.compat import param_utils, pmap_source, random_utils
 from timetrial.runners.sweeps import scheduling
+from timetrial.runners.sweeps.request import Request
 
 PMAP = """
 import functools, os
@@ -179,7 +180,7 @@ def points(lab, space, trials, **flags):
     (lab.path / "space.json").write_text(json.dumps(space))
     flags |= {"tuning_ruleset": "external", "tuning_search_space": lab.path / "space.json"}
     options = run_flags.parse(lab.flags("pytorch", num_tuning_trials=trials, **flags))
-    return [job.point for job in scheduling.jobs_of(scheduling.Request.of(options))]
+    return [job.point for job in scheduling.jobs_of(Request.of(options))]
 
 
 def test_constants_stand_beside_ranges_and_move_no_sample(lab):

@@ -15,6 +15,7 @@ from timetrial.runners.backends import pytorch as pytorch_backend
 from timetrial.runners.base.clock import Clock
 from timetrial.runners.commands import run_flags
 from timetrial.runners.sweeps import scheduling
+from timetrial.runners.sweeps.request import Request
 from timetrial.runners.trials import trial as trial_runner
 
 # Training goes on from what prepare_for_eval returns, so each extra call would show.
@@ -118,7 +119,7 @@ def test_the_clock_continues_and_a_resume_is_spared_only_its_compiling(
         ticks = "import os\ndef on_step(*_): seen.append(1 if seen else int(os.environ['FIRST']))"
         plugin = plugin_kit.write(lab.path, "pytorch", ticks)
         options = run_flags.parse(lab.flags("pytorch", submission_path=plugin, resume_last_run=1))
-        (job,) = scheduling.jobs_of(scheduling.Request.of(options))
+        (job,) = scheduling.jobs_of(Request.of(options))
         return trial_runner.run(job, Clock(lambda: 1000.0 + sum(plugin_kit.seen))).result
 
     monkeypatch.setattr(pytorch_backend.Backend, "timing_compilation", timing_compilation)

@@ -8,12 +8,13 @@ import trials
 from timetrial.common.errors import UsageError
 from timetrial.runners.commands import run_flags
 from timetrial.runners.sweeps import scheduling
+from timetrial.runners.sweeps.request import Request
 
 EXTERNAL = {"tuning_ruleset": "external", "tuning_search_space": "adamw", "num_tuning_trials": 5}
 
 
 def plan(lab, **flags):
-    return scheduling.jobs_of(scheduling.Request.of(run_flags.parse(lab.flags("pytorch", **flags))))
+    return scheduling.jobs_of(Request.of(run_flags.parse(lab.flags("pytorch", **flags))))
 
 
 def test_every_trial_of_every_study_has_its_own_folder_seed_and_point(lab):

@@ -10,6 +10,7 @@ from timetrial.runners.backends import pytorch as pytorch_backend
 from timetrial.runners.base.clock import Clock
 from timetrial.runners.commands import run_flags
 from timetrial.runners.sweeps import scheduling
+from timetrial.runners.sweeps.request import Request
 from timetrial.runners.trials import trial
 from timetrial.runners.trials.evaluation import Evaluator
 
@@ -42,7 +43,7 @@ def world(lab, monkeypatch):
         plugin_kit.seen.append(world)
         flags = {"max_global_steps": None, "workload": lab.workload(**rules)} | flags
         options = run_flags.parse(lab.flags(framework, submission_path=plugin, **flags))
-        (job,) = scheduling.jobs_of(scheduling.Request.of(options))
+        (job,) = scheduling.jobs_of(Request.of(options))
         trial.run(job, clock=Clock(lambda: world.now))
         rows = trials.rows(lab.trial(framework))
         world.evals = [(int(row["global_step"]), float(row["score"])) for row in rows]

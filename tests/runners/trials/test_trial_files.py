@@ -115,8 +115,8 @@ def test_a_terminal_gets_a_progress_bar(monkeypatch):
     with open(terminal, "w") as stream:
         monkeypatch.setattr("sys.stderr", stream)
         monkeypatch.setattr("tqdm.std._screen_shape_wrapper", lambda: lambda _: (100, 20))
-        bar = console.ProgressBar(budget_sec=200, unit="tokens", leader=True)
-        bar.show(step=1200, loss=2.5, tokens=100_000, training_sec=50)
+        bar = console.ProgressBar(unit="tokens", leader=True)
+        bar.show(step=1200, loss=2.5, tokens=100_000, training_sec=50, share_used=0.25)
         bar.close()
         shown = os.read(screen, 10_000).decode()
     os.close(screen)

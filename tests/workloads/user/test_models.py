@@ -332,3 +332,70 @@ def test_a_pmap_plugin_gets_a_device_axis_on_its_model_state(lab):
     flags = {"workload": own_workloads.write(lab.path, "jax"), "precision": "bf16"}
     flags["submission_path"] = plugin_kit.write(lab.path, "jax", source)
     resume_kit.assert_resumes_exactly(lab, "jax", from_steps=[5], **flags)
+
+
+@pytest.mark.parametrize("made_at", ["init", "later"])
+def test_an_average_of_the_model_and_its_buffers_resumes_unmarked(lab, made_at):
+    source = f"""
+        from torch.optim.swa_utils import AveragedModel
+        plain_init, plain_step = init_optimizer_state, step
+        def init_optimizer_state(workload, model, *rest):
+            state = plain_init(workload, model, *rest) | {{"model": model}}
+            state["means"] = model[1].running_mean
+            if {made_at == "init"}:
+                state["average"] = AveragedModel(model, use_buffers=True)
+            return state
+        def step(workload, state, params, batch, rng):
+            plain_step(workload, state, state["model"], batch, rng)
+            assert state["means"] is state["model"][1].running_mean
+            if "average" not in state:
+                state["average"] = AveragedModel(state["model"], use_buffers=True)
+            state["average"].update_parameters(state["model"])
+            return state, state["model"]
+        def prepare_for_eval(optimizer_state, **unused):
+            return optimizer_state, optimizer_state["average"].module, None
+    """
+    flags = {"workload": own_workloads.write(lab.path, "pytorch"), "precision": "bf16"}
+    flags["submission_path"] = plugin_kit.write(lab.path, "pytorch", source)
+    resume_kit.assert_resumes_exactly(lab, "pytorch", from_steps=[5], **flags)
+    assert trials.result(lab.trial("pytorch"))["non_standard"] == ["tiny is a custom workload"]
+
+
+@pytest.mark.parametrize("draw", ["rng.normal()", "float(torch.randn(()))"])
+def test_augmented_items_resume_exactly(lab, draw):
+    extra = f"""
+        def split(rows, seed):
+            items = list(zip(*arrays(rows, seed)))
+            return task.Items(items, lambda item, rng: (item[0] + {draw}, item[1]))
+    """
+    path = own_workloads.write(lab.path, "pytorch", extra)
+    resume_kit.assert_resumes_exactly(lab, "pytorch", workload=path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["tf32", "bf16"])
+def test_a_compiled_model_trains_as_an_uncompiled_one(lab, mode):
+    path = own_workloads.write(lab.path, "pytorch", "DROPOUT = 0.0")
+    for name in (False, True):
+        assert (
+            lab.run(
+                "pytorch", workload=path, precision=mode, torch_compile=name, experiment_name=name
+            )
+            == 0
+        )
+    eager, compiled = (trials.losses(lab.trial("pytorch", name)) for name in ("False", "True"))
+    assert compiled == pytest.approx(eager, rel=1e-3)
+    assert trials.result(lab.trial("pytorch", "True"))["non_standard"] == [
+        "tiny is a custom workload"
+    ]
+
+
+@pytest.mark.slow
+def test_fsdp_and_micro_batches_on_two_devices_train_as_one_does(lab):
+    path = own_workloads.write(lab.path, "jax", TIED["jax"])
+    assert lab.run("jax", workload=path, precision="bf16", experiment_name="one") == 0
+    flags = lab.flags("jax", workload=path, precision="bf16", sharding="fsdp", micro_batch_size=3)
+    done = trials.timetrial("run", *flags, env={"JAX_NUM_CPU_DEVICES": "2"})
+    assert done.returncode == 0, done.stderr
+    alone = trials.losses(lab.trial("jax", "one"))
+    assert trials.losses(lab.trial("jax")) == pytest.approx(alone, rel=1e-3)

@@ -1,0 +1,73 @@
+"""Expands the lists of plug-ins, modes and workloads that one command may give."""
+
+import dataclasses
+import itertools
+import os
+import re
+
+from timetrial.common.errors import UsageError
+from timetrial.runners.base.options import Options
+from timetrial.runners.plugins import plugin_source
+
+NUDGED = "nudged"
+
+
+def expand(options: Options) -> list[Options]:
+    """One for each combination."""
+    workloads, plugins, modes = (
+        _items(flag, getattr(options, flag))
+        for flag in ("workload", "submission_path", "precision")
+    )
+    spaces = _items("tuning_search_space", options.tuning_search_space, may_repeat=True)
+    if len(spaces) not in (1, len(plugins)):
+        raise UsageError("give one --tuning_search_space for all plug-ins, or one for each.")
+    pairs = list(zip(plugins, itertools.cycle(spaces), strict=False))
+    return [
+        dataclasses.replace(
+            options,
+            workload=str(workload),
+            submission_path=str(plugin),
+            tuning_search_space=space,
+            precision="fp32" if mode == NUDGED else mode,
+            nudged=mode == NUDGED,
+        )
+        for workload, (plugin, space), mode in itertools.product(workloads, pairs, modes)
+    ]
+
+
+def named(entries: list[Options], reference_modes: list[str]) -> list[Options]:
+    """Gives each an experiment, which is one for all workloads: `<plug-in>_<mode>`.
+
+    Several of those go inside a given --experiment_name, above its `study_<k>`.
+    """
+    usual = reference_modes[0] if len(set(reference_modes)) == 1 else "reference"
+    names = [_name(options, usual) for options in entries]
+    owners: dict[str, str] = {}
+    for name, options in zip(names, entries, strict=True):
+        if (other := owners.setdefault(name, options.submission_path)) != options.submission_path:
+            raise UsageError(
+                f"{other} and {options.submission_path} would share the folder {name}. Rename one."
+            )
+    given = entries[0].experiment_name
+    if given and len(owners) == 1:
+        return entries
+    above, study, *_ = [*re.split(r"(/study_\d+)$", (given or "").rstrip("/")), ""]
+    return [
+        dataclasses.replace(options, experiment_name=f"{above}/{name}{study}".lstrip("/"))
+        for name, options in zip(names, entries, strict=True)
+    ]
+
+
+def _name(options: Options, usual_mode: str) -> str:
+    plugin = plugin_source.locate(options.submission_path, options.framework)
+    mode = NUDGED if options.nudged else options.precision or usual_mode
+    return f"{plugin_source.short_name(plugin)}_{mode}"
+
+
+def _items(flag: str, text: str | None, may_repeat: bool = False) -> list[str | None]:
+    if text is None or "," not in text or os.path.isfile(os.path.expanduser(text)):
+        return [text]
+    items = [item.strip() for item in text.split(",") if item.strip()]
+    if not items or (len(set(items)) < len(items) and not may_repeat):
+        raise UsageError(f"--{flag}={text} must list each of its values once.")
+    return [*items]

@@ -1,0 +1,61 @@
+"""Tells which of a resumed sweep's trials are finished, without starting a process for each."""
+
+import dataclasses
+import functools
+from pathlib import Path
+
+from timetrial.runners.base.job import Job
+from timetrial.runners.plugins.plugin_files import Sources
+from timetrial.runners.records import documents
+from timetrial.runners.trials import resuming, rules
+from timetrial.workloads import families
+
+#: What these come to is known only once the plug-in and the framework are loaded.
+_MUST_BE_AS_GIVEN = ("batch_size", "torch_compile")
+
+
+def marked(jobs: list[Job]) -> list[Job]:
+    """Whatever is in doubt is left to the trial's own process. Another experiment is refused."""
+    fingerprints: dict[str, str | None] = {}
+
+    @functools.cache
+    def sources(plugin: Path) -> dict[str, bytes]:
+        return Sources(plugin).contents
+
+    def is_finished(job: Job) -> bool:
+        result, task = documents.read_result(job.folder), families.task_for(job.definition)
+        if result is None or not _has_same_inputs(
+            job, result["preemption_count"], sources(job.plugin_path)
+        ):
+            return False
+        if job.definition.name not in fingerprints:  # A user's data may load a framework.
+            data = None if task.is_users else task.open(job.data_location)
+            fingerprints[job.definition.name] = data.fingerprint if data else None
+        before, options = result["provenance"], job.options
+        execution = dataclasses.asdict(options.execution)
+        hint = job.definition.step_hint or before["workload"]["step_hint"]
+        now = before | {
+            "workload": dataclasses.asdict(job.definition) | {"step_hint": hint},
+            "data": {
+                "fingerprint": fingerprints[job.definition.name] or before["data"]["fingerprint"]
+            },
+            "precision": {"mode": options.precision or job.definition.reference_precision},
+            "execution": before["execution"] | execution,
+            "rules": dataclasses.asdict(rules.in_force(job.definition, options)),
+            "seed": job.seed_record,
+            "hyperparameters": job.point,
+        }
+        return resuming.finished_result(job.folder, now, options.max_global_steps) is not None
+
+    return [dataclasses.replace(job, is_finished=is_finished(job)) for job in jobs]
+
+
+def _has_same_inputs(job: Job, attempt: int, sources: dict[str, bytes]) -> bool:
+    try:
+        flags = job.folder.read_json(f"flags_{attempt}.json")
+        saved = {name: job.folder.read_bytes(f"source_{attempt}/{name}") for name in sources}
+    except (FileNotFoundError, ValueError):
+        return False
+    is_users = families.task_class(job.definition.family).is_users
+    names = (*_MUST_BE_AS_GIVEN, *["data_dir"] * is_users)
+    return saved == sources and all(flags.get(name) == getattr(job.options, name) for name in names)

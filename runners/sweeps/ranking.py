@@ -1,0 +1,143 @@
+"""Ends a sweep: its points in order, the best one as a file, and whether that is on an edge."""
+
+import collections
+import dataclasses
+import json
+import math
+import re
+import statistics
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from timetrial.common import tables
+from timetrial.common.storage import Folder
+from timetrial.runners.base import console
+from timetrial.runners.base.job import Job
+from timetrial.runners.records import documents, ownership
+from timetrial.runners.sweeps.search_space import Point, SearchSpace
+from timetrial.workloads import families
+
+_MOST_ROWS = 20
+#: The share of a range, at each end and on its own scale, that counts as its edge.
+_EDGE = 0.1
+
+
+@dataclasses.dataclass(frozen=True)
+class _Standing:
+    """The medians of a point's trials. What is missing counts as the worst."""
+
+    point: Point
+    trials: list[Job]
+    statuses: list[str]
+    seconds: float
+    tokens: float
+    #: How far the final and the best metric are below perfect: lower is better.
+    final: float
+    best: float
+
+
+def report(jobs: Sequence[Job], space: SearchSpace | None, file_name: str) -> None:
+    """`jobs` are of one plug-in, mode and workload."""
+    by_point = collections.defaultdict(list)
+    for job in jobs:
+        by_point[json.dumps(job.point, sort_keys=True)].append(job)
+    if space is None or len(by_point) < 2:
+        return
+    first, definition = jobs[0], jobs[0].definition
+    unit, metric = families.task_class(definition.family).unit, definition.metric
+    has_budget = bool(definition.budget_steps or definition.budget_tokens)
+    keys: tuple[str, ...]
+    if has_budget or definition.target is None:
+        keys, criterion = ("final",), f"final validation {metric.name}"
+    elif first.options.parallel_trials > 1:
+        keys, criterion = ("tokens", "best"), f"{unit} to the target"
+    else:
+        keys, criterion = ("seconds", "best"), "time to the target"
+    standings = sorted(
+        map(_standing, by_point.values()), key=lambda s: [getattr(s, k) for k in keys]
+    )
+    varying = [
+        name for name in standings[0].point if len({repr(s.point[name]) for s in standings}) > 1
+    ]
+    sign = -1 if metric.higher_is_better else 1
+    rows = [
+        {
+            "rank": str(rank),
+            "trial": ", ".join(dict.fromkeys(str(job.trial) for job in each.trials)),
+            "study": ", ".join(str(job.study) for job in each.trials if job.options.num_studies),
+            **{f"{name} ": _shown(each.point[name]) for name in varying},
+            "seconds": _figure(each.seconds, ",.2f"),
+            unit: _figure(each.tokens, ",.0f"),
+            f"final {metric.name}": _figure(sign * each.final, ".5g"),
+            "status": ", ".join(dict.fromkeys(each.statuses)),
+        }
+        for rank, each in enumerate(standings[:_MOST_ROWS], 1)
+    ]
+    experiment = (
+        re.sub(r"/study_\d+$", "", first.experiment)
+        if first.options.num_studies
+        else first.experiment
+    )
+    console.say(f"\n{experiment} on {definition.name}, by {criterion}:\n{tables.columns(rows, 0)}")
+    if len(standings) > _MOST_ROWS:
+        console.say(f"and {len(standings) - _MOST_ROWS:,} more.")
+
+    best, options = standings[0], first.options
+    if not math.isfinite(getattr(best, keys[-1])):
+        console.warn("no point has a result, so none is the best.")
+        return
+    if options.hparam_start_index is None and options.hparam_end_index is None:
+        folder = Folder.at(options.experiment_dir) / experiment
+        with ownership.storage_errors(f"can't write to {folder}"):
+            folder.write_json(file_name, [best.point])
+        console.say(f"To run the best point again: --tuning_search_space={folder / file_name}")
+    for problem in _edges(best.point, [each.point for each in standings], space, varying):
+        console.warn(f"the best {problem}, so a better one may lie beyond. Widen the search.")
+
+
+def _standing(jobs: list[Job]) -> _Standing:
+    results = [documents.read_result(job.folder) or {"status": "failed"} for job in jobs]
+    metric = jobs[0].definition.metric
+
+    def median(values: Iterator[float | None]) -> float:
+        return statistics.median(math.inf if value is None else value for value in values)
+
+    def shortfall(result: dict[str, Any], which: str) -> float | None:
+        value = (result.get(which) or {}).get(metric.column)
+        is_sound = result["status"] not in ("failed", "interrupted", "diverged")
+        return metric.shortfall(value, 0) if is_sound and value is not None else None
+
+    return _Standing(
+        jobs[0].point or {},
+        jobs,
+        [result["status"] for result in results],
+        *(
+            median(r.get(key) for r in results)
+            for key in ("time_to_target_sec", "tokens_to_target")
+        ),
+        *(median(shortfall(result, which) for result in results) for which in ("final", "best")),
+    )
+
+
+def _edges(best: Point, points: list[Point], space: SearchSpace, names: list[str]) -> Iterator[str]:
+    for name in names:
+        value, spec = best[name], (space.dimensions or {}).get(name, {})
+        tried = spec.get("feasible_points") or [point[name] for point in points]
+        if not all(type(each) in (int, float) for each in tried):
+            continue
+        low, high = spec.get("min", min(tried)), spec.get("max", max(tried))
+        scale = math.log if spec.get("scaling") == "log" else float
+        place = (scale(value) - scale(low)) / ((scale(high) - scale(low)) or 1)
+        margin = _EDGE if "min" in spec else 0
+        # Few settings have a meaning below zero.
+        if (place <= margin and low != 0) or place >= 1 - margin:
+            end = "lower" if place <= margin else "upper"
+            yield f"{name}, {_shown(value)}, is at the {end} edge of {low:g} to {high:g}"
+
+
+def _shown(value: Any) -> str:
+    return f"{value:.4g}" if isinstance(value, float) else json.dumps(value)
+
+
+def _figure(value: float, form: str) -> str:
+    return format(value, form) if math.isfinite(value) else ""
