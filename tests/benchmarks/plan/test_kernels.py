@@ -15,7 +15,6 @@ from flax import linen as nn
 from timetrial.workloads import jax_devices
 from timetrial.workloads.lm import weights
 from timetrial.workloads.lm.jax import attention, tpu_norms
-from timetrial.workloads.lm.jax.model import Transformer
 from timetrial.workloads.lm.shape import ModelShape
 from timetrial.workloads.precision import Policy
 
