@@ -11,6 +11,7 @@ import data_samples as samples
 import pytest
 
 from timetrial.common.errors import UsageError
+from timetrial.workloads.task import Items
 
 tfds = pytest.importorskip("tensorflow_datasets")
 TEXTS = samples.texts()
@@ -77,6 +78,13 @@ def test_a_prepared_folder_is_read_whole_or_refused(tmp_path, file_format):
         shard.write_bytes(damaged)
         with pytest.raises(UsageError, match=shard.name):
             samples.run_prepare(f"tfds:{folder}", tmp_path / "other", "--text_field=body")
+
+
+def test_a_data_source_gives_a_users_workload_its_items(tmp_path):
+    source = tfds.builder_from_directory(build(tmp_path, "array_record")).as_data_source("train")
+    items = Items(source, lambda item, rng: (len(item["body"]), item["label"]))
+    lengths = items.read_fixed(range(len(TEXTS)))["inputs"]
+    assert lengths.tolist() == [len(text.encode()) for text in TEXTS]
 
 
 def test_a_name_is_built_once(tmp_path, monkeypatch):

@@ -101,6 +101,14 @@ def test_batch_statistics_stay_unless_they_are_to_be_updated(tmp_path, framework
     assert not running_mean(state or model[0].state_dict()).any()
 
 
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_evals_get_the_state_that_training_left(lab, framework):
+    still = {"tuning_ruleset": "external", "hparams": "learning_rate=0"}
+    assert lab.run(framework, workload=own_workloads.write(lab.path, framework), **still) == 0
+    losses = [row["validation/loss"] for row in trials.rows(lab.trial(framework))]
+    assert len(set(losses)) == len(losses) > 1  # Only the batch statistics can have moved.
+
+
 def test_jaxs_helper_without_state_refuses_a_model_with_some(tmp_path):
     workload, (params, _), batch = built(tmp_path, "jax")
     with pytest.raises(UsageError, match=r"batch_stats.*jax_gradients.gradients"):
