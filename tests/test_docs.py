@@ -51,7 +51,8 @@ def test_the_walkthrough_runs_as_written(tmp_path, sotu_data):
     assert collections.Counter(row["entry"] for row in scored) == {
         f"{name}_{mode}": 6 for name in ("adamw", "signum") for mode in ("fp32", "bf16", "nudged")
     }
-    assert not [row for row in scored if "shared" in row["non_standard"] or row["steps"] != "200"]
+    assert not [row for row in scored if "shared" in row["non_standard"]]
+    assert {float(row["steps"]) for row in scored} == {200}
     assert "signum" in (tmp_path / "paper" / "tables.tex").read_text()
 
 

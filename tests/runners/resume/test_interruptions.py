@@ -185,6 +185,6 @@ def test_a_sweep_stops_at_a_signal_and_then_skips_its_finished_trials(lab):
     # Without a seed, which the finished trial then supplies.
     rest = trials.timetrial("run", *lab.flags("pytorch", rng_seed=None, **flags))
     assert rest.returncode == 0, rest.stderr
-    assert "trial_1 has finished already, and is skipped" in rest.stdout
+    assert "1 of 2 trials are finished, and skipped" in rest.stdout
     assert files == {file: file.stat().st_mtime_ns for file in first.rglob("*")}
     assert trials.result(second)["provenance"]["seed"]["rng_seed"] == 0
