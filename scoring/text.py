@@ -65,13 +65,21 @@ def outwards(low: float, high: float, decimals: int) -> tuple[float, float]:
     return float(np.floor(low)) / scale, float(np.ceil(high)) / scale
 
 
+def decimals_apart(low: float, high: float, decimals: int, null: float) -> int:
+    """Or more, so that an interval that excludes `null` doesn't look as if it reached it."""
+    while not low <= null <= high and null in outwards(low, high, decimals) and decimals < 12:
+        decimals += 1
+    return decimals
+
+
 def ratio_range(interval: Interval) -> str:
-    low, high = outwards(interval.low, interval.high, 2)
+    decimals = decimals_apart(interval.low, interval.high, 2, null=1)
+    low, high = outwards(interval.low, interval.high, decimals)
     if math.isinf(low) or not high:  # One side diverged every time.
         return "unknown"
     if math.isinf(high):
-        return f"over {low:.2f}" if low else "unknown"
-    return f"{low:.2f} to {high:.2f}" if low else f"under {high:.2f}"
+        return f"over {low:.{decimals}f}" if low else "unknown"
+    return f"{low:.{decimals}f} to {high:.{decimals}f}" if low else f"under {high:.{decimals}f}"
 
 
 def confidence(interval: Interval) -> str:

@@ -76,6 +76,7 @@ def effect_range(found: Comparison, as_change: bool = False) -> str:
     low, high = sorted(
         shown(found, end) if math.isfinite(end) else found.measure.sign * end for end in ends
     )
+    decimals = text.decimals_apart(low, high, decimals, null=0)
     low, high = text.outwards(low, high, decimals)
     texts = [f"{end:+z.{decimals}f}{percent}" for end in (low, high)]
     if math.isfinite(low):

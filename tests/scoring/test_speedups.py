@@ -10,7 +10,7 @@ from synthetic_runs import load, write_studies, write_trial
 
 from timetrial.common.errors import UsageError
 from timetrial.scoring import intervals, optimizers, text, wording
-from timetrial.scoring.verdicts import ranks
+from timetrial.scoring.verdicts import comparisons, measures, ranks
 
 
 def exact(times):
@@ -136,3 +136,11 @@ def test_choosing_the_baseline(tmp_path):
 
 def test_a_ratio_range_is_rounded_outwards():
     assert text.ratio_range(intervals.Interval(0.999, 1.101, 0.9)) == "0.99 to 1.11"
+
+
+def test_a_range_that_excludes_no_change_never_looks_as_if_it_reached_it():
+    assert text.ratio_range(intervals.Interval(1.0042, 1.2, 0.9)) == "1.004 to 1.200"
+    assert text.ratio_range(intervals.Interval(1, 1.2, 0.9)) == "1.00 to 1.20"
+    loss, interval = measures.Measure("loss", "loss", ""), intervals.Interval(-0.4, -0.0032, 0.9)
+    better = comparisons.Comparison(loss, -0.1, interval, comparisons.BETTER)
+    assert wording.effect_range(better) == "-0.400 to -0.003"
