@@ -43,20 +43,17 @@ def run(
     Raises:
         timetrial.Error: for a mistake in the call, or if its only trial fails.
     """
-    is_tuned = hparams is not None or flags.get("grid") or flags.get("tuning_search_space")
-    is_one_point = hparams is not None and not (
-        flags.get("grid") or flags.get("tuning_search_space")
-    )
+    has_space = bool(flags.get("grid") or flags.get("tuning_search_space"))
+    is_tuned = hparams is not None or has_space
+    is_one_point = hparams is not None and not has_space
     defaults = {"tuning_ruleset": "external" if is_tuned else "self", "same_seed": is_one_point}
     given = defaults | {k: v for k, v in (flags | {"hparams": hparams}).items() if v is not None}
     options = run_flags.parse([f"--{name}={_as_text(value)}" for name, value in given.items()])
     if session.is_one_of_several(options):
         raise UsageError("timetrial.run is for one process. Launch `timetrial run` for several.")
     requests = request.requests_of(options)
-    count, is_new = (
-        sum(each.count for each in requests),
-        not (options.overwrite or options.resume_last_run),
-    )
+    count = sum(each.count for each in requests)
+    is_new = not (options.overwrite or options.resume_last_run)
     if is_new and is_one_point and count == 1:
         jobs = [reservation.take_next(scheduling.jobs_of(*requests, may_exist=True)[0])]
     else:
