@@ -11,7 +11,7 @@ BIN := .venv/bin
 PINS := constraints.txt setup.cfg
 FOLDERS := benchmarks common datasets runners scoring submissions workloads
 QUICKSTART := experiments/quickstart
-ALL_EXTRAS := pytorch,jax,data,loadgen,s3,gcs,tensorboard,wandb,dev
+ALL_EXTRAS := pytorch,jax,data,laptop,loadgen,s3,gcs,tensorboard,wandb,dev
 WITH_IMPORT_NAME = scratch=$$(mktemp -d) && trap 'rm -r "$$scratch"' EXIT && ln -s "$$PWD" "$$scratch/timetrial"
 
 ifeq ($(filter pytorch jax,$(FRAMEWORK)),)

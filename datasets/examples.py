@@ -3,12 +3,13 @@
 import abc
 import dataclasses
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
 from timetrial.common import trees
+from timetrial.datasets import shuffle
 
 #: NumPy arrays with a row for each example, under `targets` and usually `inputs`. They may be
 #: nested in dicts and tuples.
@@ -18,6 +19,10 @@ Batch = dict[str, Any]
 class Examples(abc.ABC):
     #: False if reading must not overlap with training, as it then uses the global generators.
     can_read_ahead = True
+    #: Training shuffles runs of so many neighbours, where reading them one by one is too slow.
+    run_length = 1
+    #: Whether an example has the same seed in every epoch.
+    keeps_seeds = False
 
     @abc.abstractmethod
     def __len__(self) -> int: ...
@@ -31,10 +36,52 @@ class Examples(abc.ABC):
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> Batch:
         """New arrays. Whatever is random about an example follows from its seed alone."""
 
+    def read_share(
+        self, indices: np.ndarray, seeds: np.ndarray, rows: np.ndarray, devices: int
+    ) -> Batch:
+        """Only `rows` of a global batch for that many devices. They may depend on its others."""
+        return self.read(indices[rows], seeds[rows])
+
     def read_fixed(self, indices: Iterable[int]) -> Batch:
         """For evals, where an example must be the same every time."""
         rows = np.fromiter(indices, np.int64)
         return self.read(rows, rows.astype(np.uint64))
+
+
+class Shared(Examples):
+    """Examples whose batch is made as a whole."""
+
+    @abc.abstractmethod
+    def read_share(
+        self, indices: np.ndarray, seeds: np.ndarray, rows: np.ndarray, devices: int
+    ) -> Batch: ...
+
+    def read(self, indices: np.ndarray, seeds: np.ndarray) -> Batch:
+        return self.read_share(indices, seeds, np.arange(len(indices)), 1)
+
+
+class Reordered(Shared):
+    """Other examples in a fixed random order, so that the first of them are a fair sample.
+
+    A `length` above theirs repeats them.
+    """
+
+    def __init__(self, examples: Examples, length: int | None = None) -> None:
+        self._examples, self._length = examples, length or len(examples)
+
+    def __len__(self) -> int:
+        return self._length
+
+    @property
+    def fingerprint(self) -> str:
+        return self._examples.fingerprint
+
+    def read_share(
+        self, indices: np.ndarray, seeds: np.ndarray, rows: np.ndarray, devices: int
+    ) -> Batch:
+        inner, size = self._examples, len(self._examples)
+        chosen = shuffle.permute_runs(indices % size, size, inner.run_length, seed=0, epoch=0)
+        return inner.read_share(chosen, seeds, rows, devices)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +96,10 @@ class Data:
     test: Examples | None = None
     #: Why a run on it is non-standard.
     departures: tuple[str, ...] = ()
+    #: The training examples as evals take them, if that is another way.
+    eval_train: Examples | None = None
+    #: The text of a list of ids, for the metrics that compare texts.
+    detokenize: Callable[[list[int]], str] | None = None
 
 
 def digest(count: int, batch: Batch) -> str:

@@ -1,6 +1,5 @@
-"""Examples that are decoded one by one."""
+"""A user's data set of items, as examples."""
 
-import concurrent.futures
 import contextlib
 import functools
 import threading
@@ -9,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from timetrial.common import generators, machine, trees
+from timetrial.common import generators
 from timetrial.common.errors import UsageError
 from timetrial.datasets import examples
 from timetrial.datasets.arrays import as_arrays
-from timetrial.datasets.examples import Batch, Examples
+from timetrial.datasets.decoded import Decoded
+from timetrial.datasets.examples import Batch
 
 _HASHED_ITEMS = 64
-_MOST_THREADS = 16
 
 
-class Items(Examples):
+class Items(Decoded):
     """Anything with a length and an index: a map-style PyTorch `Dataset`, a Hugging Face
     `Dataset`, a TFDS data source or a list.
 
@@ -51,8 +50,6 @@ class Items(Examples):
         self._source, self._transform = source, transform
         self._inputs, self._targets = inputs, targets
         self._lock = contextlib.nullcontext() if thread_safe else threading.Lock()
-        self._threads = min(machine.usable_cores(), _MOST_THREADS)
-        self._pool = concurrent.futures.ThreadPoolExecutor(self._threads, "timetrial-decode")
         self._indices = examples.spread(len(self), _HASHED_ITEMS)
         # torchvision's augmentations, for one, draw from a generator that training uses too.
         self.can_read_ahead = not any(map(self._draws_globally, self._indices.tolist()))
@@ -70,35 +67,15 @@ class Items(Examples):
             )
         return first
 
-    def read(self, indices: np.ndarray, seeds: np.ndarray) -> Batch:
-        pairs = list(zip(indices.tolist(), seeds.tolist(), strict=True))
-        # A share for each thread, since handing over one small item costs more than decoding it.
-        size = -(-len(pairs) // self._threads)
-        shares = (pairs[start : start + size] for start in range(0, len(pairs), size))
-        decode = self._pool.map if self.can_read_ahead else map
-        items = [item for share in decode(self._decode_all, shares) for item in share]
-        try:
-            return trees.apply(lambda *rows: np.stack(rows), *items)
-        except (KeyError, ValueError, TypeError):
-            shapes = [trees.describe(item) for item in items]
-            odd = next(n for n, shape in enumerate(shapes) if shape != shapes[0])
-            raise UsageError(
-                f"items must be alike, but item {indices[0]} has {shapes[0]} and item "
-                f"{indices[odd]} has {shapes[odd]}. Pad or crop them in `transform`."
-            ) from None
+    def decode(self, index: int, seed: int) -> Batch:
+        with contextlib.nullcontext() if self.can_read_ahead else generators.seeded(seed):
+            return self._decode(index, seed)
 
     def _draws_globally(self, index: int) -> bool:
         with generators.seeded(index):
             before = generators.position()
             self._decode(index, index)
             return generators.position() != before
-
-    def _decode_all(self, pairs: list[tuple[int, int]]) -> list[Batch]:
-        items = []
-        for index, seed in pairs:
-            with contextlib.nullcontext() if self.can_read_ahead else generators.seeded(seed):
-                items.append(self._decode(index, seed))
-        return items
 
     def _decode(self, index: int, seed: int) -> Batch:
         try:

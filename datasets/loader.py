@@ -20,8 +20,8 @@ class TrainBatches:
         self._batch_size = int(batch_size)
         self._seed = int(seed)
 
-    def batch(self, n: int, rows: np.ndarray | None = None) -> Batch:
-        """Global batch `n`, or only its `rows`."""
+    def batch(self, n: int, rows: np.ndarray | None = None, devices: int = 1) -> Batch:
+        """Global batch `n` for that many devices, or only its `rows`."""
         if n < 0:
             raise IndexError(f"batches are numbered from 0, not {n}")
         position = int(n) * self._batch_size
@@ -30,16 +30,19 @@ class TrainBatches:
         while position < end:
             epoch, place = divmod(position, self._size)
             block, offset = divmod(place, _BLOCK)
-            order = _shuffled_block(self._size, self._seed, epoch, block)
+            order = _shuffled_block(self._size, self._examples.run_length, self._seed, epoch, block)
             pieces.append(order[:, offset : offset + end - position])
             position += pieces[-1].shape[1]
-        indices, seeds = np.concatenate(pieces, axis=1)[:, slice(None) if rows is None else rows]
-        return self._examples.read(indices, seeds.view(np.uint64))
+        indices, seeds = np.concatenate(pieces, axis=1)
+        if self._examples.keeps_seeds:
+            seeds = shuffle.seeds(indices, self._seed, epoch=0)
+        rows = np.arange(self._batch_size) if rows is None else rows
+        return self._examples.read_share(indices, seeds.view(np.uint64), rows, devices)
 
 
 @functools.lru_cache(maxsize=16)
-def _shuffled_block(size: int, seed: int, epoch: int, block: int) -> np.ndarray:
+def _shuffled_block(size: int, run: int, seed: int, epoch: int, block: int) -> np.ndarray:
     """A row of examples' indices, and a row of their seeds."""
     positions = np.arange(block * _BLOCK, min((block + 1) * _BLOCK, size))
     seeds = shuffle.seeds(positions, seed, epoch).view(np.int64)
-    return np.stack((shuffle.permute(positions, size, seed, epoch), seeds))
+    return np.stack((shuffle.permute_runs(positions, size, run, seed, epoch), seeds))

@@ -21,6 +21,19 @@ def permute(positions: np.ndarray, size: int, seed: int, epoch: int) -> np.ndarr
     return values.astype(np.int64)
 
 
+def permute_runs(positions: np.ndarray, size: int, run: int, seed: int, epoch: int) -> np.ndarray:
+    """As `permute`, but runs of that length stay together. A shorter one stays at the end."""
+    whole = size // run
+    if not whole:
+        return positions
+    numbers, offsets = np.divmod(positions, run)
+    if run == 1:
+        return permute(numbers, whole, seed, epoch)
+    distinct, places = np.unique(numbers.clip(max=whole - 1), return_inverse=True)
+    moved = permute(distinct, whole, seed, epoch)[places] * run + offsets
+    return np.where(numbers < whole, moved, positions)
+
+
 def seeds(positions: np.ndarray, seed: int, epoch: int) -> np.ndarray:
     """An unrelated uint64 for each position of this seed's epoch."""
     key = np.frombuffer(hashlib.sha512(f"seeds {seed} {epoch}".encode()).digest(), "<u8")[0]

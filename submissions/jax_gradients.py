@@ -39,7 +39,9 @@ def gradients(
 
         def loss(params: Any) -> tuple[jax.Array, Any]:
             train = spec.ForwardPassMode.TRAIN
-            outputs, new = workload.model_fn(params, part, state, train, key, True, dropout_rate)
+            outputs, new = workload.model_fn(
+                params, part, state, train, key, True, dropout_rate=dropout_rate
+            )
             losses = workload.loss_fn(
                 part["targets"], outputs, part.get("weights"), label_smoothing
             )
@@ -110,5 +112,5 @@ def _micro_batches(batch: Mapping[str, Any], rows: int, size: int, workload: Wor
 
     weights = batch.get("weights")
     weights = workload.model.row_weights(rows) if weights is None else jnp.asarray(weights)
-    own = {key: batch[key] for key in workload.sample(1) if key != "weights"}
+    own = {key: batch[key] for key in workload.abstract_batch(devices) if key != "weights"}
     return jax.tree.map(stack, own) | {"weights": stack(weights, "constant")}

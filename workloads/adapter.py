@@ -39,6 +39,7 @@ class Adapter(spec.Workload):
     ) -> None:
         self.definition, self.execution, self.data = definition, execution, data
         self.task = families.task_for(definition)
+        self.task.data = data
         self.platform, self.has_tf32, self.device_count = platform, has_tf32, device_count
         self.precision, self.eval_precision = (
             precision.policy_for(mode or definition.reference_precision, platform, has_tf32)
@@ -60,13 +61,22 @@ class Adapter(spec.Workload):
         self.eval_period_time_sec = definition.eval_period_sec
         self.plan_for(definition.batch_size)
         self.eval_batch_size = definition.eval_batch_size
-        train, validation = (len(data.train), len(data.validation)) if data else (0, 0)
-        self.num_train_examples = train or definition.num_train_examples or 0
-        self.num_validation_examples = definition.num_validation_examples or validation
-        self.num_eval_train_examples = definition.num_eval_train_examples or min(
-            train, self.num_validation_examples
+        self.num_train_examples = definition.num_train_examples or 0
+        self.num_validation_examples = definition.num_validation_examples or 0
+        self.num_eval_train_examples = definition.num_eval_train_examples or 0
+        self.num_test_examples = 0
+        vars(self).update(self.task.properties())
+        if data:
+            self._size_for(data)
+
+    def _size_for(self, data: Data) -> None:
+        self.num_train_examples, validation = len(data.train), len(data.validation)
+        self.num_validation_examples = min(self.num_validation_examples or validation, validation)
+        self.num_eval_train_examples = min(
+            self.num_eval_train_examples or self.num_validation_examples,
+            len(data.eval_train or data.train),
         )
-        self.num_test_examples = len(data.test) if data and data.test else 0
+        self.num_test_examples = len(data.test) if data.test else 0
 
     def plan_for(self, batch_size: int) -> None:
         """Sets the step hint. One that follows a budget is for the batch size in use."""
@@ -89,7 +99,11 @@ class Adapter(spec.Workload):
         if mask_batch is not None:
             weights = self.model.weights_for(mask_batch, losses)
             counted = weights if counted is None else counted * weights
-        count = self._count(losses, counted)
+        sizes = self.model.sizes(label_batch)
+        if sizes is None:
+            count = self._count(losses, counted)
+        else:
+            count = self._count(losses, sizes if counted is None else sizes * counted).clip(1)
         losses = losses if counted is None else losses * counted
         return {"summed": losses.sum(), "n_valid_examples": count, "per_example": losses}
 
@@ -102,6 +116,11 @@ class Adapter(spec.Workload):
     def has_reached_validation_target(self, eval_result: Mapping[str, float]) -> bool:
         metric, target = self.definition.metric, self.validation_target_value
         return target is not None and bool(metric.meets(eval_result[metric.column], target))
+
+    def has_reached_test_target(self, eval_result: Mapping[str, float]) -> bool:
+        metric = self.definition.metric
+        value = eval_result.get(f"test/{metric.name}", math.nan)
+        return bool(metric.meets(value, self.test_target_value))
 
     @property
     def parameter_count(self) -> int:
@@ -121,11 +140,20 @@ class Adapter(spec.Workload):
         each = min(eval_batch_size // self.device_count, self.task.most_eval_rows)
         return max(1, each) * self.device_count
 
-    def sample(self, rows: int) -> Batch:
-        """A batch on the host: the first training examples, or else made-up ones."""
-        data = self.data or self.task.synthetic(rows)
+    def sample(self, rows: int, devices: int = 1, evaluates: bool = False) -> Batch:
+        """A batch on the host, for that many devices: the first examples, or made-up ones."""
+        return self._first(rows, np.arange(rows), devices, evaluates)
+
+    def local_sample(self, rows: int, evaluates: bool = False) -> Batch:
+        """This process's share of such a batch for all devices."""
+        return self._first(rows, self.local_rows(rows), self.device_count, evaluates)
+
+    def _first(self, size: int, rows: np.ndarray, devices: int, evaluates: bool) -> Batch:
+        data = self.data or self.task.synthetic(size)
         assert data is not None
-        return data.train.read_fixed(np.arange(rows) % len(data.train))
+        examples = data.validation if evaluates else data.train
+        indices = np.arange(size) % len(examples)
+        return examples.read_share(indices, indices.astype(np.uint64), rows, devices)
 
     @property
     def audited_rows(self) -> int:

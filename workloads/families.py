@@ -13,15 +13,28 @@ from timetrial.workloads.definition import DataChoice, Definition, SourceFile
 from timetrial.workloads.family import Task
 
 #: Each is a package beside this file, with the modules `task`, `pytorch` and `jax`.
-_FAMILIES = ("lm", "user")
+_FAMILIES = (
+    "resnet",
+    "vit",
+    "unet",
+    "dlrm",
+    "gnn",
+    "translation",
+    "conformer",
+    "deepspeech",
+    "lm",
+    "user",
+)
 
 
 def task_class(family: str) -> type[Task]:
     return importlib.import_module(f"{__package__}.{family}.task").Task
 
 
-def task_for(definition: Definition) -> Task:
-    return task_class(definition.family)(definition)
+def task_for(definition: Definition, paths: Mapping[str, str] | None = None) -> Task:
+    task = task_class(definition.family)(definition)
+    task.paths = paths or {}
+    return task
 
 
 def model_class(family: str, framework: str, variant: str | None = None) -> Any:
@@ -40,6 +53,13 @@ def has_variant(family: str, framework: str, variant: str) -> bool:
 @functools.cache
 def built_in() -> dict[str, Definition]:
     return {each.name: each for family in _FAMILIES for each in task_class(family).built_in}
+
+
+@functools.cache
+def groups() -> dict[str, list[str]]:
+    """The names that stand for several workloads: AlgoPerf's, and their twins."""
+    official = [name for family in _FAMILIES for name in task_class(family).official]
+    return {"algoperf": official, "laptop": [name for name in built_in() if name not in official]}
 
 
 def from_record(table: Mapping[str, Any]) -> Definition:

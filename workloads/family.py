@@ -6,6 +6,7 @@ A family says what is computed. The adapters say how: on which devices and in wh
 import abc
 import contextlib
 import sys
+import types
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -33,9 +34,20 @@ class Task(abc.ABC):
     unit: ClassVar[str] = "examples"
     #: `bench`'s default batch for each device. None takes the workload's for all together.
     bench_rows: ClassVar[int | None] = None
+    #: The names of an eval's figures. None leaves them to a first eval, before the clock starts.
+    figure_names: Sequence[str] | None = None
+    #: Whether a batch is arrays with a row for each example, which micro-batches can split.
+    has_rows: ClassVar[bool] = True
+    #: Whether the sizes of evals are the data's, unless a workload file sets them.
+    sizes_follow_data: ClassVar[bool] = False
     tokens_per_example = 1
     #: How many examples one device can evaluate at once.
     most_eval_rows = sys.maxsize
+
+    #: The flags that name a further part of the data, if they are given.
+    paths: Mapping[str, str] = types.MappingProxyType({})
+    #: What was opened, in a workload that has data.
+    data: Data | None = None
 
     def __init__(self, definition: Definition) -> None:
         self.definition = definition
@@ -63,6 +75,10 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def figures(self, scores: Mapping[str, Any]) -> dict[str, float]:
         """`loss` and the metrics, from `Model.scores` of all of a split's examples, in order."""
+
+    def properties(self) -> dict[str, Any]:
+        """Further attributes of the workload, under AlgoPerf's names."""
+        return {}
 
     def flops_per_token(self) -> float | None:
         """Of a forward and backward pass. None leaves it to the audit's count."""
@@ -115,6 +131,10 @@ class Model(abc.ABC):
     @abc.abstractmethod
     def dense(self, a: np.ndarray, b: np.ndarray, policy: Policy) -> np.ndarray:
         """`a @ b` as the model's dense layers compute it, for the probe."""
+
+    def sizes(self, targets: Any) -> Any:
+        """How many targets each loss is summed over. None means one."""
+        return None
 
     def weights_for(self, mask: Any, losses: Any) -> Any:
         """The mask, with axes added at its end so that it broadcasts to the losses."""

@@ -104,7 +104,8 @@ class Workload(abc.ABC):
     loss_type: LossType
     #: The metric that the target is set in, such as `ppl`.
     target_metric_name: str
-    test_target_value = None
+    #: AlgoPerf's, where it has one. It never ends a trial.
+    test_target_value: float | None = None
 
     #: None on a custom workload that has no target yet.
     validation_target_value: float | None
@@ -190,3 +191,7 @@ class Workload(abc.ABC):
     @abc.abstractmethod
     def has_reached_validation_target(self, eval_result: Mapping[str, float]) -> bool:
         """Whether `validation/<metric>` is at least as good as the target."""
+
+    @abc.abstractmethod
+    def has_reached_test_target(self, eval_result: Mapping[str, float]) -> bool:
+        """The same for `test/<metric>`. False without a test target or a test split."""

@@ -19,6 +19,7 @@ FORMAT_VERSION = 1
 
 _TABLE: settings.Rule = ("a table, such as [model]", lambda v: isinstance(v, dict))
 _DATA = {"dir": settings.TEXT, "fingerprint": settings.TEXT}
+_SIZES = ("num_train_examples", "num_validation_examples", "num_eval_train_examples")
 
 _Finder = Callable[[str], Definition]
 
@@ -85,6 +86,8 @@ def _from_table(table: dict[str, Any], path: Path, find_base: _Finder) -> Defini
     changes["name"] = settings.check_name(table.get("name", path.stem), families.built_in())
     changes["model"] = task.model_from(dataclasses.asdict(base)["model"] | given)
     changes["data"] = _data_choice(table.get("data", {}), base.data, path)
+    if task.sizes_follow_data and "dir" in table.get("data", {}):
+        changes = dict.fromkeys(_SIZES) | changes
     if "eval_period_sec" in table:
         changes["eval_every_steps"] = None
     calibrated = table.get("calibration", {}).get("base_sha256")

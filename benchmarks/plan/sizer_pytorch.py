@@ -12,7 +12,6 @@ from timetrial.benchmarks.plan import sizer
 from timetrial.benchmarks.plan.meta_gpus import DataParallel
 from timetrial.benchmarks.plan.meta_memory import Meter
 from timetrial.benchmarks.plan.topology import Gpus
-from timetrial.common import trees
 from timetrial.common.errors import UsageError
 from timetrial.runners.base.options import Options
 from timetrial.runners.plugins.algorithm import Algorithm, train_state
@@ -64,7 +63,7 @@ class Sizer(sizer.Sizer):
             if self.plugin.prepare_for_eval is not None:
                 algorithm.prepare_for_eval(_STEPS)
             with workload.evaluating():
-                workload.score(*algorithm.model, workload.batch(rows))
+                workload.score(*algorithm.model, workload.batch(rows, evaluates=True))
         return self._step()
 
     def restoring_bytes(self) -> int:
@@ -98,11 +97,8 @@ class _Workload(adapter.Workload):
     def distribute(self, module: torch.nn.Module) -> torch.nn.Module:
         return DataParallel(module)
 
-    def batch(self, rows: int) -> dict[str, Any]:
-        def stretched(row: torch.Tensor) -> torch.Tensor:
-            return row.new_empty((rows // self.device_count, *row.shape[1:]))
-
-        return trees.apply(stretched, self.to_device(self.sample(1)))
+    def batch(self, rows: int, evaluates: bool = False) -> dict[str, Any]:
+        return self.to_device(self.local_sample(rows, evaluates))
 
 
 class _Host:

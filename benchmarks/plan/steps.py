@@ -26,7 +26,8 @@ _NEEDS_VALUES = (
 
 def lower_eval(workload: Workload, rows: int) -> jax.stages.Lowered:
     with workload.evaluating():
-        return workload.eval_step.lower(*workload.abstract_model(), workload.abstract_batch(rows))
+        batch = workload.abstract_batch(rows, evaluates=True)
+        return workload.eval_step.lower(*workload.abstract_model(), batch)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,7 +10,8 @@ from tqdm import tqdm
 
 from timetrial.common.errors import UsageError
 from timetrial.common.storage import Folder
-from timetrial.datasets.text import host, staging
+from timetrial.datasets import host
+from timetrial.datasets.text import staging
 from timetrial.datasets.text.manifest import (
     LOCK,
     MANIFEST,

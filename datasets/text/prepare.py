@@ -10,7 +10,8 @@ import time
 from tqdm import tqdm
 
 from timetrial.common.errors import CommandError, UsageError
-from timetrial.datasets.text import encoding, host, shards, tokenization
+from timetrial.datasets import host
+from timetrial.datasets.text import encoding, shards, tokenization
 from timetrial.datasets.text.destination import Destination
 from timetrial.datasets.text.draft import Draft
 from timetrial.datasets.text.manifest import Manifest, Split

@@ -11,7 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from timetrial.common.storage import Folder
-from timetrial.datasets.text import host, staging, verification
+from timetrial.datasets import host
+from timetrial.datasets.text import staging, verification
 from timetrial.datasets.text.manifest import MANIFEST, Manifest, Split, damaged
 
 

@@ -10,7 +10,8 @@ from tqdm import tqdm
 
 from timetrial.common.errors import UsageError
 from timetrial.common.storage import Folder
-from timetrial.datasets.text import host, verification
+from timetrial.datasets import host
+from timetrial.datasets.text import verification
 from timetrial.datasets.text.manifest import Manifest, Shard, damaged
 
 _THREADS = 4

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from timetrial.common.errors import UsageError, require
-from timetrial.datasets.text import host
+from timetrial.datasets import host
 from timetrial.datasets.text.manifest import digest, token_dtype
 from timetrial.datasets.text.sources.source import bad_input
 

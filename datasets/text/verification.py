@@ -13,7 +13,7 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from timetrial.datasets.text import host
+from timetrial.datasets import host
 from timetrial.datasets.text.manifest import Shard, digest
 
 _ALWAYS_HASH_BYTES = 64 * 2**20

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import linen
 
-from timetrial.common import patching, trees
+from timetrial.common import patching
 from timetrial.runners.backends import inspector
 from timetrial.workloads import spec
 from timetrial.workloads.adapter import Adapter
@@ -43,8 +43,7 @@ class Inspector(inspector.Inspector):
     ) -> None:
         """At once: the model is a pure function, so running it changes nothing."""
         workload, model = self.workload, (model[0], self._state(model) or None)
-        size = workload.audited_rows * workload.device_count
-        rows = trees.apply(lambda array: array[workload.local_rows(size)], workload.sample(size))
+        rows = workload.local_sample(workload.audited_rows * workload.device_count)
         with patching.attributes(workload, model_was_run=False):
             found = _outputs(workload, model, rows, workload.dropout_rate)
         with aside() as twin:
@@ -59,7 +58,7 @@ def checksum(tree: Any) -> str:
 def _outputs(workload: Adapter, model: Any, rows: Any, rate: float | None) -> list[jax.Array]:
     def forward(params: Any, state: Any, batch: Any, rng: jax.Array) -> list[jax.Array]:
         train = spec.ForwardPassMode.TRAIN
-        outputs, _ = workload.model_fn(params, batch, state, train, rng, True, rate)
+        outputs, _ = workload.model_fn(params, batch, state, train, rng, True, dropout_rate=rate)
         return [leaf.astype(jnp.float32) for leaf in jax.tree.leaves(outputs)]
 
     return jax.jit(forward)(*model, workload.to_device(rows), np.zeros(2, np.uint32))

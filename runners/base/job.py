@@ -7,6 +7,7 @@ from typing import Any
 from timetrial.common.storage import Folder
 from timetrial.runners.base import seeds
 from timetrial.runners.base.options import Options
+from timetrial.workloads import families, family
 from timetrial.workloads.definition import Definition
 
 
@@ -36,6 +37,10 @@ class Job:
     def seed_record(self) -> dict[str, Any]:
         own = {key: getattr(self, key) for key in ("rng_seed", "study", "trial", "trial_seed")}
         return own | ({"shared": True} if self.options.same_seed else {})
+
+    @property
+    def task(self) -> family.Task:
+        return families.task_for(self.definition, self.options.data_paths)
 
     @property
     def batch_size(self) -> int | None:

@@ -11,6 +11,8 @@ class Options:
     workload: str
     framework: str
     data_dir: str = "~/data"
+    imagenet_v2_data_dir: str | None = None
+    librispeech_tokenizer_vocab_path: str | None = None
     experiment_dir: str = "experiments"
     experiment_name: str | None = None
     append_timestamp: bool = False
@@ -68,6 +70,12 @@ class Options:
     def execution(self) -> Execution:
         names = (field.name for field in dataclasses.fields(Execution))
         return Execution(**{name: getattr(self, name) for name in names})
+
+    @property
+    def data_paths(self) -> dict[str, str]:
+        """The flags beside --data_dir that say where data is, if they are given."""
+        names = ("imagenet_v2_data_dir", "librispeech_tokenizer_vocab_path")
+        return {name: getattr(self, name) for name in names if getattr(self, name)}
 
     @property
     def traces(self) -> bool:

@@ -34,6 +34,7 @@ _RUN_FLAGS = (
     *("workload", "framework", "submission_path", "data_dir", "experiment_dir", "experiment_name"),
     *("overwrite", "resume_last_run", "rng_seed", "precision", "micro_batch_size", "attention"),
     *("torch_compile", "remat", "sharding", "deterministic", "hparams", "tuning_search_space"),
+    *("imagenet_v2_data_dir", "librispeech_tokenizer_vocab_path"),
     *("allow_cpu", "distributed", "coordinator_address", "num_processes", "process_id"),
 )
 

@@ -32,10 +32,13 @@ _FLAGS: dict[str, tuple[Any, str]] = {
     ),
     "workload": (
         _Text,
-        "A built-in name, such as sotu_lm, or a .py or .toml file. `run` takes a list.",
+        "A built-in name, such as sotu_lm, or a .py or .toml file. `run` takes a list, and also "
+        "algoperf, for its nine workloads, or laptop, for their twins.",
     ),
     "framework": (_Text, "pytorch or jax."),
-    "data_dir": (_Text, "The prepared data, or the folder above it. A path or a URL."),
+    "data_dir": (_Text, "The data, or the folder above it. A path, or for text a URL."),
+    "imagenet_v2_data_dir": (_Text, "ImageNet's test split. Default: with the other splits."),
+    "librispeech_tokenizer_vocab_path": (_Text, "Default: spm_model.vocab, with the data."),
     "experiment_dir": (_Text, "Where experiments go. A path or a URL."),
     "experiment_name": (_Text, "The experiment's folder. Default: <plug-in>_<precision>."),
     "append_timestamp": (_Bool, "Add the time to the experiment's name."),

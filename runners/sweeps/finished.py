@@ -23,7 +23,7 @@ def marked(jobs: list[Job]) -> list[Job]:
         return Sources(plugin).contents
 
     def is_finished(job: Job) -> bool:
-        result, task = documents.read_result(job.folder), families.task_for(job.definition)
+        result, task = documents.read_result(job.folder), job.task
         if result is None or not _has_same_inputs(
             job, result["preemption_count"], sources(job.plugin_path)
         ):

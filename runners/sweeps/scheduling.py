@@ -44,7 +44,7 @@ def _placed(request: Request, now: str) -> list[Job]:
     options, definition = request.options, request.definition
     plugin_path = plugin_source.locate(options.submission_path, options.framework)
     name = entries.named([options], [definition.reference_precision])[0].experiment_name
-    data_location = families.task_for(definition).locate(options.data_dir)
+    data_location = families.task_for(definition, options.data_paths).locate(options.data_dir)
     return [
         Job(options, definition, plugin_path, data_location, experiment, 0, study, trial)
         for study, experiment in _studies(str(name), options, now).items()

@@ -189,7 +189,9 @@ def _jobs_from_leader(requests: tuple[Request, ...], ranks: Ranks) -> list[Job]:
             options=options,
             definition=dataclasses.replace(job.definition, file=file),
             plugin_path=plugin_source.locate(options.submission_path, options.framework),
-            data_location=families.task_for(definition).locate(options.data_dir),
+            data_location=families.task_for(definition, options.data_paths).locate(
+                options.data_dir
+            ),
         )
 
     return [on_this_host(requests[number], job) for number, job in ranks.from_leader(numbered)]

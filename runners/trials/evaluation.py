@@ -16,7 +16,7 @@ class Evaluator:
     def __init__(self, workload: Adapter, data: Data, ranks: Ranks) -> None:
         self._workload, self._ranks = workload, ranks
         self._splits = {
-            "train": (data.train, workload.num_eval_train_examples),
+            "train": (data.eval_train or data.train, workload.num_eval_train_examples),
             "validation": (data.validation, workload.num_validation_examples),
             **({"test": (data.test, workload.num_test_examples)} if data.test else {}),
         }
@@ -49,17 +49,19 @@ class Evaluator:
             for first in range(0, count, size):
                 between_passes()
                 # The last pass repeats an example to keep its shape, and the repeats are dropped.
-                places = first + rows
-                batch = workload.to_device(examples.read_fixed(indices[places.clip(max=count - 1)]))
-                queued.append((places, workload.score(*model, batch)))
+                chosen = indices[np.arange(first, first + size).clip(max=count - 1)]
+                seeds = chosen.astype(np.uint64)
+                batch = examples.read_share(chosen, seeds, rows, workload.device_count)
+                queued.append(workload.score(*model, workload.to_device(batch)))
                 # One pass stays queued, so that the device works while the host reads.
                 while len(queued) > (first + size < count):
-                    places, on_device = queued.pop(0)
-                    passes.append((places, trees.apply(workload.to_host, on_device)))
-        places, scores = _joined(self._ranks.gather(_joined(passes)))
-        order = np.argsort(places)[:count]
-        return trees.apply(lambda array: array[order], scores)
+                    passes.append(trees.apply(workload.to_host, queued.pop(0)))
+        by_pass = trees.apply(lambda *arrays: np.stack(arrays), *passes)
+        places, shares = zip(*self._ranks.gather((rows, by_pass)), strict=True)
+        order = np.argsort(np.concatenate(places))
 
+        def in_order(*by_rank: np.ndarray) -> np.ndarray:
+            whole = np.concatenate(by_rank, axis=1)[:, order]
+            return whole.reshape(len(whole) * size, *whole.shape[2:])[:count]
 
-def _joined(parts: list[Any]) -> Any:
-    return trees.apply(lambda *arrays: np.concatenate(arrays), *parts)
+        return trees.apply(in_order, *shares)

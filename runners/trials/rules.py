@@ -102,6 +102,10 @@ def of_model(workload: Adapter, point: Mapping[str, Any], batch_size: int) -> li
         if why and point.get(name)
     ]
     rows, micro = batch_size // workload.device_count, workload.execution.micro_batch_size
+    if micro and micro < rows and not workload.task.has_rows:
+        raise UsageError(
+            f"a batch of {workload.definition.name} can't be split. Drop --micro_batch_size."
+        )
     if model.has_batch_statistics and micro and micro < rows:
         if rows % micro:
             raise UsageError(

@@ -117,9 +117,11 @@ class Setup:
         if with_device_axis:
             from timetrial.runners.plugins.compat import pmap_adapter
 
-            kind, to_device = pmap_adapter.PmapAlgorithm, pmap_adapter.to_device
+            kind, to_device = pmap_adapter.PmapAlgorithm, pmap_adapter.placer(workload)
         queue = InputQueue(
-            lambda number: batches.batch(number, rows), to_device, self.data.train.can_read_ahead
+            lambda number: batches.batch(number, rows, workload.device_count),
+            to_device,
+            self.data.train.can_read_ahead,
         )
         note = self.referee.note_initial_weights
         return kind(self.plugin, workload, self.backend, queue, self.job.point, seed, note)

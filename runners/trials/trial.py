@@ -12,12 +12,11 @@ from timetrial.runners.base.job import Job, Outcome
 from timetrial.runners.records import dashboards, reservation
 from timetrial.runners.trials import attempt, mishaps, resuming
 from timetrial.runners.trials.setup import Setup
-from timetrial.workloads import families
 
 
 def run(job: Job, clock: Clock | None = None) -> Outcome:
     clock = clock or Clock()
-    alone, task = not session.is_one_of_several(job.options), families.task_for(job.definition)
+    alone, task = not session.is_one_of_several(job.options), job.task
     with reservation.held(job) if alone else contextlib.nullcontext():
         # Bad data is refused before a framework loads, unless other ranks must hear of it
         # or opening it may load one.
@@ -27,7 +26,7 @@ def run(job: Job, clock: Clock | None = None) -> Outcome:
 
 
 def run_on(backend: Backend, job: Job, clock: Clock, data: Data | None = None) -> Outcome:
-    ranks, task = backend.ranks, families.task_for(job.definition)
+    ranks, task = backend.ranks, job.task
     console.show_plugin_logs(ranks.is_leader)
     with (
         reservation.held(job) if ranks.is_leader else contextlib.nullcontext(),

@@ -47,6 +47,8 @@ class Workload(Adapter):
         self.param_shardings = jax.tree.map(
             lambda leaf: self.sharding_of(leaf.shape_tuple), self.param_shapes
         )
+        if finish := self.model.finish:
+            self._finish = jax.jit(finish, static_argnums=1, out_shardings=self.batch_sharding)
         self.eval_step = jax.jit(self._scores, out_shardings=self.batch_sharding)
 
     def sharding_of(self, shape: tuple[int, ...]) -> NamedSharding:
@@ -78,25 +80,40 @@ class Workload(Adapter):
         mode: spec.ForwardPassMode,
         rng: spec.RandomState,
         update_batch_norm: bool,
-        dropout_rate: float | None = None,
+        *in_order: Any,
+        **by_name: Any,
     ) -> tuple[spec.Tensor, spec.ModelAuxiliaryState]:
         self.model_was_run, batch = True, augmented_and_preprocessed_input_batch
-        key = None
+        key, options = None, self._bound(in_order, by_name)
         if mode != spec.ForwardPassMode.EVAL:
             if rng is None and self.model.is_random:
                 raise UsageError("this model draws random numbers, so `model_fn` needs an `rng`.")
             key = np.zeros(2, np.uint32) if rng is None else rng
-        rate = self.dropout_rate if dropout_rate is None else dropout_rate
-        outputs, state = self._forward(params, model_state, batch, self.precision, key, rate)
+        rate = options.get("dropout_rate")
+        outputs, state = self.model.forward(
+            params,
+            self._own_state(model_state),
+            batch,
+            self.precision,
+            key,
+            self.dropout_rate if rate is None else rate,
+            **self.model.settings(key is not None, update_batch_norm, options),
+        )
         return outputs, state if update_batch_norm or state is None else model_state
 
-    def _forward(self, params: Any, state: Any, *rest: Any) -> tuple[Any, Any]:
+    def _bound(self, in_order: tuple[Any, ...], by_name: dict[str, Any]) -> dict[str, Any]:
+        names = self.model.options
+        if len(in_order) > len(names) or by_name.keys() - set(names[len(in_order) :]):
+            raise TypeError(f"after update_batch_norm, model_fn takes only {', '.join(names)}")
+        return dict(zip(names, in_order, strict=False)) | by_name
+
+    def _own_state(self, state: Any) -> Any:
         if state is None and self.model.state_shapes is not None:
             raise UsageError(
                 f"this model has state ({', '.join(self.model.state_shapes)}), and the plug-in "
                 "passed None for it. Pass `model_state` to `model_fn`, and return the new one."
             )
-        return self.model.forward(params, self.model.state_shapes and state, *rest)
+        return self.model.state_shapes and state
 
     def _count(self, losses: jax.Array, counted: jax.Array | None) -> jax.Array:
         if counted is None:
@@ -119,12 +136,13 @@ class Workload(Adapter):
         state = self.model.state_shapes
         return params, jax.tree.map(lambda leaf: leaf.update(sharding=self.replicated), state)
 
-    def abstract_batch(self, rows: int) -> dict[str, Any]:
-        def shape(row: np.ndarray) -> jax.ShapeDtypeStruct:
-            size = (rows, *row.shape[1:])
-            return jax.ShapeDtypeStruct(size, row.dtype, sharding=self.batch_sharding)
-
-        return trees.apply(shape, narrowed(self.sample(1)))
+    def abstract_batch(self, rows: int, evaluates: bool = False) -> dict[str, Any]:
+        batch = narrowed(self.sample(rows, self.device_count, evaluates))
+        if self.model.finish:
+            batch = jax.eval_shape(lambda given: self.model.finish(given, self.device_count), batch)
+        return jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self.batch_sharding), batch
+        )
 
     def operators(self) -> list[Operator]:
         def loss(params: Any, state: Any, batch: Any) -> jax.Array:
@@ -147,14 +165,16 @@ class Workload(Adapter):
 
     def to_device(self, batch: Batch) -> dict[str, spec.Tensor]:
         if self.batch_sharding.is_fully_addressable:
-            return jax.device_put(narrowed(batch), self.batch_sharding)
-        return jax.make_array_from_process_local_data(self.batch_sharding, narrowed(batch))
+            placed = jax.device_put(narrowed(batch), self.batch_sharding)
+        else:
+            placed = jax.make_array_from_process_local_data(self.batch_sharding, narrowed(batch))
+        return self._finish(placed, self.device_count) if self.model.finish else placed
 
     def score(self, params: Any, model_state: Any, batch: dict[str, jax.Array]) -> Any:
         return self.eval_step(params, self.model.state_shapes and model_state, batch)
 
     def _scores(self, params: Any, state: Any, batch: dict[str, jax.Array]) -> Any:
-        outputs, _ = self._forward(params, state, batch, self.eval_precision, None, None)
+        outputs = self.model.evaluate(params, self._own_state(state), batch, self.eval_precision)
         return self.model.scores(outputs, batch)
 
     def to_host(self, rows: jax.Array) -> np.ndarray:

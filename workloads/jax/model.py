@@ -21,6 +21,10 @@ FROZEN = "frozen_params"
 class Model(family.Model):
     #: The model state as `jax.ShapeDtypeStruct`s, or None.
     state_shapes: Any = None
+    #: What `model_fn` takes after `update_batch_norm`, in order.
+    options: tuple[str, ...] = ("dropout_rate",)
+    #: `finish(batch, devices)` makes the batch that plug-ins get, from the host's compact one.
+    finish: Any = None
 
     def __init__(self, workload: "Workload") -> None:
         self.workload = workload
@@ -34,6 +38,14 @@ class Model(family.Model):
         self, params: Any, state: Any, batch: Any, policy: Policy, rng: Any, dropout_rate: Any
     ) -> tuple[Any, Any]:
         """The outputs and the new state. It trains if `rng` isn't None."""
+
+    def settings(self, trains: bool, updates: bool, options: dict[str, Any]) -> dict[str, Any]:
+        """Further keywords for `forward`, from those of a call of `model_fn`."""
+        return {}
+
+    def evaluate(self, params: Any, state: Any, batch: Any, policy: Policy) -> Any:
+        """What `scores` gets."""
+        return self.forward(params, state, batch, policy, None, None)[0]
 
     def row_weights(self, rows: int) -> jax.Array:
         """`weights` under which every example counts in full."""

@@ -33,6 +33,7 @@ class Task(family.Task):
         )
     }
     unit = "tokens"
+    figure_names = ("loss", "ppl")
     bench_rows = 16  # As in AlgoPerf: a batch of 64 on four GPUs.
 
     def __init__(self, definition: Definition) -> None:

@@ -145,7 +145,7 @@ class Workload(Adapter):
         return np.split(np.arange(batch_size), self.device_count)[pytorch_devices.rank()]
 
     def to_device(self, batch: Batch) -> dict[str, spec.Tensor]:
-        return trees.apply(self._put, {**batch, "weights": batch.get("weights")})
+        return self.model.finish(trees.apply(self._put, {**batch, "weights": batch.get("weights")}))
 
     def _put(self, array: np.ndarray) -> torch.Tensor:
         tensor = as_tensor(array)
@@ -163,7 +163,7 @@ class Workload(Adapter):
         ):
             if self.device_count > 1:  # Each rank has its own statistics, and one model is scored.
                 for buffer in modules.buffers(module).values():
-                    dist.broadcast(buffer, 0)
+                    self.model.agree_on(buffer)
             return self.model.scores(self.model.evaluate(module, batch, self.eval_precision), batch)
 
     def to_host(self, rows: torch.Tensor) -> np.ndarray:

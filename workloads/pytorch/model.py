@@ -39,6 +39,14 @@ class Model(family.Model):
     def forward(self, module: Any, batch: Any) -> Any:
         """`module` is the model, or whatever a plug-in has wrapped it in."""
 
+    def finish(self, batch: Any) -> Any:
+        """The batch that plug-ins get, from the host's compact one on the device."""
+        return batch
+
+    def agree_on(self, buffer: torch.Tensor) -> None:
+        """Makes a copy of a running statistic the same on all ranks, for an eval."""
+        torch.distributed.broadcast(buffer, 0)
+
     def bare(self, params: nn.Module) -> nn.Module:
         """What `evaluate` gets."""
         return modules.unwrap(params)

@@ -122,10 +122,10 @@ class _Mode(TorchFunctionMode):
         if name == "scaled_dot_product_attention" and self._device.type == "cpu":
             # With dropout, the CPU's kernel would upcast.
             has_dropout = args[4] if len(args) > 4 else kwargs.get("dropout_p")
-            func = _attention if has_dropout else func
-        if name == "scaled_dot_product_attention" and (self._emulates or func is _attention):
+            func = unfused_attention if has_dropout else func
+        if name == "scaled_dot_product_attention" and (self._emulates or func is unfused_attention):
             with self:
-                return _attention(*args, **kwargs)
+                return unfused_attention(*args, **kwargs)
         if name == "multi_head_attention_forward" and (self._emulates or not args[0].is_cuda):
             with self:
                 return torch.overrides.redispatch_function(func, types, args, kwargs)
@@ -168,7 +168,7 @@ class _Mode(TorchFunctionMode):
         return (new[0][0], new[1][0]) if name == "lstm" else new[0][0]
 
 
-def _attention(
+def unfused_attention(
     query: torch.Tensor,
     key: torch.Tensor,
     value: torch.Tensor,

@@ -8,9 +8,10 @@ from pathlib import Path
 import numpy as np
 
 from timetrial.common.errors import UsageError
+from timetrial.datasets import host
 from timetrial.datasets.text.manifest import digest
 from timetrial.datasets.text.sources import listing
-from timetrial.datasets.text.sources.source import Part, Source, bad_input, file_version
+from timetrial.datasets.text.sources.source import Part, Source, bad_input
 from timetrial.datasets.text.tokenization import GPT2_IDS
 
 _WINDOW = 1025
@@ -55,7 +56,7 @@ def _part(folder: Path, split: str, max_tokens: float) -> Part:
     next(_documents(folder), None)
     paths = sorted(listing.walk(folder))
     tokens = sum(path.stat().st_size for path in paths) / _STORED_BYTES_PER_TOKEN
-    version = digest([file_version(path) for path in paths])
+    version = digest([host.file_version(path) for path in paths])
     return Part(str(folder), version, int(tokens * GPT2_IDS.bytes_per_token), read, split)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from timetrial.common.errors import UsageError, require
-from timetrial.datasets.text import host
+from timetrial.datasets import host
 from timetrial.datasets.text.sources import splits
 from timetrial.datasets.text.sources.source import bad_input, checked_rows, find_field
 

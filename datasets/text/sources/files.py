@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from timetrial.common.errors import UsageError
-from timetrial.datasets.text import host
+from timetrial.datasets import host
 from timetrial.datasets.text.sources import formats, listing, splits, token_files
 from timetrial.datasets.text.sources.formats import Format
 from timetrial.datasets.text.sources.source import KEPT_SPLITS, Part, Source

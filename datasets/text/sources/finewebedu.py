@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import quote
 
 from timetrial.common.errors import CommandError, UsageError, require
-from timetrial.datasets.text import host
+from timetrial.datasets import host
 from timetrial.datasets.text.sources import listing, parquet
 from timetrial.datasets.text.sources.source import Part, Source, bad_input
 

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from timetrial.common.errors import UsageError, unknown
+from timetrial.datasets import host
 from timetrial.datasets.text.sources import arrow, csv_rows, json_values, parquet, text
-from timetrial.datasets.text.sources.source import Part, file_version
+from timetrial.datasets.text.sources.source import Part
 
 _COMPRESSION_RATIO = 3  # Typical of prose.
 
@@ -60,4 +61,4 @@ def part(path: Path, format: Format, field: str, encoding: str | None) -> Part:
         return format.decode(path, field, encoding) if format.decode else arrow.read(path, field)
 
     ratio = _COMPRESSION_RATIO if path.suffix.lower() in text.DECOMPRESSORS else 1
-    return Part(str(path), file_version(path), path.stat().st_size * ratio, read)
+    return Part(str(path), host.file_version(path), path.stat().st_size * ratio, read)

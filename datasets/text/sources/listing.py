@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from timetrial.common.errors import UsageError
-from timetrial.datasets.text import host
+from timetrial.datasets import host
 from timetrial.datasets.text.manifest import is_own_file
 from timetrial.datasets.text.sources import arrow, formats
 from timetrial.datasets.text.sources.formats import Format

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from timetrial.common.errors import require
+from timetrial.datasets import host
 from timetrial.datasets.text.sources.source import (
     Part,
     bad_input,
     checked_rows,
-    file_version,
     find_field,
 )
 
@@ -37,7 +37,7 @@ def part(path: Path, field: str) -> Part:
         groups = map(file.metadata.row_group, range(file.num_row_groups))
         chunks = (group.column(index) for group in groups for index in range(group.num_columns))
         size = sum(c.total_uncompressed_size for c in chunks if c.path_in_schema == name)
-    return Part(str(path), file_version(path), size, lambda: read(path, field))
+    return Part(str(path), host.file_version(path), size, lambda: read(path, field))
 
 
 def count_rows(path: Path) -> int:

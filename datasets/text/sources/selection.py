@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 
 from timetrial.common.errors import UsageError
-from timetrial.datasets.text import host
+from timetrial.datasets import host
 from timetrial.datasets.text.sources import algoperf, files, finewebedu, sotu, tfds
 from timetrial.datasets.text.sources.source import Source, bad_input
 

@@ -44,11 +44,6 @@ class Source:
     max_validation_tokens: int | None = None
 
 
-def file_version(path: Path) -> str:
-    status = path.stat()
-    return f"{status.st_size} {status.st_mtime_ns}"
-
-
 def find_field(names: Iterable[str], wanted: str) -> str:
     """The field named `wanted`, or else the only one that differs from it just in case."""
     names = list(names)

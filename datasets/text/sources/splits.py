@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from timetrial.common.errors import UsageError
-from timetrial.datasets.text import host
+from timetrial.datasets import host
 
 _WORDS = "train|validation|valid|val|test"
 _WORD = re.compile(rf"(?<![^\W\d_])({_WORDS})(?![^\W\d_])")

@@ -1,20 +1,18 @@
 """TensorFlow Datasets, read without TensorFlow: ArrayRecord, Parquet or TFRecord files."""
 
 import importlib.util
-import struct
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from timetrial.common.errors import UsageError, require
-from timetrial.datasets.text import host
+from timetrial.datasets import host, tfrecords
 from timetrial.datasets.text.sources import parquet, tfds_guard
 from timetrial.datasets.text.sources.source import (
     Part,
     Source,
     bad_input,
     checked_text,
-    file_version,
     find_field,
 )
 
@@ -101,7 +99,7 @@ def _part(info: Any, shard: Any, feature: str) -> Part:
         if count != shard.examples_in_shard:
             raise UsageError(f"{path} has {count:,} records, not {shard.examples_in_shard:,}.")
 
-    return Part(str(path), file_version(path), path.stat().st_size, read)
+    return Part(str(path), host.file_version(path), path.stat().st_size, read)
 
 
 def _array_records(path: Path) -> Iterator[bytes]:
@@ -119,20 +117,4 @@ def _parquet_records(path: Path) -> Iterator[bytes]:
             yield from batch.column(0).to_pylist()
 
 
-def _tf_records(path: Path) -> Iterator[bytes]:
-    """Each record is its length and its content, both followed by a masked CRC-32C."""
-    crc32c = require("google_crc32c", "data").value
-
-    def checked(size: int) -> bytes:
-        content, crc = file.read(size), file.read(4)
-        value = crc32c(content)
-        if crc != struct.pack("<I", ((value >> 15 | value << 17) + 0xA282EAD8) % 2**32):
-            raise ValueError("the record is truncated or altered")
-        return content
-
-    with path.open("rb") as file:
-        while file.peek(1):
-            yield checked(int.from_bytes(checked(8), "little"))
-
-
-_READERS = {"array_record": _array_records, "parquet": _parquet_records, "tfrecord": _tf_records}
+_READERS = {"array_record": _array_records, "parquet": _parquet_records, "tfrecord": tfrecords.read}

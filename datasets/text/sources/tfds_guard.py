@@ -11,7 +11,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from timetrial.common.errors import UsageError
-from timetrial.datasets.text import host
+from timetrial.datasets import host
 
 _IN_MEMORY_BYTES = 1000 * 2**20
 _ARCHIVES = (".tar", ".tgz", ".gz", ".bz2", ".tbz2", ".tbz", ".tb2", ".zip")

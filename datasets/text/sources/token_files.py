@@ -10,9 +10,10 @@ from typing import NoReturn
 import numpy as np
 
 from timetrial.common.errors import UsageError
-from timetrial.datasets.text import host, tokenization
+from timetrial.datasets import host
+from timetrial.datasets.text import tokenization
 from timetrial.datasets.text.sources import splits
-from timetrial.datasets.text.sources.source import Part, Source, bad_input, file_version
+from timetrial.datasets.text.sources.source import Part, Source, bad_input
 from timetrial.datasets.text.tokenization import Tokenizer
 
 _MAGIC, _VERSION, _HEADER_BYTES = 20240520, 1, 256 * 4
@@ -140,7 +141,7 @@ def _part(span: _Span, split: str, tokenizer: Tokenizer) -> Part:
                 rest = rest[:0]
         yield rest
 
-    version = f"{file_version(span.path)} {split} {span.start} {span.stop}"
+    version = f"{host.file_version(span.path)} {split} {span.start} {span.stop}"
     return Part(
         str(span.path), version, int(_size([span]) * tokenizer.bytes_per_token), read, split
     )
@@ -177,7 +178,9 @@ def _tokenizer(paths: Sequence[Path], name: str | None) -> Tokenizer:
                 f"{meta} gives a vocabulary of {size:,}, and the tokenizer {made_by.name} has "
                 f"{made_by.vocab_size:,}. Prepare that folder alone, without --tokenizer."
             )
-        return tokenization.for_ids(str(meta), file_version(meta), size, tokenization.NO_SEPARATOR)
+        return tokenization.for_ids(
+            str(meta), host.file_version(meta), size, tokenization.NO_SEPARATOR
+        )
     return tokenization.for_ids(
         made_by.name, made_by.identity, made_by.vocab_size, made_by.separator
     )

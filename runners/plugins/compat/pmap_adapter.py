@@ -4,6 +4,7 @@ Between steps the arrays stay as the plug-in returned them. They are converted o
 checkpoints, while the clock is stopped.
 """
 
+from collections.abc import Callable
 from typing import Any, cast
 
 import jax
@@ -13,6 +14,7 @@ from timetrial.common import trees
 from timetrial.datasets.examples import Batch
 from timetrial.runners.plugins.algorithm import Algorithm
 from timetrial.workloads import jax_devices, spec
+from timetrial.workloads.adapter import Adapter
 from timetrial.workloads.jax.adapter import Workload, narrowed
 
 
@@ -42,11 +44,19 @@ class PmapAlgorithm(Algorithm):
         return state
 
 
-def to_device(batch: Batch) -> dict[str, spec.Tensor]:
-    """A batch of shape (devices, rows for each, ...)."""
-    devices = jax.device_count()
-    stacked = trees.apply(lambda rows: rows.reshape(devices, -1, *rows.shape[1:]), narrowed(batch))
-    return jax_devices.shard_batch(stacked)
+def placer(workload: Adapter) -> Callable[[Batch], dict[str, spec.Tensor]]:
+    """As `to_device`, for batches of the shape (devices, rows for each, ...)."""
+    devices, finish = jax.device_count(), cast(Workload, workload).model.finish
+    finish_each = finish and jax.jit(
+        jax.vmap(lambda share: finish(share, 1)), out_shardings=jax_devices.batch_sharding()
+    )
+
+    def place(batch: Batch) -> dict[str, spec.Tensor]:
+        stacked = trees.apply(lambda x: x.reshape(devices, -1, *x.shape[1:]), narrowed(batch))
+        placed = jax_devices.shard_batch(stacked)
+        return finish_each(placed) if finish else placed
+
+    return place
 
 
 def _of_first_device(leaf: Any) -> jax.Array:

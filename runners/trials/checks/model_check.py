@@ -16,10 +16,10 @@ _TOLERANCE = {"fp32": 1e-4, "tf32": 2e-3, "bf16": 2e-2}
 def eval_columns(workload: Adapter, data: Data, evaluator: Evaluator) -> list[str]:
     """The figures that each eval gives."""
     metric = workload.definition.metric
-    if not workload.task.is_users:
-        names = ("loss", metric.name)
-        splits = ("train", "validation")
-        return [*(f"{s}/{name}" for s in splits for name in names), "validation/num_examples"]
+    if names := workload.task.figure_names:
+        splits = ("train", "validation", *["test"] * bool(data.test))
+        counts = [f"{split}/num_examples" for split in splits[1:]]
+        return [*(f"{split}/{name}" for split in splits for name in names), *counts]
     with workload.task.explaining("an eval"):
         model = workload.specimen()
         row = evaluator(model, lambda: None)

@@ -21,6 +21,11 @@ def absolute(path: str) -> Path:
     return Path(os.path.abspath(os.path.expanduser(path)))
 
 
+def file_version(path: Path) -> str:
+    status = path.stat()
+    return f"{status.st_size} {status.st_mtime_ns}"
+
+
 def cache_dir() -> Path:
     return absolute(os.environ.get("TIMETRIAL_CACHE_DIR") or "~/.cache/timetrial")
 

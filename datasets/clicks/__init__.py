@@ -1,0 +1,1 @@
+"""Private: rows of a label, numbers and categories, such as click logs."""

@@ -1,0 +1,100 @@
+"""Rows of a label, numbers and categories, converted once and then read at random."""
+
+import concurrent.futures
+import functools
+import hashlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+from timetrial.common import machine, processes
+from timetrial.datasets import conversions, examples, host
+from timetrial.datasets.clicks import parsing
+from timetrial.datasets.examples import Batch, Examples
+
+#: More rows than this are taken not to fit in memory, and are shuffled in runs.
+MOST_SHUFFLED_SINGLY, RUN_LENGTH = 2**24, 256
+# Below this, starting a process for each file takes longer than converting it.
+_PARALLEL_FROM_BYTES = 2**26
+_HASHED_ROWS = 4096
+_SAMPLE_BYTES = 2**20
+
+
+class Rows(Examples):
+    def __init__(self, files: Sequence[Path], row: np.dtype) -> None:
+        self._files, self._row = files, row
+        self._starts = np.cumsum([0, *(file.stat().st_size // row.itemsize for file in files)])
+        self.run_length = 1 if len(self) <= MOST_SHUFFLED_SINGLY else RUN_LENGTH
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return examples.digest(len(self), self.read_fixed(examples.spread(len(self), _HASHED_ROWS)))
+
+    def read(self, indices: np.ndarray, seeds: np.ndarray) -> Batch:
+        order, opaque = np.argsort(indices, kind="stable"), np.dtype(f"V{self._row.itemsize}")
+        bounds, read = indices[order].searchsorted(self._starts), np.empty(len(indices), opaque)
+        for number in np.flatnonzero(np.diff(bounds)):
+            # Mapped for each read, so that neither open files nor resident pages pile up.
+            stored, own = (
+                np.memmap(self._files[number], opaque, "r"),
+                order[slice(*bounds[number:][:2])],
+            )
+            read[own] = stored[indices[own] - self._starts[number]]
+        rows = read.view(self._row)
+        # AlgoPerf's target rests on this cast, which rounds those of Criteo's ids above 2**24.
+        inputs = np.concatenate(
+            (rows["dense"], rows["ids"]), axis=1, dtype=np.float32, casting="unsafe"
+        )
+        return {"inputs": inputs, "targets": rows["label"].astype(np.float32)}
+
+
+def converted(splits: Mapping[str, Sequence[Path]], columns: parsing.Columns) -> dict[str, Rows]:
+    """Converts the files that are new or have changed. An interruption loses only those at work."""
+    sources = [path for paths in splits.values() for path in paths]
+    folder = conversions.place("rows", sources[0].parent, columns)
+    with conversions.working_in(folder):
+        folder.mkdir(exist_ok=True)
+        stored = {path: folder / f"{_digest(path)}.rows" for path in sources}
+        for stale in set(folder.iterdir()) - set(stored.values()):
+            stale.unlink()
+        if left := {path: file for path, file in stored.items() if not file.exists()}:
+            needed = sum(_estimate_rows(path) for path in left) * columns.row.itemsize
+            host.check_free_space({folder: needed}, host.CACHE_ADVICE)
+            _convert_all(left, columns)
+    return {name: Rows([stored[p] for p in paths], columns.row) for name, paths in splits.items()}
+
+
+def _digest(path: Path) -> str:
+    return hashlib.sha256(repr((path.name, host.file_version(path))).encode()).hexdigest()[:16]
+
+
+def _estimate_rows(path: Path) -> int:
+    with path.open("rb") as file:
+        sample = file.read(_SAMPLE_BYTES)
+    return path.stat().st_size * sample.count(b"\n") // max(len(sample), 1)
+
+
+def _convert_all(left: dict[Path, Path], columns: parsing.Columns) -> None:
+    size = sum(path.stat().st_size for path in left)
+    if size < _PARALLEL_FROM_BYTES:
+        for source, destination in left.items():
+            parsing.convert(source, destination, columns)
+        return
+
+    def convert(source: Path) -> int:
+        name = f"the conversion of {source}"
+        processes.call(parsing.convert, source, left[source], columns, name=name)
+        return source.stat().st_size
+
+    host.notify(f"Converting {len(left):,} files, once, into {next(iter(left.values())).parent}.")
+    with (
+        tqdm(total=size, unit="B", unit_scale=True, disable=None) as bar,
+        concurrent.futures.ThreadPoolExecutor(machine.usable_cores()) as pool,
+    ):
+        for done in pool.map(convert, left):
+            bar.update(done)

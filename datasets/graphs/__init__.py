@@ -1,0 +1,1 @@
+"""Private: molecules as graphs, from OGB's records or from SMILES."""

@@ -1,0 +1,1 @@
+"""Private: labelled images, from class folders or TFRecords."""

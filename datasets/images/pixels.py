@@ -1,0 +1,70 @@
+"""From an encoded image to a square of 8-bit RGB, cropped as ImageNet's recipe has it."""
+
+import io
+import math
+import random
+from collections.abc import Callable
+
+import numpy as np
+from PIL import Image, ImageOps
+
+AREA_SHARES, ASPECTS = (0.08, 1.0), (3 / 4, 4 / 3)
+#: The share of the short side that an eval sees: 224 of 256.
+EVAL_SHARE = 0.875
+_TRIES = 10
+
+#: Left, top, right and bottom.
+Box = tuple[float, float, float, float]
+#: Chooses a box, given an image's width and height.
+Crop = Callable[[int, int], Box]
+
+
+def random_box(draws: random.Random, width: int, height: int) -> Box:
+    for _ in range(_TRIES):
+        area = width * height * draws.uniform(*AREA_SHARES)
+        aspect = math.exp(draws.uniform(*map(math.log, ASPECTS)))
+        across, down = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
+        if 0 < across <= width and 0 < down <= height:
+            left = int(draws.random() * (width - across + 1))
+            top = int(draws.random() * (height - down + 1))
+            return left, top, left + across, top + down
+    across, down = min(width, round(height * ASPECTS[1])), min(height, round(width / ASPECTS[0]))
+    left, top = (width - across) // 2, (height - down) // 2
+    return left, top, left + across, top + down
+
+
+def central_box(size: int, share: float, width: int, height: int) -> Box:
+    """What remains of scaling the short side to `size / share` and cutting out the centre."""
+    short, goal = min(width, height), round(size / share)
+
+    def span(side: int) -> tuple[float, float]:
+        scaled = goal * side // short
+        start = round((scaled - size) / 2)
+        return start * side / scaled, (start + size) * side / scaled
+
+    (left, right), (top, bottom) = span(width), span(height)
+    return left, top, right, bottom
+
+
+def square(content: bytes, size: int, crop: Crop, upright: bool, may_shrink: bool) -> Image.Image:
+    """`upright` obeys the EXIF orientation. `may_shrink` lets a JPEG be decoded at a fraction of
+    its size where the crop still has pixels to spare, which is faster and not bit for bit."""
+    image: Image.Image = Image.open(io.BytesIO(content))
+    if upright:
+        ImageOps.exif_transpose(image, in_place=True)
+    box = crop(*image.size)
+    if may_shrink:
+        width, height = image.size
+        spare = min(box[2] - box[0], box[3] - box[1]) / size
+        if drafted := image.draft("RGB", (math.ceil(width / spare), math.ceil(height / spare))):
+            scale = drafted[1][2] / width
+            box = box[0] * scale, box[1] * scale, box[2] * scale, box[3] * scale
+    return _in_rgb(image).resize((size, size), Image.Resampling.BILINEAR, box)
+
+
+def _in_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I;16"):  # Pillow would clip it at 255.
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.mode in ("I", "F"):
+        raise ValueError("its pixels have 32 bits, and so no known range")
+    return image if image.mode == "RGB" else image.convert("RGB")

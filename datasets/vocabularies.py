@@ -1,0 +1,67 @@
+"""SentencePiece models: a user's own, or one trained on the data at hand."""
+
+import io
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from timetrial.common.errors import UsageError, require
+
+#: The unknown piece is padding and CTC's blank too.
+PAD, EOS = 0, 2
+_MOST_TRAINING_CHARACTERS = 10**7
+
+
+def read(path: Path, vocab_size: int, advice: str) -> Any:
+    try:
+        vocabulary = load(path.read_bytes())
+    except OSError as error:
+        raise UsageError(f"can't read the tokenizer {path}: {error.strerror}. {advice}") from None
+    except RuntimeError:
+        raise UsageError(f"{path} is not a binary SentencePiece model. {advice}") from None
+    if not 0 < len(vocabulary) <= vocab_size or (vocabulary.unk_id(), vocabulary.eos_id()) != (
+        PAD,
+        EOS,
+    ):
+        raise UsageError(
+            f"{path} has {len(vocabulary):,} pieces, with the end at {vocabulary.eos_id()}. "
+            f"The model needs at most {vocab_size:,}, the end at {EOS} and the unknown at {PAD}."
+        )
+    return vocabulary
+
+
+def load(model: Any) -> Any:
+    """From a model's bytes."""
+    vocabulary = require("sentencepiece", "translation").SentencePieceProcessor()
+    vocabulary.LoadFromSerializedProto(bytes(model))
+    return vocabulary
+
+
+def train(texts: Iterable[str], vocab_size: int) -> np.ndarray:
+    """The bytes of a unigram model of the first texts, with up to that many pieces."""
+    sample, characters, model = [], 0, io.BytesIO()
+    for text in texts:
+        sample.append(text)
+        if (characters := characters + len(text)) > _MOST_TRAINING_CHARACTERS:
+            break
+    try:
+        require("sentencepiece", "translation").SentencePieceTrainer.train(
+            sentence_iterator=iter(sample),
+            model_writer=model,
+            vocab_size=vocab_size,
+            hard_vocab_limit=False,
+            character_coverage=1.0,
+            num_threads=1,  # The pieces depend on their number.
+            minloglevel=2,
+        )
+    except RuntimeError as error:
+        cause = str(error).rpartition("] ")[2] or "there is no text"
+        raise UsageError(f"can't train a tokenizer of `model.vocab_size` pieces: {cause}") from None
+    return np.frombuffer(model.getvalue(), np.uint8)
+
+
+def text_of(vocabulary: Any, ids: list[int]) -> str:
+    """A model may have more outputs than there are pieces. Those count as unknown."""
+    return vocabulary.decode([each if each < len(vocabulary) else PAD for each in ids])

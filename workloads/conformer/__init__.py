@@ -1,0 +1,1 @@
+"""Private: the Conformer, which transcribes speech."""

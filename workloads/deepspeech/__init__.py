@@ -1,0 +1,1 @@
+"""Private: DeepSpeech, whose LSTMs transcribe speech."""

@@ -1,0 +1,59 @@
+"""DeepSpeech in JAX.
+
+Shapes: B batch, T frames, D width, S a direction's state, 2 the directions.
+`real_BT1` is True where a frame isn't padding.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from timetrial.workloads.deepspeech.shape import GATES
+from timetrial.workloads.jax import layers
+from timetrial.workloads.jax.layers import Params, Pass
+from timetrial.workloads.speech import jax as speech
+
+
+def lstm(p: Params, x_BTD: jax.Array, real_BT1: jax.Array) -> jax.Array:
+    """Both directions in one loop. The cell state is fp32 in every mode, and zero on padding."""
+    cells = [p[f"LSTMSequenceEncoder_{n}"]["cell"] for n in range(2)]
+
+    def joined(cell: Params, side: str, part: str) -> jax.Array:
+        return jnp.concatenate([cell[side + gate][part] for gate in GATES], axis=-1)
+
+    def in_step_order(forward_BTD: jax.Array, backward_BTD: jax.Array) -> jax.Array:
+        return jnp.stack((forward_BTD.swapaxes(0, 1), backward_BTD.swapaxes(0, 1)[::-1]), axis=1)
+
+    def step(state: Any, frame: Any) -> tuple[Any, jax.Array]:
+        (hidden_2BS, cell_2BS), (given, is_real) = state, frame
+        enter, keep, new, show = jnp.split(given + hidden_2BS @ recurrent, len(GATES), axis=-1)
+        cell_2BS = (
+            jax.nn.sigmoid(keep) * cell_2BS + jax.nn.sigmoid(enter) * jnp.tanh(new)
+        ) * is_real
+        hidden_2BS = jax.nn.sigmoid(show) * jnp.tanh(cell_2BS)
+        return (hidden_2BS, cell_2BS), hidden_2BS
+
+    recurrent = jnp.stack([joined(cell, "h", "kernel") for cell in cells])
+    given = (x_BTD @ joined(cell, "i", "kernel") + joined(cell, "h", "bias") for cell in cells)
+    zeros = jnp.zeros((2, len(x_BTD), x_BTD.shape[-1] // 2))
+    frames = in_step_order(*given), in_step_order(real_BT1, real_BT1)
+    _, hidden_T2BS = lax.scan(step, (zeros, zeros), frames)
+    return jnp.concatenate((hidden_T2BS[:, 0], hidden_T2BS[::-1, 1]), axis=-1).swapaxes(0, 1)
+
+
+class Model(speech.Model):
+    def apply(self, run: Pass, params: Params, batch: Any) -> tuple[jax.Array, jax.Array]:
+        frames = speech.front_end(run, self.shape, *batch["inputs"])
+        x_BTD, real_BT1 = speech.subsample(params["Subsample_0"], *frames)
+        x_BTD = run.drop(x_BTD)
+        for path in (f"BatchRNN_{n}" for n in range(self.shape.lstm_layers)):
+            normed_BTD = speech.batch_norm(run, self.shape, path, params[path], x_BTD, real_BT1)
+            x_BTD += lstm(params[path]["LSTM_0"]["LSTM"], normed_BTD, real_BT1)
+        for path in (f"FeedForwardModule_{n}" for n in range(self.shape.ffn_layers)):
+            normed_BTD = speech.batch_norm(run, self.shape, path, params[path], x_BTD, real_BT1)
+            x_BTD += run.drop(
+                jax.nn.relu(layers.dense(params[path]["Dense_0"], normed_BTD)) * real_BT1
+            )
+        return speech.head(params, x_BTD, real_BT1)

@@ -1,0 +1,1 @@
+"""Private: DLRM, which predicts a click from numbers and categories."""

@@ -1,0 +1,47 @@
+"""The twin's rows: did a flight from New York in 2013 arrive over 15 minutes late?"""
+
+from pathlib import Path
+
+from timetrial.datasets import conversions
+
+_NUMBERS = ["hour", "distance", "temp", "humid", "wind_speed", "precip", "visib", "pressure"]
+_CATEGORIES = ["carrier", "origin", "dest", "tailnum", "hour", "month", "date", "weekday"]
+_LATE_MINUTES = 15
+_HELD_OUT_ONE_IN = 10
+
+
+def as_tables(file: Path) -> dict[str, list[Path]]:
+    """In the form that a user's own rows have. The weather is that of the scheduled hour."""
+    folder = conversions.place("flights", file)
+    tables = {split: folder / f"{split}.tsv" for split in ("train", "validation")}
+    with conversions.working_in(folder):
+        if not all(table.exists() for table in tables.values()):
+            folder.mkdir(exist_ok=True)
+            _write(file, tables)
+    return {split: [table] for split, table in tables.items()}
+
+
+def _write(file: Path, tables: dict[str, Path]) -> None:
+    import pandas
+
+    weather = pandas.read_csv(file.with_name("weather.csv")).drop(
+        columns=["year", "month", "day", "hour"]
+    )
+    flights = pandas.read_csv(file).dropna(subset="arr_delay")
+    flights = flights.merge(weather, "left", ["origin", "time_hour"], validate="many_to_one")
+    dates = pandas.to_datetime(flights[["year", "month", "day"]]).dt
+    flights = flights.assign(
+        late=(flights.arr_delay > _LATE_MINUTES).astype(int),
+        date=dates.dayofyear,
+        weekday=dates.weekday,
+        precip=(100 * flights.precip).round(),
+        pressure=(flights.pressure - 1013).round(),
+    )
+    rows, is_held_out = (
+        flights[["late", *_NUMBERS, *_CATEGORIES]],
+        flights.index % _HELD_OUT_ONE_IN == 0,
+    )
+    for split, own in (("train", rows[~is_held_out]), ("validation", rows[is_held_out])):
+        partial = tables[split].with_suffix(".partial")
+        own.to_csv(partial, sep="\t", header=False, index=False, float_format="%.6g")
+        partial.replace(tables[split])

@@ -1,0 +1,1 @@
+"""Private: the graph network that predicts properties of molecules."""

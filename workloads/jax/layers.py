@@ -1,0 +1,111 @@
+"""The parts that several families' models have, as functions of their parameters.
+
+Everything is fp32 here. `numerics` gives the products their mode, unless they are `exact`.
+Shapes: B batch, T time, H heads, K head size, D width.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+Params = dict[str, Any]
+
+
+@dataclasses.dataclass
+class Pass:
+    """What one call of a model has beside its parameters and its batch."""
+
+    #: None outside training.
+    rng: jax.Array | None
+    dropout_rate: Any = 0.0
+    #: The batch norms' running values, by path. The pass replaces those that it moves.
+    statistics: dict[str, jax.Array] = dataclasses.field(default_factory=dict)
+    uses_batch_statistics: bool = False
+    remat: bool = False
+
+    def key(self) -> jax.Array:
+        assert self.rng is not None
+        self.rng, key = jax.random.split(self.rng)
+        return key
+
+    def drop(self, x: jax.Array, shape: tuple[int, ...] | None = None) -> jax.Array:
+        """A mask of another `shape` is broadcast."""
+        rate = self.dropout_rate
+        if self.rng is None or (isinstance(rate, int | float) and not rate):
+            return x
+        is_kept = jax.random.bernoulli(self.key(), 1.0 - rate, shape or x.shape)
+        return jnp.where(is_kept, x / jnp.where(rate < 1, 1 - rate, 1), 0)
+
+    def block(self, function: Callable[..., jax.Array], *inputs: Any) -> jax.Array:
+        """Calls `function(pass, *inputs)`, which has no batch norm, as --remat asks."""
+
+        def run(rng: jax.Array | None, *inputs: Any) -> jax.Array:
+            return function(dataclasses.replace(self, rng=rng), *inputs)
+
+        key = None if self.rng is None else self.key()
+        return (jax.checkpoint(run) if self.remat else run)(key, *inputs)
+
+    def move(self, path: str, mean: jax.Array, variance: jax.Array, decay: float) -> None:
+        for name, new in ((f"{path}/mean", mean), (f"{path}/var", variance)):
+            old = self.statistics[name]
+            self.statistics[name] = decay * old + (1 - decay) * lax.stop_gradient(new)
+
+    def running(self, path: str) -> tuple[jax.Array, jax.Array]:
+        return self.statistics[f"{path}/mean"], self.statistics[f"{path}/var"]
+
+
+def exact_matmul(x: jax.Array, matrix: Any) -> jax.Array:
+    """fp32 in every mode."""
+    return jnp.matmul(x, matrix, precision="highest")
+
+
+def exact_dense(p: Params, x: jax.Array) -> jax.Array:
+    return exact_matmul(x, p["kernel"].reshape(x.shape[-1], -1)) + p["bias"]
+
+
+def dense(p: Params, x: jax.Array) -> jax.Array:
+    y = x @ p["kernel"].reshape(x.shape[-1], -1)
+    return y + p["bias"].ravel() if "bias" in p else y
+
+
+def convolution(p: Params, x: jax.Array, stride: int = 1, padding: Any = None) -> jax.Array:
+    """Channels last. By default it pads half a window all round."""
+    kernel = p["kernel"]
+    padding = padding or [(size // 2, size // 2) for size in kernel.shape[:2]]
+    axes = ("NHWC", "HWIO", "NHWC")
+    y = lax.conv_general_dilated(x, kernel, (stride, stride), padding, dimension_numbers=axes)
+    return y + p["bias"] if "bias" in p else y
+
+
+def standardise(x: jax.Array, axes: Any, epsilon: float) -> jax.Array:
+    centred = x - x.mean(axes, keepdims=True)
+    return centred * lax.rsqrt(jnp.square(centred).mean(axes, keepdims=True) + epsilon)
+
+
+def layer_norm(p: Params, x: jax.Array, gain_offset: float = 0) -> jax.Array:
+    return standardise(x, -1, 1e-6) * (p["scale"] + gain_offset) + p["bias"]
+
+
+def to_heads(p: Params, x_BTD: jax.Array) -> jax.Array:
+    """Returns (B, H, T, K)."""
+    return dense(p, x_BTD).reshape(*x_BTD.shape[:2], *p["kernel"].shape[1:]).swapaxes(1, 2)
+
+
+def attend(
+    q_BHTK: jax.Array,
+    k_BHTK: jax.Array,
+    v_BHTK: jax.Array,
+    visible: jax.Array | None = None,
+    drop: Callable[[jax.Array], jax.Array] = lambda weights: weights,
+) -> jax.Array:
+    """Returns (B, T, D). A query that sees no key takes the mean of all values."""
+    scores_BHTT = jnp.einsum("bhqk,bhsk->bhqs", q_BHTK, k_BHTK) / math.sqrt(q_BHTK.shape[-1])
+    if visible is not None:
+        scores_BHTT = jnp.where(visible, scores_BHTT, -1e30)
+    mixed_BTHK = (drop(jax.nn.softmax(scores_BHTT)) @ v_BHTK).swapaxes(1, 2)
+    return mixed_BTHK.reshape(*mixed_BTHK.shape[:2], -1)

@@ -1,0 +1,62 @@
+"""The parts that several families' models have. `jax.layers` mirrors it.
+
+Shapes: B batch, T time, H heads, K head size, D width.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils import checkpoint
+
+from timetrial.workloads.pytorch import numerics
+
+
+def exact_matmul(x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
+    """At least as precise as fp32 in every mode, since neither autocast nor TF32 touches it."""
+    if matrix.shape[1] == 1:
+        return (x.float() * matrix[:, 0]).sum(-1, keepdim=True)
+    return (x.double() @ matrix.double()).float()
+
+
+class ExactLinear(nn.Linear):
+    """For a small last layer whose outputs must not be rounded."""
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return exact_matmul(x, self.weight.T) + self.bias
+
+
+def layer_norm(width: int) -> nn.LayerNorm:
+    return nn.LayerNorm(width, eps=1e-6)
+
+
+def add_table(module: nn.Module, name: str, values: np.ndarray) -> None:
+    """A constant, which moves with the module and is in no checkpoint."""
+    module.register_buffer(name, torch.tensor(values), persistent=False)
+
+
+def to_heads(x_BTD: torch.Tensor, heads: int) -> torch.Tensor:
+    return torch.unflatten(x_BTD, -1, (heads, -1)).transpose(1, 2)
+
+
+def attend(
+    q_BHTK: torch.Tensor,
+    k_BHTK: torch.Tensor,
+    v_BHTK: torch.Tensor,
+    fused: bool,
+    visible: torch.Tensor | None = None,
+    dropout: nn.Dropout | None = None,
+) -> torch.Tensor:
+    """Returns (B, T, D). Each query must see a key."""
+    rate = dropout.p if dropout is not None and dropout.training else 0.0
+    kernel: Any = F.scaled_dot_product_attention if fused else numerics.unfused_attention
+    return kernel(q_BHTK.to(v_BHTK.dtype), k_BHTK, v_BHTK, visible, rate).transpose(1, 2).flatten(2)
+
+
+def run_block(block: Callable[..., torch.Tensor], remat: bool, *inputs: Any) -> torch.Tensor:
+    if remat and torch.is_grad_enabled():
+        return checkpoint.checkpoint(block, *inputs, use_reentrant=False)
+    return block(*inputs)

@@ -1,0 +1,1 @@
+"""Private: ResNet v1.5, of bottleneck blocks."""

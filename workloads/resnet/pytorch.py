@@ -1,0 +1,62 @@
+"""The ResNet in PyTorch."""
+
+import collections
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from timetrial.workloads.resnet.shape import DECAY, EPSILON, EXPANSION, Block, Shape
+from timetrial.workloads.vision import pytorch
+
+
+def _convolution(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Conv2d:
+    return nn.Conv2d(inputs, outputs, size, stride, padding=size // 2, bias=False)
+
+
+def _batch_norm(width: int) -> nn.BatchNorm2d:
+    return nn.BatchNorm2d(width, EPSILON, momentum=1 - DECAY)
+
+
+class Bottleneck(nn.Module):
+    def __init__(self, block: Block) -> None:
+        super().__init__()
+        width, outputs = block.width, EXPANSION * block.width
+        self.conv1, self.bn1 = _convolution(block.inputs, width, 1), _batch_norm(width)
+        self.conv2, self.bn2 = _convolution(width, width, 3, block.stride), _batch_norm(width)
+        self.conv3, self.bn3 = _convolution(width, outputs, 1), _batch_norm(outputs)
+        self.downsample: nn.Module | None = None
+        if block.projects:
+            projection = _convolution(block.inputs, outputs, 1, block.stride)
+            layers = collections.OrderedDict(conv=projection, bn=_batch_norm(outputs))
+            self.downsample = nn.Sequential(layers)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        y = self.bn1(self.conv1(x)).relu_()
+        y = self.bn2(self.conv2(y)).relu_()
+        shortcut = x if self.downsample is None else self.downsample(x)
+        return (self.bn3(self.conv3(y)) + shortcut).relu_()
+
+
+class ResNet(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.conv1, self.bn1 = _convolution(3, shape.width, 7, 2), _batch_norm(shape.width)
+        self.stages = len(shape.blocks)
+        for stage in range(1, self.stages + 1):
+            blocks = (Bottleneck(block) for block in shape.each_block() if block.stage == stage)
+            self.add_module(f"layer{stage}", nn.Sequential(*blocks))
+        self.fc = nn.Linear(EXPANSION * shape.last_width, shape.classes)
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        # Every layer then keeps this order in memory, which the fast kernels want.
+        x = images.contiguous(memory_format=torch.channels_last)
+        x = F.max_pool2d(self.bn1(self.conv1(x)).relu_(), 3, stride=2, padding=1)
+        for stage in range(1, self.stages + 1):
+            x = getattr(self, f"layer{stage}")(x)
+        return self.fc(x.float().mean((2, 3)))
+
+
+class Model(pytorch.Model):
+    def network(self) -> nn.Module:
+        return ResNet(self.shape)

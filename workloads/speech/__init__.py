@@ -1,0 +1,1 @@
+"""Private: what the Conformer and DeepSpeech share."""

@@ -1,0 +1,39 @@
+"""The twins' utterances: strings of spoken digits, joined from recordings of single ones."""
+
+from pathlib import Path
+
+import numpy as np
+
+from timetrial.datasets import speech
+from timetrial.datasets.vocabularies import EOS
+
+WORDS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
+_SIZES = {"train": 4000, "validation": 500}
+_HELD_OUT_ONE_IN = 5
+# A shorter recording could leave CTC too few frames, and a longer one is mostly silence.
+_FRAMES = range(10, 40)
+
+
+def as_arrays(file: Path, frames: int, label_width: int) -> dict[str, np.ndarray]:
+    """No recording is in both splits."""
+    with np.load(file) as stored:
+        features, digits, lengths = stored["X"].astype(np.float64), stored["y"], stored["lengths"]
+    recordings = np.split((features - features.mean(0)) / features.std(0), lengths.cumsum()[:-1])
+    draws, arrays = np.random.RandomState(0), {}
+    for split, count in _SIZES.items():
+        is_own = (np.arange(len(digits)) % _HELD_OUT_ONE_IN == 0) == (split == "validation")
+        own, rows = np.flatnonzero(is_own & np.isin(lengths, _FRAMES)), []
+        for chosen in draws.choice(own, (count, label_width - 1)):
+            chosen = chosen[lengths[chosen].cumsum() <= frames]
+            joined = np.concatenate([recordings[n] for n in chosen]).round(4)
+            ids = np.append(digits[chosen] + EOS + 1, EOS)
+            rows.append((*speech.padded(joined, frames), *speech.padded(ids, label_width)))
+        for name, column in zip(
+            ("features", "frames", "ids", "tokens"), zip(*rows, strict=True), strict=True
+        ):
+            arrays[f"{split}.{name}"] = np.stack(column)
+    return arrays
+
+
+def text_of(ids: list[int]) -> str:
+    return " ".join(WORDS[each - EOS - 1] for each in ids if each > EOS)

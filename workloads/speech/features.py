@@ -1,0 +1,66 @@
+"""From audio to log-mel frames, and SpecAugment's masks, on the arrays of either framework.
+
+Shapes: B batch, T frames, F frequencies, M masks.
+"""
+
+import functools
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from timetrial.datasets.speech import FULL_SCALE, SAMPLE_RATE
+
+WINDOW, HOP, MELS = 400, 160, 80
+_FFT_SIZE, _PRE_EMPHASIS, _BAND_HZ = 512, 0.97, (125, 7600)
+LOG_FLOOR = 1e-5
+#: The widest masks, as shares of the real frames and of the frequencies.
+_TIME_SHARE, _FREQUENCY_SHARE = 0.05, 27 / 80
+
+
+def count_frames(samples: int) -> int:
+    """A frame needs one sample more than it uses."""
+    return (samples - WINDOW - 1) // HOP + 1
+
+
+@functools.cache
+def tables() -> dict[str, np.ndarray]:
+    """`spectrum` takes a frame to the real and imaginary parts of its emphasised and windowed
+    transform, and `triangles` their squares to mels. As a matmul, unlike an FFT, it compiles whole
+    and splits among devices. The statistics are AlgoPerf's, of LibriSpeech."""
+    emphasis = np.eye(WINDOW) - _PRE_EMPHASIS * np.eye(WINDOW, k=1)
+    emphasis[0, 0] -= _PRE_EMPHASIS
+    transform = np.fft.rfft(emphasis * np.hanning(WINDOW + 1)[:-1] / FULL_SCALE, _FFT_SIZE)
+    edges = np.linspace(*np.log1p(np.array(_BAND_HZ) / 700), MELS + 2)
+    bins = np.log1p(np.fft.rfftfreq(_FFT_SIZE, 1 / SAMPLE_RATE) / 700)
+    triangles = (1 - abs(bins[:, None] - edges[1:-1]) / (edges[1] - edges[0])).clip(min=0)
+    used = triangles.any(axis=1)
+    found = json.loads(Path(__file__).with_name("mel_statistics.json").read_bytes()) | {
+        "spectrum": np.hstack((transform.real[:, used], transform.imag[:, used])),
+        "triangles": np.vstack([triangles[used]] * 2),
+    }
+    return {name: np.asarray(values, np.float32) for name, values in found.items()}
+
+
+def log_mel(
+    frames: Any, table: Mapping[str, Any], matmul: Callable[..., Any], log: Callable[..., Any]
+) -> Any:
+    energies = matmul(matmul(frames, table["spectrum"]) ** 2, table["triangles"])
+    return (log(energies.clip(LOG_FLOOR)) - table["mean"]) / table["std"]
+
+
+def masked(draws_2BM: Any, time_masks: int, lengths_B: Any, frames_T: Any, bins_F: Any) -> Any:
+    """Where SpecAugment zeroes, as (B, T, F). The first masks are of time, and the others of
+    frequency. `frames_T` and `bins_F` count from 0."""
+
+    def covered(draws_2BM: Any, places: Any, size: Any, share: float) -> Any:
+        widths = share * size * draws_2BM[0] // 1
+        starts = draws_2BM[1] * (size - widths + 1) // 1
+        offsets = places - starts[..., None]
+        return ((offsets >= 0) & (offsets < widths[..., None])).any(1)
+
+    in_time = covered(draws_2BM[..., :time_masks], frames_T, lengths_B[:, None], _TIME_SHARE)
+    in_frequency = covered(draws_2BM[..., time_masks:], bins_F, len(bins_F), _FREQUENCY_SHARE)
+    return in_time[:, :, None] | in_frequency[:, None]

@@ -1,0 +1,89 @@
+"""What both speech models have in JAX: the first layers, the norms and the loss.
+
+Shapes: B batch, T frames, F frequencies, D width. `real_BT1` is True where a frame isn't padding.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import lax
+
+from timetrial.workloads.jax import laid_out, layers
+from timetrial.workloads.jax.layers import Params, Pass
+from timetrial.workloads.speech import features
+from timetrial.workloads.speech import model as shared
+from timetrial.workloads.speech.shape import BATCH_NORM_EPSILON, Shape, same_padding
+
+
+def layer_norm(p: Params, x: jax.Array) -> jax.Array:
+    """Its gain is stored as an offset from 1, as the batch norm's is."""
+    return layers.layer_norm(p, x, gain_offset=1)
+
+
+def batch_norm(
+    run: Pass, shape: Shape, path: str, p: Params, x_BTD: jax.Array, real_BT1: jax.Array
+) -> jax.Array:
+    """Over the real frames of the global batch. `path` and `p` are of the part that it is in."""
+    path, p = f"{path}/BatchNorm_0", p["BatchNorm_0"]
+    if run.uses_batch_statistics:
+        mean = (x_BTD * real_BT1).sum((0, 1)) / real_BT1.sum()
+        variance = (jnp.square(x_BTD - mean) * real_BT1).sum((0, 1)) / real_BT1.sum()
+        run.move(path, mean, variance, shape.batch_norm_decay)
+    else:
+        mean, variance = run.running(path)
+    gain = (1 + p["scale"]) * lax.rsqrt(variance + BATCH_NORM_EPSILON)
+    return ((x_BTD - mean) * gain + p["bias"]) * real_BT1
+
+
+def front_end(run: Pass, shape: Shape, x: jax.Array, paddings: jax.Array) -> tuple[Any, Any]:
+    """Log-mel frames in fp32, which SpecAugment masks in training."""
+    real_BT = paddings == 0
+    if not shape.features:
+        starts = features.HOP * jnp.arange(features.count_frames(x.shape[1]))
+        frames = (x * real_BT)[:, starts[:, None] + np.arange(features.WINDOW)]
+        x = features.log_mel(frames, features.tables(), layers.exact_matmul, jnp.log)
+        real_BT = real_BT[:, :: features.HOP][:, : x.shape[1]]
+    if run.rng is not None and (masks := shape.time_mask_count + shape.freq_mask_count):
+        draws, axes = (
+            jax.random.uniform(run.key(), (2, len(x), masks)),
+            map(jnp.arange, x.shape[1:]),
+        )
+        x = jnp.where(features.masked(draws, shape.time_mask_count, real_BT.sum(1), *axes), 0, x)
+    return x, real_BT[..., None]
+
+
+def subsample(p: Params, x_BTF: jax.Array, real_BT1: jax.Array) -> tuple[jax.Array, jax.Array]:
+    x_BTFD = x_BTF[..., None]
+    for n in range(2):
+        padding, real_BT1 = [*map(same_padding, x_BTFD.shape[1:3])], real_BT1[:, ::2]
+        x_BTFD = layers.convolution(p[f"Conv2dSubsampling_{n}"], x_BTFD, 2, padding)
+        x_BTFD = jax.nn.relu(x_BTFD * real_BT1[..., None])
+    return layers.dense(p["Dense_0"], x_BTFD.reshape(*x_BTFD.shape[:2], -1)), real_BT1
+
+
+def head(params: Params, x_BTD: jax.Array, real_BT1: jax.Array) -> tuple[jax.Array, jax.Array]:
+    logits_BTV = layers.dense(params["Dense_0"], layer_norm(params["LayerNorm_0"], x_BTD))
+    return logits_BTV, 1.0 - real_BT1[..., 0].astype(jnp.float32)
+
+
+class Model(shared.Model, laid_out.Model):
+    options = laid_out.WITH_RUNNING_AVERAGE
+
+    def finish(self, batch: Any, devices: int) -> Any:
+        def with_paddings(values: jax.Array, lengths: jax.Array) -> tuple[jax.Array, ...]:
+            return values, (jnp.arange(values.shape[1]) >= lengths[:, None]).astype(jnp.float32)
+
+        return batch | {key: with_paddings(*batch[key]) for key in ("inputs", "targets")}
+
+    def settings(self, trains: bool, updates: bool, options: dict[str, Any]) -> dict[str, Any]:
+        uses_running = options.get("use_running_average_bn")
+        by_batch = trains or updates if uses_running is None else not uses_running
+        return {"uses_batch_statistics": by_batch}
+
+    def losses(self, outputs: Any, targets: Any, label_smoothing: Any) -> tuple[Any, None]:
+        # optax picks the labels' log-probabilities with a matmul, which must not be TF32.
+        with jax.default_matmul_precision("highest"):
+            return optax.ctc_loss(*outputs, targets[0].astype(jnp.int32), targets[1]), None

@@ -1,0 +1,145 @@
+"""What both speech models have in PyTorch: the first layers, the norms and the loss.
+
+Shapes: B batch, T frames, F frequencies, D width. `real_BT1` is True where a frame isn't padding.
+"""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+
+from timetrial.workloads import pytorch_devices
+from timetrial.workloads.pytorch import laid_out, layers
+from timetrial.workloads.speech import features
+from timetrial.workloads.speech import model as shared
+from timetrial.workloads.speech.shape import BATCH_NORM_EPSILON, Shape, same_padding
+
+
+class LayerNorm(nn.Module):
+    """Its gain is stored as an offset from 1, as the batch norm's is."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.scale, self.bias = (nn.Parameter(torch.zeros(width)) for _ in range(2))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return F.layer_norm(x.float(), self.scale.shape, 1 + self.scale, self.bias, 1e-6)
+
+
+class _SumOverRanks(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:
+        dist.all_reduce(total := x.clone())
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
+        dist.all_reduce(total := gradient.clone(memory_format=torch.contiguous_format))
+        return total
+
+
+class BatchNorm(nn.Module):
+    """Over the real frames: of this rank, or of all."""
+
+    running_mean: torch.Tensor
+    running_var: torch.Tensor
+
+    def __init__(self, shape: Shape, gain_name: str, spans_ranks: bool) -> None:
+        super().__init__()
+        self.gain_name, self.decay = gain_name, shape.batch_norm_decay
+        self.spans_ranks = spans_ranks and pytorch_devices.world_size() > 1
+        self.register_parameter(gain_name, nn.Parameter(torch.zeros(shape.width)))
+        self.bias = nn.Parameter(torch.zeros(shape.width))
+        self.register_buffer("running_mean", torch.zeros(shape.width))
+        self.register_buffer("running_var", torch.ones(shape.width))
+
+    def forward(self, x_BTD: torch.Tensor, real_BT1: torch.Tensor) -> torch.Tensor:
+        x_BTD, mean, variance = x_BTD.float(), self.running_mean, self.running_var
+        if self.training:
+            count = self._sum(real_BT1.float())
+            mean = self._sum(x_BTD * real_BT1) / count
+            variance = self._sum((x_BTD - mean).square() * real_BT1) / count
+            self.running_mean.lerp_(mean.detach(), 1 - self.decay)
+            self.running_var.lerp_(variance.detach(), 1 - self.decay)
+        gain = (1 + getattr(self, self.gain_name)) * (variance + BATCH_NORM_EPSILON).rsqrt()
+        return ((x_BTD - mean) * gain + self.bias) * real_BT1
+
+    def _sum(self, x_BTD: torch.Tensor) -> torch.Tensor:
+        total = x_BTD.sum((0, 1))
+        return _SumOverRanks.apply(total) if self.spans_ranks else total
+
+
+class FrontEnd(nn.Module):
+    """Log-mel frames in fp32, which SpecAugment masks in training."""
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.takes_audio, self.masks = (
+            not shape.features,
+            (shape.time_mask_count, shape.freq_mask_count),
+        )
+        for name, table in features.tables().items():
+            layers.add_table(self, name, table)
+
+    def forward(self, x: torch.Tensor, paddings: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        real_BT = paddings == 0
+        if self.takes_audio:
+            frames = (x * real_BT)[:, :-1].unfold(1, features.WINDOW, features.HOP)
+            x = features.log_mel(frames, dict(self.named_buffers()), layers.exact_matmul, torch.log)
+            real_BT = real_BT[:, :: features.HOP][:, : x.shape[1]]
+        if self.training and sum(self.masks):
+            draws = torch.rand(2, len(x), sum(self.masks), device=x.device)
+            axes = (torch.arange(size, device=x.device) for size in x.shape[1:])
+            x = x.masked_fill(features.masked(draws, self.masks[0], real_BT.sum(1), *axes), 0)
+        return x, real_BT[..., None]
+
+
+class StridedConvolution(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.kernel = nn.Parameter(0.1 * torch.randn(outputs, inputs, 3, 3))
+        self.bias = nn.Parameter(torch.zeros(outputs))
+
+    def forward(self, x_BDTF: torch.Tensor, real_BT1: torch.Tensor) -> torch.Tensor:
+        """`real_BT1` is of the result."""
+        x_BDTF = F.pad(x_BDTF, (*same_padding(x_BDTF.shape[3]), *same_padding(x_BDTF.shape[2])))
+        x_BDTF = x_BDTF.contiguous(memory_format=torch.channels_last)
+        return F.conv2d(x_BDTF, self.kernel, self.bias, stride=2).relu_() * real_BT1[:, None]
+
+
+class Subsample(nn.Module):
+    def __init__(self, shape: Shape, linear_name: str) -> None:
+        super().__init__()
+        self.linear_name = linear_name
+        self.conv1 = StridedConvolution(1, shape.width)
+        self.conv2 = StridedConvolution(shape.width, shape.width)
+        self.add_module(linear_name, nn.Linear(shape.flattened, shape.width))
+
+    def forward(self, x_BTF: torch.Tensor, real_BT1: torch.Tensor) -> tuple[Any, torch.Tensor]:
+        x_BDTF = self.conv2(self.conv1(x_BTF[:, None], real_BT1[:, ::2]), real_BT1[:, ::4])
+        flattened = x_BDTF.permute(0, 2, 3, 1).flatten(2)
+        return getattr(self, self.linear_name)(flattened).float(), real_BT1[:, ::4]
+
+
+class Model(shared.Model, laid_out.Model):
+    def finish(self, batch: Any) -> Any:
+        def with_paddings(values: torch.Tensor, lengths: torch.Tensor) -> tuple[torch.Tensor, ...]:
+            places = torch.arange(values.shape[1], device=values.device)
+            return values, (places >= lengths[:, None]).float()
+
+        return batch | {key: with_paddings(*batch[key]) for key in ("inputs", "targets")}
+
+    def forward(self, module: Any, batch: Any) -> Any:
+        return module(*batch["inputs"])
+
+    def losses(self, outputs: Any, targets: Any, label_smoothing: Any) -> tuple[Any, None]:
+        logits_BTV, paddings_BT = outputs
+        logs_TBV, ids = logits_BTV.float().log_softmax(-1).transpose(0, 1), targets[0].long()
+        if self.workload.execution.deterministic and logs_TBV.is_cuda:  # CUDA's gradient is not.
+            logs_TBV, ids = logs_TBV.cpu(), ids.cpu()
+        frames, tokens = (paddings_BT == 0).sum(1), self.sizes(targets).long()
+        return F.ctc_loss(logs_TBV, ids, frames, tokens, reduction="none").to(
+            paddings_BT.device
+        ), None

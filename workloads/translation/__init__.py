@@ -1,0 +1,1 @@
+"""Private: the encoder-decoder transformer."""

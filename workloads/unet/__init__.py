@@ -1,0 +1,1 @@
+"""Private: the U-Net that repairs undersampled MRI slices."""

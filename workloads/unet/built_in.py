@@ -1,0 +1,42 @@
+"""AlgoPerf's workload and its twin. docs/workloads.md says how the twin was calibrated."""
+
+import dataclasses
+
+from timetrial.common.metrics import Metric
+from timetrial.workloads.definition import DataChoice, Definition
+from timetrial.workloads.unet.shape import Shape
+
+OFFICIAL = Definition(
+    name="fastmri",
+    family="unet",
+    model=Shape(channels=32, levels=4, image_size=320, dropout_rate=0.0),
+    data=DataChoice("fastmri"),
+    metric=Metric("ssim", higher_is_better=True),
+    target=0.723653,
+    budget_sec=2_745,
+    eval_period_sec=110,
+    step_hint=18_094,
+    batch_size=32,
+    eval_batch_size=256,
+    num_train_examples=34_742,
+    num_validation_examples=3_554,
+    num_eval_train_examples=3_584,
+    reference_precision="tf32",
+)
+
+TWIN = dataclasses.replace(
+    OFFICIAL,
+    name="mni_unet",
+    model=Shape(channels=8, levels=2, image_size=48, dropout_rate=0.0),
+    data=DataChoice("mni152", fingerprint=None),
+    target=None,
+    budget_sec=160,
+    eval_period_sec=2.0,
+    step_hint=500,
+    batch_size=8,
+    eval_batch_size=64,
+    num_train_examples=None,
+    num_validation_examples=None,
+    num_eval_train_examples=32,
+    reference_precision="fp32",
+)

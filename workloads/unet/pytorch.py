@@ -1,0 +1,77 @@
+"""The U-Net in PyTorch."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from timetrial.workloads.pytorch import laid_out, layers
+from timetrial.workloads.unet import model as shared
+from timetrial.workloads.unet.shape import EPSILON, SLOPE, Shape
+
+
+def _activation(channels: int) -> tuple[nn.Module, ...]:
+    # An instance norm. PyTorch's own class for it would give up the channels-last order.
+    return nn.GroupNorm(channels, channels, EPSILON, affine=False), nn.LeakyReLU(
+        SLOPE, inplace=True
+    )
+
+
+class Block(nn.Module):
+    def __init__(self, inputs: int, outputs: int, dropout_rate: float) -> None:
+        super().__init__()
+        self.conv_layers = nn.Sequential()
+        for width in (inputs, outputs):
+            convolution = nn.Conv2d(width, outputs, 3, padding=1, bias=False)
+            self.conv_layers.extend(
+                [convolution, *_activation(outputs), nn.Dropout2d(dropout_rate)]
+            )
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.conv_layers(x)
+
+
+class Upsample(nn.Module):
+    def __init__(self, outputs: int) -> None:
+        super().__init__()
+        convolution = nn.ConvTranspose2d(2 * outputs, outputs, 2, stride=2, bias=False)
+        self.layers = nn.Sequential(convolution, *_activation(outputs))
+
+    def forward(self, x: torch.Tensor, skip: torch.Tensor) -> torch.Tensor:
+        x = self.layers(x)
+        if x.shape != skip.shape:
+            x = F.pad(x, (0, skip.shape[3] % 2, 0, skip.shape[2] % 2), "reflect")
+        return torch.cat((x, skip), dim=1)
+
+
+class Head(nn.Conv2d):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        assert self.bias is not None
+        return layers.exact_matmul(x.permute(0, 2, 3, 1), self.weight.view(-1, 1)) + self.bias
+
+
+class UNet(nn.Module):
+    def __init__(self, shape: Shape, remat: bool) -> None:
+        super().__init__()
+        self.remat, widths, rate = remat, shape.widths, shape.dropout_rate
+        self.down_sample_layers = nn.ModuleList(
+            Block(inputs, width, rate) for inputs, width in zip([1, *widths], widths, strict=False)
+        )
+        self.conv = Block(widths[-1], 2 * widths[-1], rate)
+        self.up_conv = nn.ModuleList(Block(2 * width, width, rate) for width in reversed(widths))
+        self.up_conv[-1] = nn.Sequential(self.up_conv[-1], Head(widths[0], 1, 1))
+        self.up_transpose_conv = nn.ModuleList(Upsample(width) for width in reversed(widths))
+
+    def forward(self, slices: torch.Tensor) -> torch.Tensor:
+        x, skips = slices[..., None].permute(0, 3, 1, 2), []  # Channels last.
+        for block in self.down_sample_layers:
+            skips.append(layers.run_block(block, self.remat, x))
+            x = F.avg_pool2d(skips[-1], 2)
+        x = layers.run_block(self.conv, self.remat, x)
+        for upsample, block in zip(self.up_transpose_conv, self.up_conv, strict=True):
+            x = layers.run_block(block, self.remat, upsample(x, skips.pop()))
+        return x[..., 0]
+
+
+class Model(shared.Model, laid_out.Model):
+    def network(self) -> nn.Module:
+        return UNet(self.shape, self.workload.execution.remat)

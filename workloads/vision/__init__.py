@@ -1,0 +1,1 @@
+"""Private: what the ResNet and the ViT share."""

@@ -1,0 +1,46 @@
+"""The vision transformer in JAX.
+
+Shapes: B batch, T patches, D width.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from timetrial.workloads.jax import layers
+from timetrial.workloads.jax.layers import Params, Pass
+from timetrial.workloads.vision import jax as vision
+
+
+def _attention(run: Pass, p: Params, x_BTD: jax.Array) -> jax.Array:
+    q, k, v = (layers.to_heads(p[part], x_BTD) for part in ("query", "key", "value"))
+    return layers.dense(p["out"], layers.attend(q, k, v, drop=run.drop))
+
+
+def _mlp(run: Pass, p: Params, x_BTD: jax.Array) -> jax.Array:
+    return layers.dense(p["Dense_1"], run.drop(jax.nn.gelu(layers.dense(p["Dense_0"], x_BTD))))
+
+
+def _block(run: Pass, p: Params, x_BTD: jax.Array) -> jax.Array:
+    normed_BTD = layers.layer_norm(p["LayerNorm_0"], x_BTD)
+    x_BTD += run.drop(_attention(run, p["MultiHeadDotProductAttention_1"], normed_BTD))
+    return x_BTD + run.drop(_mlp(run, p["MlpBlock_3"], layers.layer_norm(p["LayerNorm_2"], x_BTD)))
+
+
+class Model(vision.Model):
+    recomputes = True
+
+    def apply(self, run: Pass, params: Params, batch: Any) -> jax.Array:
+        images, patch = batch["inputs"], self.shape.patch
+        side, encoder = self.shape.image_size // patch, params["Transformer"]
+        # The patches don't overlap, so their convolution is one matmul.
+        patches = images.reshape(len(images), side, patch, side, patch * 3).swapaxes(2, 3)
+        x_BTD = layers.dense(
+            params["conv_patch_extract"], patches.reshape(len(images), side**2, -1)
+        )
+        x_BTD = run.drop(x_BTD + self.shape.positions())
+        for n in range(self.shape.layers):
+            x_BTD = run.block(_block, encoder[f"encoderblock_{n}"], x_BTD)
+        pooled_BD = layers.layer_norm(encoder["encoder_layernorm"], x_BTD).mean(1)
+        return layers.dense(params["head"], jnp.tanh(layers.dense(params["pre_logits"], pooled_BD)))

@@ -1,0 +1,91 @@
+"""The vision transformer in PyTorch.
+
+Shapes: B batch, T patches, D width.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from timetrial.workloads.execution import Execution
+from timetrial.workloads.pytorch import layers
+from timetrial.workloads.vision import pytorch
+from timetrial.workloads.vit.shape import Shape
+
+
+class Attention(nn.Module):
+    def __init__(self, shape: Shape, fused: bool) -> None:
+        super().__init__()
+        self.heads, self.fused, self.dropout = shape.heads, fused, nn.Dropout(shape.dropout_rate)
+        self.query, self.key, self.value, self.out = (
+            nn.Linear(shape.width, shape.width) for _ in range(4)
+        )
+
+    def forward(self, x_BTD: torch.Tensor) -> torch.Tensor:
+        q, k, v = (
+            layers.to_heads(f(x_BTD), self.heads) for f in (self.query, self.key, self.value)
+        )
+        return self.out(layers.attend(q, k, v, self.fused, dropout=self.dropout))
+
+
+class Mlp(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.linear1 = nn.Linear(shape.width, shape.mlp_width)
+        self.dropout = nn.Dropout(shape.dropout_rate)
+        self.linear2 = nn.Linear(shape.mlp_width, shape.width)
+
+    def forward(self, x_BTD: torch.Tensor) -> torch.Tensor:
+        return self.linear2(self.dropout(F.gelu(self.linear1(x_BTD), approximate="tanh")))
+
+
+class Block(nn.Module):
+    def __init__(self, shape: Shape, fused: bool) -> None:
+        super().__init__()
+        self.layer_norm0 = layers.layer_norm(shape.width)
+        self.self_attention1 = Attention(shape, fused)
+        self.layer_norm2 = layers.layer_norm(shape.width)
+        self.mlp3 = Mlp(shape)
+        self.dropout = nn.Dropout(shape.dropout_rate)
+
+    def forward(self, x_BTD: torch.Tensor) -> torch.Tensor:
+        x_BTD = x_BTD + self.dropout(self.self_attention1(self.layer_norm0(x_BTD)))
+        return x_BTD + self.dropout(self.mlp3(self.layer_norm2(x_BTD)))
+
+
+class Encoder(nn.Module):
+    def __init__(self, shape: Shape, execution: Execution) -> None:
+        super().__init__()
+        self.remat, fused = execution.remat, execution.attention == "fused"
+        self.net = nn.ModuleList(Block(shape, fused) for _ in range(shape.layers))
+        self.encoder_norm = layers.layer_norm(shape.width)
+
+    def forward(self, x_BTD: torch.Tensor) -> torch.Tensor:
+        for block in self.net:
+            x_BTD = layers.run_block(block, self.remat, x_BTD)
+        return self.encoder_norm(x_BTD)
+
+
+class ViT(nn.Module):
+    positions: torch.Tensor
+
+    def __init__(self, shape: Shape, execution: Execution) -> None:
+        super().__init__()
+        self.pre_logits = nn.Linear(shape.width, shape.width)
+        self.conv_patch_extract = nn.Conv2d(3, shape.width, shape.patch, stride=shape.patch)
+        layers.add_table(self, "positions", shape.positions())
+        self.dropout = nn.Dropout(shape.dropout_rate)
+        self.encoder = Encoder(shape, execution)
+        self.head = nn.Linear(shape.width, shape.classes)
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        patches = self.conv_patch_extract(images.contiguous(memory_format=torch.channels_last))
+        x_BTD = self.encoder(self.dropout(patches.flatten(2).mT + self.positions))
+        return self.head(self.pre_logits(x_BTD.mean(1)).tanh())
+
+
+class Model(pytorch.Model):
+    recomputes = True
+
+    def network(self) -> nn.Module:
+        return ViT(self.shape, self.workload.execution)
