@@ -11,6 +11,7 @@ BIN := .venv/bin
 PINS := constraints.txt setup.cfg
 FOLDERS := benchmarks common datasets runners scoring submissions workloads
 QUICKSTART := experiments/quickstart
+LAPTOP := experiments/laptop_$(FRAMEWORK)
 ALL_EXTRAS := pytorch,jax,data,laptop,loadgen,s3,gcs,tensorboard,wandb,dev
 WITH_IMPORT_NAME = scratch=$$(mktemp -d) && trap 'rm -r "$$scratch"' EXIT && ln -s "$$PWD" "$$scratch/timetrial"
 
@@ -18,7 +19,7 @@ ifeq ($(filter pytorch jax,$(FRAMEWORK)),)
 $(error FRAMEWORK must be pytorch or jax, not '$(FRAMEWORK)')
 endif
 
-.PHONY: run install test test-all test-gpu gpu-check lint gpu-env tpu-env peer-env image-check
+.PHONY: run laptop install test test-all test-gpu gpu-check lint gpu-env tpu-env peer-env image-check
 
 # Trains the AdamW baseline to the target, and writes a report of every such run so far.
 run: .venv/.has-$(FRAMEWORK)
@@ -26,6 +27,13 @@ run: .venv/.has-$(FRAMEWORK)
 		--submission_path=adamw --tuning_ruleset=self --rng_seed=0 --data_dir='$(DATA_DIR)' \
 		--experiment_dir=$(QUICKSTART) --experiment_name=adamw_$(FRAMEWORK)_$(PRECISION) --overwrite
 	$(BIN)/timetrial score --submission_directory=$(QUICKSTART) --output_dir=experiments/quickstart_report
+
+# Trains it on all nine twins, going on from where the last call stopped, and scores them.
+laptop: .venv/.has-$(FRAMEWORK) .venv/.has-laptop
+	$(BIN)/timetrial run --framework=$(FRAMEWORK) --precision=$(PRECISION) --workload=laptop \
+		--submission_path=adamw --tuning_ruleset=self --rng_seed=0 --data_dir='$(DATA_DIR)' \
+		--experiment_dir=$(LAPTOP) --resume_last_run --nosave_intermediate_checkpoints
+	$(BIN)/timetrial score --submission_directory=$(LAPTOP) --output_dir=$(LAPTOP)_report
 
 install: .venv/.has-all
 
@@ -71,7 +79,7 @@ image-check:
 
 .venv/.has-all: $(PINS) | .venv/bin/python
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[$(ALL_EXTRAS)]'
-	touch $@ .venv/.has-pytorch .venv/.has-jax
+	touch $@ .venv/.has-pytorch .venv/.has-jax .venv/.has-laptop
 
 .venv/.has-%: $(PINS) | .venv/bin/python
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[$*]'

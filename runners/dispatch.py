@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from timetrial.common.errors import CommandError, UsageError, drop_output, unknown
 
 _COMMANDS = {
-    "run": ("runners.commands.run", "Timed trials of one plug-in on one workload"),
-    "prepare": ("datasets.text.prepare_command", "Turn text into token shards"),
+    "run": ("runners.commands.run", "Timed trials of plug-ins on workloads"),
+    "prepare": ("runners.commands.prepare", "Turn text into token shards, or convert other data"),
     "calibrate": ("runners.commands.calibrate", "Set a workload's target and budget from runs"),
     "score": ("scoring.command", "Times to target, scores and the HTML report"),
     "bench": ("benchmarks.bench.command", "Training throughput and memory"),

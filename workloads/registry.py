@@ -71,6 +71,9 @@ def build(
 def _named(name: str) -> Definition:
     if name.lower().endswith(".py"):
         return definitions.read(name)
+    if name in families.groups():
+        members = ", ".join(families.groups()[name])
+        raise UsageError(f"only `run` and `prepare` take the group {name}. Name one of: {members}.")
     if name not in (known := families.built_in()):
         raise UsageError(
             f"{unknown('workload', name, known)} A workload file ends in .py or .toml."

@@ -57,7 +57,7 @@ def dumps(definition: Definition, calibration: dict[str, Any], folder: Path) -> 
 
 
 def _top_level() -> dict[str, settings.Rule]:
-    names, is_built_in = settings.one_of(families.built_in())
+    names, is_built_in = settings.one_of(sorted(families.built_in()))
     return {
         "format_version": (f"{FORMAT_VERSION} in this release", lambda v: v == FORMAT_VERSION),
         "base": (f"{names}, or a .py file", lambda v: is_built_in(v) or _is_python(v)),
@@ -83,7 +83,9 @@ def _from_table(table: dict[str, Any], path: Path, find_base: _Finder) -> Defini
     _check(table.get("data", {}), _DATA, "data.", homes)
 
     changes = {key: table[key] for key in settings.OF_ANY_WORKLOAD if key in table}
-    changes["name"] = settings.check_name(table.get("name", path.stem), families.built_in())
+    # Release 0.1.0 let a language model have the name of any other family's workload.
+    taken = [each.name for each in task.built_in] if base.family == "lm" else families.built_in()
+    changes["name"] = settings.check_name(table.get("name", path.stem), taken)
     changes["model"] = task.model_from(dataclasses.asdict(base)["model"] | given)
     changes["data"] = _data_choice(table.get("data", {}), base.data, path)
     if task.sizes_follow_data and "dir" in table.get("data", {}):

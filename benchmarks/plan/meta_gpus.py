@@ -28,7 +28,7 @@ def attached(gpus: Gpus) -> Iterator[None]:
         patching.attributes(torch.cuda, get_device_capability=lambda device=None: (generation, 0)),
         patching.attributes(torch.cuda, synchronize=lambda device=None: None),
         patching.attributes(torch, autocast=_NoAutocast),
-        patching.attributes(F, scaled_dot_product_attention=_fused_attention),
+        patching.attributes(F, scaled_dot_product_attention=_fused_attention, ctc_loss=_ctc_loss),
         internals.optimizers_as_on_a_gpu(),
         contextlib.ExitStack() as stack,
     ):
@@ -105,13 +105,40 @@ def _fused_attention(
     return internals.FLASH_ATTENTION(q, k, v, dropout_p, is_causal, scale=scale)[0]
 
 
+def _ctc_loss(
+    logs: torch.Tensor, targets: torch.Tensor, *rest: Any, stock: Any = F.ctc_loss, **options: Any
+) -> torch.Tensor:
+    """The kernel needs the lengths' values. This keeps tables of the sizes that it does."""
+    if not logs.is_meta or targets.ndim != 2:
+        return stock(logs, targets, *rest, **options)
+    paths = logs.exp().sum(-1, keepdim=True).expand(-1, -1, 2 * targets.shape[1] + 1).exp()
+    return paths.sum((0, 2)) if options.get("reduction") == "none" else paths.sum()
+
+
+def _lstm(x: torch.Tensor, state: Any, weights: Any, has_biases: bool, *rest: Any) -> Any:
+    """All steps at once, keeping each one's gates and cell as cuDNN does. On this device the
+    library would go step by step, for minutes."""
+    each, directions = 4 if has_biases else 2, 1 + rest[3]
+    for layer in range(0, len(weights), each * directions):
+        outputs = []
+        for own in (weights[layer + each * n :][:each] for n in range(directions)):
+            earlier = x.new_empty(*x.shape[:-1], own[1].shape[1])
+            gates = (F.linear(x, own[0], *own[2:3]) + F.linear(earlier, own[1], *own[3:])).sigmoid()
+            outputs.append(gates[..., : earlier.shape[-1]].tanh())
+        x = torch.cat(outputs, dim=-1)
+    return x, *state
+
+
 class _CudaIsMeta(TorchFunctionMode):
-    """For plug-ins that name the device themselves."""
+    """For plug-ins that name the device themselves, and for the LSTM."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if func is torch.lstm and args[0].is_meta and not torch.is_tensor(args[1]):
+            is_projected = args[1][0].shape != args[1][1].shape
+            return (func if is_projected else _lstm)(*args)
         if func is torch.Tensor.cuda:
             return args[0].to(META)
         if func is torch.Tensor.to:

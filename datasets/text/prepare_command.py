@@ -1,4 +1,4 @@
-"""`timetrial prepare`: text to token shards."""
+"""`timetrial prepare --source`: text to token shards."""
 
 import decimal
 import signal
@@ -8,7 +8,7 @@ from absl import flags
 
 from timetrial.common import interrupts
 from timetrial.common.errors import UsageError
-from timetrial.common.flags import parse, require_flags
+from timetrial.common.flags import require_flags
 from timetrial.common.storage import Folder
 from timetrial.datasets.text import tokenization
 from timetrial.datasets.text.destination import Destination
@@ -17,15 +17,8 @@ from timetrial.datasets.text.prepare import prepare
 from timetrial.datasets.text.recipe import Recipe
 from timetrial.datasets.text.sources import files, formats, selection
 
-_USAGE = """
-Usage: timetrial prepare --source=SOURCE --data_dir=FOLDER [flags]
 
-Turns text into token shards, split into training and validation documents. If it is
-interrupted, the same command continues.
-"""
-
-
-def _define_flags() -> flags.FlagValues:
+def define_flags() -> flags.FlagValues:
     values = flags.FlagValues()
     flags.DEFINE_multi_string(
         "source",
@@ -71,9 +64,7 @@ def _unwind(number: int, frame: FrameType | None) -> None:
     raise _Terminated
 
 
-def main(argv: list[str]) -> int:
-    values = _define_flags()
-    parse(values, argv, _USAGE)
+def run(values: flags.FlagValues) -> int:
     require_flags(values, "source", "data_dir")
     try:
         with interrupts.handled_by(_unwind):

@@ -10,6 +10,8 @@ class Options:
     submission_path: str
     workload: str
     framework: str
+    #: Not a flag: the workload is one of a group's, whose others go on if it fails.
+    in_group: bool = False
     data_dir: str = "~/data"
     imagenet_v2_data_dir: str | None = None
     librispeech_tokenizer_vocab_path: str | None = None

@@ -82,8 +82,8 @@ def run(
             if running.stop.signal == signal.SIGINT
             else SystemExit(128 + running.stop.signal)
         )
-    results = [_result(job) for job in jobs]
-    if len(jobs) > 1:
+    results = [documents.result_or_failure(j.folder) | {"folder": str(j.folder)} for j in jobs]
+    if len(jobs) > 1 or jobs[0].options.in_group:
         running.end(tuple(requests), jobs)
         return results
     if running.failures:
@@ -105,12 +105,6 @@ def _in_new_folders(requests: list[Request]) -> list[Request]:
         )
         for each, name in zip(requests, names, strict=True)
     ]
-
-
-def _result(job: Job) -> dict[str, Any]:
-    """A process that was killed has left none."""
-    found = documents.read_result(job.folder) or {"status": "failed", "error": None}
-    return found | {"folder": str(job.folder)}
 
 
 def _as_text(value: Any) -> str:

@@ -17,6 +17,7 @@ from absl import flags
 from timetrial.common.errors import UsageError
 from timetrial.runners.base.options import Options
 from timetrial.runners.plugins import compat, plugin_files, plugin_source
+from timetrial.workloads import families
 from timetrial.workloads.adapter import Adapter
 
 _REQUIRED = ("get_batch_size", "init_optimizer_state", "data_selection", "update_params")
@@ -48,6 +49,9 @@ class Plugin:
             f"{definition.batch_size} is used. --batch_size sets another."
         )
         size = asked or self.size_for("get_batch_size", definition.name, lambda: warn(notice))
+        namesake = families.built_in().get(definition.name, definition)
+        if namesake.family != definition.family and not asked and size == namesake.batch_size:
+            size = None  # The answer was about the built-in workload of that name.
         size = size or definition.batch_size
         if size % devices:
             raise UsageError(

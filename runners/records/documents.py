@@ -43,6 +43,11 @@ def meta_data(
     }
 
 
+def result_or_failure(folder: Folder) -> dict[str, Any]:
+    """A process that was killed has left none."""
+    return read_result(folder) or {"status": "failed", "error": None}
+
+
 def read_provenance(trial: Folder) -> dict[str, Any] | None:
     """That of the latest attempt that got as far as writing it."""
     matches = (re.fullmatch(r"meta_data_(\d+)\.json", name) for name in trial.names())

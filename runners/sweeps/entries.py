@@ -6,10 +6,14 @@ import os
 import re
 
 from timetrial.common.errors import UsageError
+from timetrial.runners.base.job import Job
 from timetrial.runners.base.options import Options
 from timetrial.runners.plugins import plugin_source
+from timetrial.workloads import families
 
 NUDGED = "nudged"
+#: Ends the name of one study of an experiment.
+STUDY = re.compile(r"(/study_\d+)$")
 
 
 def expand(options: Options) -> list[Options]:
@@ -21,17 +25,20 @@ def expand(options: Options) -> list[Options]:
     spaces = _items("tuning_search_space", options.tuning_search_space, may_repeat=True)
     if len(spaces) not in (1, len(plugins)):
         raise UsageError("give one --tuning_search_space for all plug-ins, or one for each.")
+    groups = families.groups()
+    members = {name: item in groups for item in workloads for name in groups.get(str(item), [item])}
     pairs = list(zip(plugins, itertools.cycle(spaces), strict=False))
     return [
         dataclasses.replace(
             options,
             workload=str(workload),
+            in_group=members[workload],
             submission_path=str(plugin),
             tuning_search_space=space,
             precision="fp32" if mode == NUDGED else mode,
             nudged=mode == NUDGED,
         )
-        for workload, (plugin, space), mode in itertools.product(workloads, pairs, modes)
+        for workload, (plugin, space), mode in itertools.product(members, pairs, modes)
     ]
 
 
@@ -51,11 +58,16 @@ def named(entries: list[Options], reference_modes: list[str]) -> list[Options]:
     given = entries[0].experiment_name
     if given and len(owners) == 1:
         return entries
-    above, study, *_ = [*re.split(r"(/study_\d+)$", (given or "").rstrip("/")), ""]
+    above, study, *_ = [*STUDY.split((given or "").rstrip("/")), ""]
     return [
         dataclasses.replace(options, experiment_name=f"{above}/{name}{study}".lstrip("/"))
         for name, options in zip(names, entries, strict=True)
     ]
+
+
+def experiment_of(job: Job) -> str:
+    """Without the study that --num_studies added."""
+    return STUDY.sub("", job.experiment) if job.options.num_studies else job.experiment
 
 
 def _name(options: Options, usual_mode: str) -> str:

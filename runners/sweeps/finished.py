@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from pathlib import Path
 
+from timetrial.common.errors import UsageError
 from timetrial.runners.base.job import Job
 from timetrial.runners.plugins.plugin_files import Sources
 from timetrial.runners.records import documents
@@ -29,7 +30,12 @@ def marked(jobs: list[Job]) -> list[Job]:
         ):
             return False
         if job.definition.name not in fingerprints:  # A user's data may load a framework.
-            data = None if task.is_users else task.open(job.data_location)
+            try:
+                data = None if task.is_users else task.open(job.data_location)
+            except UsageError:
+                if job.options.in_group:
+                    return False
+                raise
             fingerprints[job.definition.name] = data.fingerprint if data else None
         before, options = result["provenance"], job.options
         execution = dataclasses.asdict(options.execution)

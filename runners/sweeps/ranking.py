@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import json
 import math
-import re
 import statistics
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -14,6 +13,7 @@ from timetrial.common.storage import Folder
 from timetrial.runners.base import console
 from timetrial.runners.base.job import Job
 from timetrial.runners.records import documents, ownership
+from timetrial.runners.sweeps import entries
 from timetrial.runners.sweeps.search_space import Point, SearchSpace
 from timetrial.workloads import families
 
@@ -73,11 +73,7 @@ def report(jobs: Sequence[Job], space: SearchSpace | None, file_name: str) -> No
         }
         for rank, each in enumerate(standings[:_MOST_ROWS], 1)
     ]
-    experiment = (
-        re.sub(r"/study_\d+$", "", first.experiment)
-        if first.options.num_studies
-        else first.experiment
-    )
+    experiment = entries.experiment_of(first)
     console.say(f"\n{experiment} on {definition.name}, by {criterion}:\n{tables.columns(rows, 0)}")
     if len(standings) > _MOST_ROWS:
         console.say(f"and {len(standings) - _MOST_ROWS:,} more.")
@@ -96,7 +92,7 @@ def report(jobs: Sequence[Job], space: SearchSpace | None, file_name: str) -> No
 
 
 def _standing(jobs: list[Job]) -> _Standing:
-    results = [documents.read_result(job.folder) or {"status": "failed"} for job in jobs]
+    results = [documents.result_or_failure(job.folder) for job in jobs]
     metric = jobs[0].definition.metric
 
     def median(values: Iterator[float | None]) -> float:

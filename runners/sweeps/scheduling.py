@@ -27,6 +27,10 @@ def jobs_of(*requests: Request, may_exist: bool = False) -> list[Job]:
     with ownership.storage_errors(f"can't use {where}", error_type=UsageError):
         groups = [_placed(request, now) for request in requests]
         every = [job for group in groups for job in group]
+        if not every and requests[0].options.in_group:
+            raise UsageError(
+                f"none of the workloads has its data in {requests[0].options.data_dir}."
+            )
         for job in () if may_exist else every:
             _check_folder(job)
         seed = _seed(requests[0], every)
@@ -44,7 +48,13 @@ def _placed(request: Request, now: str) -> list[Job]:
     options, definition = request.options, request.definition
     plugin_path = plugin_source.locate(options.submission_path, options.framework)
     name = entries.named([options], [definition.reference_precision])[0].experiment_name
-    data_location = families.task_for(definition, options.data_paths).locate(options.data_dir)
+    try:
+        data_location = families.task_for(definition, options.data_paths).locate(options.data_dir)
+    except UsageError as error:
+        if not options.in_group:
+            raise
+        console.warn(f"{name} skips {definition.name}: {error}")
+        return []
     return [
         Job(options, definition, plugin_path, data_location, experiment, 0, study, trial)
         for study, experiment in _studies(str(name), options, now).items()

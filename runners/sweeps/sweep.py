@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from timetrial.common import interrupts, processes
-from timetrial.common.errors import UsageError
+from timetrial.common.errors import CommandError, UsageError
 from timetrial.runners.backends import session
 from timetrial.runners.base import console
 from timetrial.runners.base.clock import Clock
@@ -18,7 +18,7 @@ from timetrial.runners.base.job import Job, Outcome
 from timetrial.runners.base.ranks import Ranks
 from timetrial.runners.plugins import plugin_source
 from timetrial.runners.records import reservation
-from timetrial.runners.sweeps import disk_use, ranking, scheduling, shares
+from timetrial.runners.sweeps import disk_use, overview, ranking, scheduling, shares
 from timetrial.runners.sweeps.request import Request
 from timetrial.runners.trials import mishaps, trial
 from timetrial.workloads import families
@@ -87,12 +87,17 @@ class Sweep:
             own = groups[request.options.experiment_name, request.definition.name]
             name = f"best_{request.definition.name}.json" if several else "best.json"
             ranking.report(own, request.space, name)
+        if several and self.leads:
+            console.say(f"\n{overview.table(requests, groups, [job for job, _ in self.failures])}")
         if self.failures:
             console.warn(
                 f"{len(self.failures)} of {len(jobs)} trials failed. "
                 "--resume_last_run retries them."
             )
-        return int(bool(self.failures))
+        lacks_data = any(
+            r.count and not groups[r.options.experiment_name, r.definition.name] for r in requests
+        )
+        return int(bool(self.failures) or lacks_data)
 
     def _run_side_by_side(self, jobs: list[Job], width: int) -> None:
         free = queue.SimpleQueue[shares.Share]()
@@ -133,8 +138,10 @@ class Sweep:
                 outcome = processes.call(
                     _in_child, job, share, name=_CHILD, stop=self.stop, answer=answer
                 )
-        except (processes.ChildFailed, mishaps.TrialFailed) as failure:
-            if self.has_others:  # The other ranks have exited, and the launcher must know.
+        except CommandError as failure:
+            # A refusal would meet the next trial too, and a launcher must know of a rank's end.
+            is_own = isinstance(failure, processes.ChildFailed | mishaps.TrialFailed)
+            if not job.options.in_group and (self.has_others or not is_own):
                 raise
             if not self.stop.signal:
                 self.failures.append((job, failure))

@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 
 from timetrial.common.errors import UsageError
-from timetrial.datasets.text import draft, prepare_command, tokenization
+from timetrial.datasets.text import draft, tokenization
 from timetrial.datasets.text.shards import open_dataset
 from timetrial.datasets.text.sources import files, selection
+from timetrial.runners.commands import prepare as prepare_command
 
 _WORDS = ["the", "clock", "runs", "while", "a", "naïve", "model", "learns", "字", "slowly,", "42"]
 

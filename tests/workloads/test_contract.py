@@ -5,8 +5,11 @@ import functools
 from collections.abc import Callable
 
 import cluster_kit
+import family_samples
 import jax
+import laid_out
 import models
+import numpy as np
 import own_workloads
 import pytest
 import resume_kit
@@ -15,6 +18,7 @@ import trials
 from own_workloads import KEY
 from trials import FRAMEWORKS
 
+from timetrial.common import trees
 from timetrial.runners.base.ranks import Ranks
 from timetrial.runners.trials.checks import precision_check
 from timetrial.runners.trials.evaluation import Evaluator
@@ -32,6 +36,8 @@ class Family:
     in_pytorch: Callable
     #: As `file`, with frozen statistics and no dropout.
     without_batch_effects: Callable
+    #: Whether a `Layout` describes it, and so one seed gives both frameworks the same weights.
+    has_layout: bool = False
 
 
 def digits(lab, *changes):
@@ -41,6 +47,23 @@ def digits(lab, *changes):
         text = text.replace(old, new)
     (lab.path / "tiny.py").write_text(text)
     return lab.path / "tiny.py"
+
+
+def with_layout(name):
+    def without_draws(lab):
+        keys = families.task_class(name).model_rules.keys() & {
+            "dropout_rate",
+            "time_mask_count",
+            "freq_mask_count",
+        }
+        return family_samples.workload(lab.path, name, dict.fromkeys(keys, 0))
+
+    return Family(
+        lambda lab: family_samples.workload(lab.path, name),
+        lambda workload, tree: laid_out.in_pytorch(workload, laid_out.flat(tree)),
+        without_draws,
+        has_layout=True,
+    )
 
 
 FAMILIES = {
@@ -55,22 +78,51 @@ FAMILIES = {
             ("BatchNorm(not train", "BatchNorm(True"),
         ),
     ),
+    **{name: with_layout(name) for name in family_samples.TINY},
 }
-pytestmark = pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
+pytestmark = pytest.mark.parametrize(
+    "family",
+    [pytest.param(f, id=n, marks=[pytest.mark.slow] * f.has_layout) for n, f in FAMILIES.items()],
+)
+#: The template, with the batch norms that are each rank's own held at their running statistics.
+FROZEN = """
+_init = init_optimizer_state
+
+def init_optimizer_state(workload, model_params, model_state, hyperparameters, rng):
+    for layer in model_params.modules() if hasattr(model_params, "modules") else ():
+        if hasattr(layer, "running_mean") and workload.definition.family != "deepspeech":
+            layer.eval().train = lambda mode=True: None
+    return _init(workload, model_params, model_state, hyperparameters, rng)
+"""
 
 
-def build(lab, family, framework, **execution):
-    definition = registry.find_definition(str(family.file(lab)))
+def build(lab, family, framework, file=None, **execution):
+    definition = registry.find_definition(str(file or family.file(lab)))
     task = families.task_for(definition)
     data = task.open(task.locate(str(lab.data_dir)))
     return registry.build(definition, framework, Execution(**execution), data)
 
 
+def telling_model(family, workload):
+    """Initial weights may have zeros that hide much of a model."""
+    if family.has_layout:
+        return laid_out.placed(workload, laid_out.reference_weights(workload, seed=0))
+    return workload.init_model_fn(KEY)
+
+
 def test_both_frameworks_agree(lab, family):
-    ours, theirs = (build(lab, family, framework) for framework in ("jax", "pytorch"))
+    file = family.without_batch_effects(lab) if family.has_layout else None
+    ours, theirs = (build(lab, family, framework, file) for framework in ("jax", "pytorch"))
     (params, state), (module, _) = ours.init_model_fn(KEY), theirs.init_model_fn(KEY)
-    for name, values in family.in_pytorch(ours, params).items():
-        module.get_parameter(name).detach().copy_(torch.tensor(values))
+    if family.has_layout:
+        named = ((name, p.detach().numpy()) for name, p in module.named_parameters())
+        np.testing.assert_equal(
+            jax.device_get(laid_out.flat(params)), ours.model.layout.in_jax(named)
+        )
+        (params, state), (module, _) = telling_model(family, ours), telling_model(family, theirs)
+    else:
+        for name, values in family.in_pytorch(ours, params).items():
+            module.get_parameter(name).detach().copy_(torch.tensor(values))
     rows, options = ours.sample(8), {"label_smoothing": 0.1, "dropout_rate": 0.0}
     step = jax.jit(jax_gradients.gradients, static_argnums=0)
     loss, slopes, _ = step(ours, params, state, ours.to_device(rows), KEY, **options)
@@ -88,10 +140,10 @@ def test_the_three_modes_are_real(lab, family, framework):
         workload = build(lab, family, framework, precision=mode)
         assert precision_check.measure(workload)["in_band"]
         assert precision_check.audit_model(workload)["share_in_mode"] > 0.8
-        batch, model = workload.to_device(workload.sample(8)), workload.init_model_fn(KEY)
+        batch, model = workload.to_device(workload.sample(8)), telling_model(family, workload)
         forward = functools.partial(own_workloads.outputs, workload, mode=spec.ForwardPassMode.EVAL)
         forward = jax.jit(forward) if framework == "jax" else forward
-        found[mode] = {"outputs": models.as_numpy(forward(model, batch)[0])}
+        found[mode] = {"outputs": models.as_numpy(trees.leaves(forward(model, batch)[0])[0])}
     tf32, bf16 = (models.distance(found[mode], found["fp32"]) for mode in ("tf32", "bf16"))
     assert 5e-5 < tf32 < 1e-3 < bf16 < 2e-2
 
@@ -104,14 +156,16 @@ def test_resume_is_exact(lab, family, framework):
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_an_eval_counts_each_example_once(lab, family, framework):
     workload = build(lab, family, framework)
-    model, batch = workload.init_model_fn(KEY), workload.data.validation.read_fixed(range(13))
+    model, batch = telling_model(family, workload), workload.data.validation.read_fixed(range(13))
     batch = workload.to_device(batch)
     outputs, _ = own_workloads.outputs(workload, model, batch, spec.ForwardPassMode.EVAL)
     expected = float(models.mean_loss(workload, outputs, batch))
+    rows = []
     for workload.eval_batch_size in (5, 32):
-        row = Evaluator(workload, workload.data, Ranks())(model, lambda: None)
-        assert row["validation/loss"] == pytest.approx(expected, rel=1e-6)
-        assert row["validation/num_examples"] == 13
+        rows.append(Evaluator(workload, workload.data, Ranks())(model, lambda: None))
+        assert rows[-1]["validation/loss"] == pytest.approx(expected, rel=1e-6)
+        assert rows[-1]["validation/num_examples"] == 13
+    assert rows[0] == pytest.approx(rows[1], rel=1e-5)
 
 
 def on_two(framework, flags):
@@ -122,12 +176,20 @@ def on_two(framework, flags):
 @pytest.mark.slow
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_two_ranks_match_one(lab, family, framework):
-    flags = {"workload": family.without_batch_effects(lab), "submission_path": "template"}
+    plugin = lab.path / "frozen.py"
+    template = trials.ROOT / "submissions" / "template" / framework / "submission.py"
+    plugin.write_text(template.read_text() + FROZEN)
+    flags = {"workload": family.without_batch_effects(lab), "submission_path": plugin}
     assert lab.run(framework, experiment_name="one", **flags) == 0
     on_two(framework, lab.flags(framework, **flags))
     alone = trials.losses(lab.trial(framework, "one"))
     assert trials.losses(lab.trial(framework)) == pytest.approx(alone, rel=1e-5)
     assert alone[10] < alone[1]
+    metric = registry.find_definition(str(flags["workload"])).metric.column
+    one, two = (
+        [float(row[metric]) for row in trials.rows(lab.trial(framework, n))] for n in ("one", "run")
+    )
+    assert two == pytest.approx(one, rel=1e-4)
 
 
 @pytest.mark.slow

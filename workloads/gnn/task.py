@@ -145,8 +145,10 @@ def _mean_average_precision(logits: np.ndarray, is_yes: np.ndarray, counted: np.
 
 def _drugs(file: Path, held_out: bool) -> Iterator[batches.Graph]:
     """Does it stay out of the brain? Stereoisomers share a split, by their formula."""
-    for _, row in split_files.records(file, "smiles"):
-        formula = row["inchi"].split("/")[1]
-        if split_files.is_held_out(formula, one_in=5) == held_out:
-            graph = molecules.from_smiles(row["smiles"], [row["bbb+/bbb-"] == "BBB-"])
-            yield from [graph] if graph else []
+    import pandas
+
+    table = pandas.read_csv(file, sep="\t")
+    for smiles, inchi, label in zip(table.SMILES, table.Inchi, table["BBB+/BBB-"], strict=True):
+        if split_files.is_held_out(inchi.split("/")[1], one_in=5) == held_out:
+            graph = molecules.from_smiles(smiles, [label == "BBB-"])
+            yield from [graph] if graph else []  # RDKit rejects a few valences.

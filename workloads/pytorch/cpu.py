@@ -12,6 +12,8 @@ from timetrial.workloads.pytorch import internals
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _LARGEST_HEAP_BLOCK = 32 * 2**20  # glibc accepts no more.
 _KEPT_FREE_BYTES = 2**30
+# Up to this context x head size, the bf16 kernel spends longer packing than it saves.
+_LARGEST_SMALL_HEAD = 2**13
 
 
 @torch.compiler.assume_constant_result
@@ -24,6 +26,14 @@ def has_bf16() -> bool:
 def prefers_onednn() -> bool:
     """Whether oneDNN beats PyTorch's fp32 matmul, which is MKL's and leaves AMD's AVX-512 idle."""
     return bool(torch.backends.mkldnn.enabled) and _is_amd_with_avx512()
+
+
+def attention_dtype(
+    shape_BHTK: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> torch.dtype:
+    """fp32 where it is the faster. On the same bf16 inputs it is at least as precise."""
+    is_small = shape_BHTK[2] * shape_BHTK[3] <= _LARGEST_SMALL_HEAD
+    return torch.float32 if device.type == "cpu" and (is_small or not has_bf16()) else dtype
 
 
 def keep_freed_memory() -> None:

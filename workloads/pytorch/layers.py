@@ -12,13 +12,15 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils import checkpoint
 
-from timetrial.workloads.pytorch import numerics
+from timetrial.workloads.pytorch import cpu, numerics
 
 
 def exact_matmul(x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
     """At least as precise as fp32 in every mode, since neither autocast nor TF32 touches it."""
     if matrix.shape[1] == 1:
         return (x.float() * matrix[:, 0]).sum(-1, keepdim=True)
+    if not torch.backends.cuda.matmul.allow_tf32:  # The mode is fp32.
+        return x @ matrix
     return (x.double() @ matrix.double()).float()
 
 
@@ -53,7 +55,14 @@ def attend(
     """Returns (B, T, D). Each query must see a key."""
     rate = dropout.p if dropout is not None and dropout.training else 0.0
     kernel: Any = F.scaled_dot_product_attention if fused else numerics.unfused_attention
-    return kernel(q_BHTK.to(v_BHTK.dtype), k_BHTK, v_BHTK, visible, rate).transpose(1, 2).flatten(2)
+    dtype, device = v_BHTK.dtype, v_BHTK.device
+    parts = (q_BHTK.to(dtype), k_BHTK, v_BHTK)
+    if fused and not rate and cpu.attention_dtype(v_BHTK.shape, dtype, device) != dtype:
+        with numerics.autocast(device, False):
+            mixed_BHTK = kernel(*(part.float() for part in parts), visible).to(dtype)
+    else:
+        mixed_BHTK = kernel(*parts, visible, rate)
+    return mixed_BHTK.transpose(1, 2).flatten(2)
 
 
 def run_block(block: Callable[..., torch.Tensor], remat: bool, *inputs: Any) -> torch.Tensor:

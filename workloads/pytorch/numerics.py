@@ -154,10 +154,29 @@ class _Mode(TorchFunctionMode):
             is_packed = torch.is_tensor(args[1]) and not args[1].is_floating_point()
             with self, patching.attributes(torch.backends.mkldnn, enabled=False):
                 return internals.recurrent_layer_in_steps(name, is_packed)(*args)
+        if name == "lstm":
+            return self._lstm(func, *args)
         # CUDA's autocast would choose fp16 for cuDNN, whichever type it was asked for.
         cast = internals.map_tensors(lambda x: x.bfloat16() if x.is_floating_point() else x, args)
         with autocast(self._device, False):
             return func(*cast)
+
+    def _lstm(self, func: Any, *args: Any) -> Any:
+        """The bf16 kernels round the cell state at every step, so that a long sum stalls. So the
+        fp32 kernel gets the inputs and weights rounded, and the state as it is."""
+        state = 2 if torch.is_tensor(args[1]) else 1  # After a packed sequence's sizes.
+
+        def widen(x: torch.Tensor, place: int) -> torch.Tensor:
+            if not x.is_floating_point():
+                return x
+            return x.float() if place == state else rounding.operand(x, self._bits)
+
+        given = [
+            internals.map_tensors(functools.partial(widen, place=n), a) for n, a in enumerate(args)
+        ]
+        with autocast(self._device, False):
+            outputs, *last = func(*given)
+        return outputs.bfloat16(), *last
 
     def _cell(self, name: str, x: torch.Tensor, state: Any, *weights: Any) -> Any:
         """As a layer of one step."""

@@ -1,5 +1,5 @@
-"""Muon on the hidden layers' matrices and convolutions, with q, k and v apart. AdamW on the rest:
-embeddings, the output layer, and whatever isn't a matrix."""
+"""Muon on the hidden layers' matrices and convolutions, with q, k, v and an LSTM's gates apart.
+AdamW on the rest: embeddings, the output layer, and whatever isn't a matrix."""
 
 import dataclasses
 from typing import Any

@@ -1,5 +1,5 @@
-"""Muon on the hidden layers' matrices and convolutions, with q, k and v apart. AdamW on the rest:
-embeddings, the output layer, and whatever isn't a matrix."""
+"""Muon on the hidden layers' matrices and convolutions, with q, k, v and an LSTM's gates apart.
+AdamW on the rest: embeddings, the output layer, and whatever isn't a matrix."""
 
 import dataclasses
 from typing import Any
@@ -20,16 +20,20 @@ class Settings(recipe.Settings):
     momentum: float = 0.95
 
 
+_STACKED = {spec.ParameterType.ATTENTION_QKV: 3, spec.ParameterType.ATTENTION_KV: 2}
+
+
 def _split(workload: spec.Workload, model: torch.nn.Module) -> tuple[list[Any], list[Any]]:
     """Muon's parameters, each with the number of matrices that it stacks, and AdamW's."""
     hidden, rest = [], []
     for p, (name, kind) in zip(
         model.parameters(), workload.model_params_types.items(), strict=True
     ):
-        is_edge = kind == spec.ParameterType.EMBEDDING or workload.is_output_params(name)
+        is_table = kind == spec.ParameterType.EMBEDDING or name.startswith("embedding_chunk")
+        is_edge = is_table or workload.is_output_params(name)
         if p.requires_grad and p.ndim > 1 and 1 < len(p) < p.numel() and not is_edge:
-            is_stacked = kind == spec.ParameterType.ATTENTION_QKV and len(p) % 3 == 0
-            hidden.append((p, 3 if is_stacked else 1))
+            stacked = 4 if "lstm.weight_" in name else _STACKED.get(kind, 1)
+            hidden.append((p, 1 if len(p) % stacked else stacked))
         elif p.requires_grad:
             rest.append(p)
     return hidden, rest

@@ -12,8 +12,9 @@ from data_samples import fail_at, interrupt
 
 from timetrial.common.errors import CommandError, UsageError
 from timetrial.common.storage import Folder
-from timetrial.datasets.text import draft, prepare_command
+from timetrial.datasets.text import draft
 from timetrial.datasets.text.shards import has_dataset, open_dataset
+from timetrial.runners.commands import prepare as prepare_command
 
 pytestmark = pytest.mark.usefixtures("small_shards")
 TEXTS = samples.texts(90)
@@ -71,7 +72,8 @@ def test_an_interrupted_run_continues(source, reference, tmp_path, capsys):
 KILLED_AT_A_CALL = """
 import itertools, os, signal, sys
 from timetrial.common import storage
-from timetrial.datasets.text import draft, encoding, manifest, prepare, prepare_command
+from timetrial.datasets.text import draft, encoding, manifest, prepare
+from timetrial.runners.commands import prepare as prepare_command
 manifest.SHARD_TOKENS, encoding._BATCH_DOCUMENTS, prepare._CHECKPOINT_PERIOD_SEC = 500, 5, 0
 draft._SCHEMA += "PRAGMA cache_size = 1; PRAGMA cache_spill = 1;"
 owner, name, call = eval(sys.argv[1])

@@ -150,7 +150,8 @@ def test_importing_loads_no_heavy_library():
     program = """
 import sys
 from timetrial.datasets import loader
-from timetrial.datasets.text import prepare, prepare_command, shards
+from timetrial.datasets.text import prepare, shards
+from timetrial.runners.commands import prepare as prepare_command
 print(*{"jax", "pandas", "pyarrow", "tensorflow", "tokenizers", "torch"} & set(sys.modules))
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == []

@@ -12,9 +12,6 @@ from timetrial.workloads.lm.weights import NORM_EPSILON
 from timetrial.workloads.precision import Policy
 from timetrial.workloads.pytorch import cpu, internals
 
-# Up to this context x head size, a CPU's bf16 kernel spends longer packing than it saves.
-_LARGEST_SMALL_HEAD = 2**13
-
 
 def rotate_and_normalise(
     x_BTHK: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, scale: torch.Tensor | float
@@ -39,7 +36,7 @@ def attend(
 ) -> torch.Tensor:
     """Causal attention on a query that is already scaled."""
     q, k, v = (x.to(operand_dtype(policy)).transpose(1, 2) for x in (q_BTHK, k_BTHK, v_BTHK))
-    dtype, inner = v.dtype, _kernel_dtype(v.shape, v.dtype, v.device)
+    dtype, inner = v.dtype, cpu.attention_dtype(v.shape, v.dtype, v.device)
     if fused:
         q, k, v = (x.to(inner) for x in (q, k, v))
         mixed_BHTK = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=1.0)
@@ -50,19 +47,11 @@ def attend(
     return (weights_BHTT.to(dtype).to(inner) @ v.to(inner)).transpose(1, 2).to(dtype)
 
 
-def _kernel_dtype(
-    shape_BHTK: tuple[int, ...], dtype: torch.dtype, device: torch.device
-) -> torch.dtype:
-    """fp32 where it is the faster. On the same bf16 inputs it is at least as precise."""
-    is_small = shape_BHTK[2] * shape_BHTK[3] <= _LARGEST_SMALL_HEAD
-    return torch.float32 if device.type == "cpu" and (is_small or not cpu.has_bf16()) else dtype
-
-
 def kernel_name(shape_BHTK: tuple[int, ...], policy: Policy, device: torch.device) -> str:
     """The kernel that SDPA picks for training on such inputs."""
     if device.type == "meta":  # In `plan`, where it stands for a GPU.
         return "sdpa_flash" if policy.mode == "bf16" else "sdpa_efficient"
-    dtype = _kernel_dtype(shape_BHTK, operand_dtype(policy), device)
+    dtype = cpu.attention_dtype(shape_BHTK, operand_dtype(policy), device)
     x = torch.empty(shape_BHTK, dtype=dtype, device=device, requires_grad=True)
     choice = internals.attention_kernel(x)
     name = "sdpa_" + SDPBackend(choice).name.lower().removesuffix("_attention")

@@ -1,0 +1,52 @@
+"""`timetrial prepare`."""
+
+from timetrial.common import flags
+from timetrial.common.errors import UsageError
+from timetrial.datasets.text import prepare_command
+from timetrial.runners.base import console
+from timetrial.runners.base.options import Options
+from timetrial.runners.commands import run_flags
+from timetrial.workloads import families, registry
+
+_USAGE = """
+Usage: timetrial prepare --source=SOURCE --data_dir=FOLDER [flags]
+       timetrial prepare --workload=NAME [--data_dir=FOLDER]
+
+The first turns text into token shards, split into training and validation documents. The second
+checks and converts any other workload's data, as its first run would. If either is interrupted,
+the same command continues.
+"""
+_OF_A_WORKLOAD = ("workload", "imagenet_v2_data_dir", "librispeech_tokenizer_vocab_path")
+
+
+def main(argv: list[str]) -> int:
+    values = prepare_command.define_flags()
+    run_flags.define(values, _OF_A_WORKLOAD)
+    flags.parse(values, argv, _USAGE)
+    if not values.workload:
+        return prepare_command.run(values)
+    for name in values:
+        if values[name].present and name not in (*_OF_A_WORKLOAD, "data_dir"):
+            raise UsageError(f"--{name} is for text. Drop it, or --workload.")
+    options = Options(submission_path="", framework="", **run_flags.given(values))
+    if options.workload not in families.groups():
+        _prepare(options.workload, options)
+        return 0
+    status = 0
+    for name in families.groups()[options.workload]:
+        try:
+            _prepare(name, options)
+        except UsageError as error:
+            console.warn(f"{name}: {error}")
+            status = 1
+    return status
+
+
+def _prepare(workload: str, options: Options) -> None:
+    task = families.task_for(registry.find_definition(workload), options.data_paths)
+    data = task.open(task.locate(options.data_dir))
+    splits = {"train": data.train, "validation": data.validation, "test": data.test}
+    sizes = ", ".join(f"{name} {len(each):,}" for name, each in splits.items() if each)
+    console.say(f"{task.definition.name}: {sizes}. Fingerprint {data.fingerprint[:16]}.")
+    for reason in data.departures:
+        console.warn(f"runs will be marked: {reason}.")
