@@ -55,7 +55,7 @@ def images(folder):
 
 def write_volume(path, seed, slices=7, shape=(32, 28), size=18):
     draws = np.random.RandomState(seed)
-    whole = 1e-5 * draws.random_sample((slices, *shape)).cumsum(1)
+    whole = 1e-5 * draws.random_sample((slices, *shape))
     kspace = np.fft.fftshift(np.fft.fft2(np.fft.ifftshift(whole, (1, 2)), norm="ortho"), (1, 2))
     top, left = ((side - size) // 2 for side in shape)
     with h5py.File(write(path, b""), "w") as file:
@@ -144,7 +144,7 @@ TINY = {
     "unet": (
         "fastmri",
         volumes,
-        {"channels": 4, "levels": 2, "image_size": 18, "dropout_rate": 0.1},
+        {"channels": 8, "levels": 1, "image_size": 17, "dropout_rate": 0.1},
     ),
     "dlrm": (
         "criteo1tb",

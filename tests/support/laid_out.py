@@ -13,6 +13,7 @@ from trials import ROOT
 from timetrial.common import trees
 from timetrial.workloads import families, registry, spec
 from timetrial.workloads.execution import Execution
+from timetrial.workloads.pytorch import modules
 
 TRAIN, EVAL = spec.ForwardPassMode.TRAIN, spec.ForwardPassMode.EVAL
 
@@ -44,7 +45,10 @@ def reference_weights(workload, seed):
 
 def placed(workload, tensors):
     model = workload.model.place(tensors)
-    return model if isinstance(model, tuple) else (model, None)
+    if isinstance(model, tuple):
+        return model
+    setattr(model, modules.MARK, True)
+    return model, None
 
 
 def is_jax(workload):

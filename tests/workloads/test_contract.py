@@ -1,7 +1,6 @@
 """What every family promises. A new one adds a line to FAMILIES."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 
 import cluster_kit
@@ -23,7 +22,7 @@ from timetrial.runners.base.ranks import Ranks
 from timetrial.runners.trials.checks import precision_check
 from timetrial.runners.trials.evaluation import Evaluator
 from timetrial.submissions import jax_gradients, pytorch_gradients
-from timetrial.workloads import families, registry, spec
+from timetrial.workloads import families, registry
 from timetrial.workloads.execution import Execution
 from timetrial.workloads.precision import MODES
 
@@ -141,9 +140,8 @@ def test_the_three_modes_are_real(lab, family, framework):
         assert precision_check.measure(workload)["in_band"]
         assert precision_check.audit_model(workload)["share_in_mode"] > 0.8
         batch, model = workload.to_device(workload.sample(8)), telling_model(family, workload)
-        forward = functools.partial(own_workloads.outputs, workload, mode=spec.ForwardPassMode.EVAL)
-        forward = jax.jit(forward) if framework == "jax" else forward
-        found[mode] = {"outputs": models.as_numpy(trees.leaves(forward(model, batch)[0])[0])}
+        outputs = trees.leaves(laid_out.outputs_of(workload, model, batch))[0]
+        found[mode] = {"outputs": models.as_numpy(outputs)}
     tf32, bf16 = (models.distance(found[mode], found["fp32"]) for mode in ("tf32", "bf16"))
     assert 5e-5 < tf32 < 1e-3 < bf16 < 2e-2
 
@@ -158,7 +156,7 @@ def test_an_eval_counts_each_example_once(lab, family, framework):
     workload = build(lab, family, framework)
     model, batch = telling_model(family, workload), workload.data.validation.read_fixed(range(13))
     batch = workload.to_device(batch)
-    outputs, _ = own_workloads.outputs(workload, model, batch, spec.ForwardPassMode.EVAL)
+    outputs = laid_out.outputs_of(workload, model, batch)
     expected = float(models.mean_loss(workload, outputs, batch))
     rows = []
     for workload.eval_batch_size in (5, 32):

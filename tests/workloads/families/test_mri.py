@@ -23,7 +23,9 @@ def test_an_official_slice_follows_the_recipe(tmp_path):
     samples.write_volume(home / "knee_singlecoil_train/file0.h5", 0)
     for n in range(102):
         samples.write_volume(home / f"knee_singlecoil_val/file{n:03}.h5", n, 1, (40, 368))
-    data = samples.opened(samples.workload(tmp_path, "unet", data=None), tmp_path).data
+    data = samples.opened(
+        samples.workload(tmp_path, "unet", {"image_size": 18}, data=None), tmp_path
+    ).data
     assert [len(each) for each in (data.train, data.validation, data.test)] == [7, 100, 2]
 
     with h5py.File(home / "knee_singlecoil_val/file101.h5") as file:
