@@ -1,25 +1,20 @@
-"""How fast data is prepared and loaded: `python -m timetrial.benchmarks.data_speed`."""
+"""How fast text is prepared and loaded: `python -m timetrial.benchmarks.data_speed`."""
 
-import dataclasses
 import importlib.metadata
 import itertools
 import json
-import multiprocessing
 import os
 import random
-import subprocess
-import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import psutil
 from absl import flags
 
-from timetrial.common.errors import CommandError, require
+from timetrial.benchmarks.figures import Figure, in_child, report, run_prepare, run_script
+from timetrial.common.errors import require
 from timetrial.common.flags import parse
 from timetrial.common.storage import Folder
 from timetrial.datasets.loader import TrainBatches
@@ -39,45 +34,21 @@ _SPARSE_TOKENS = 9_000_000_000
 _CONTEXT, _BATCH_SIZE = 1024, 64
 
 
-@dataclasses.dataclass(frozen=True)
-class Figure:
-    name: str
-    value: float
-    at_least: float | None = None
-    below: float | None = None
-
-    @property
-    def missed(self) -> bool:
-        too_low = self.at_least is not None and self.value < self.at_least
-        return too_low or (self.below is not None and self.value >= self.below)
-
-    def __str__(self) -> str:
-        goal = f">= {self.at_least}" if self.at_least else f"< {self.below}" if self.below else ""
-        verdict = goal and f"goal {goal}: {'MISSED' if self.missed else 'met'}"
-        return f"{self.name:<62}{self.value:>10.3f}  {verdict}".rstrip()
-
-
 def measure_prepare(folder: Path, megabytes: float, ending: str) -> Iterator[Figure]:
     tokenizer_file = tokenization.locate("gpt2")[1]
     rates, peaks = [], []
     for size in (megabytes, 10 * megabytes):
         source = folder / f"{size:g}MB.{ending}"
-        _in_child(_write_corpus, source, size)
+        in_child(_write_corpus, source, size)
         rate, peak = _run_prepare(source, tokenizer_file, folder / f"{size:g}MB")
         rates.append(rate)
         peaks.append(peak)
         yield Figure(f"prepare {size:g} MB with start-up, M tokens/s", rate / 1e6)
         yield Figure(f"prepare {size:g} MB, peak memory in GB", peak / 1e9, below=1.5)
-    alone = _in_child(_tokenizer_rate, tokenizer_file, megabytes)
+    alone = in_child(_tokenizer_rate, tokenizer_file, megabytes)
     yield Figure("tokenizer alone at its best batch size, M tokens/s", alone / 1e6)
     yield Figure("prepare's share of that rate, on the larger input", rates[1] / alone, 0.7)
     yield Figure("peak memory at ten times the input, ratio", peaks[1] / peaks[0], below=1.2)
-
-
-def _in_child(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Keeps this process small: a child's peak memory starts from its parent's."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
 
 
 def _documents(megabytes: float) -> Iterator[str]:
@@ -103,17 +74,9 @@ def _write_corpus(path: Path, megabytes: float) -> None:
 
 def _run_prepare(source: Path, tokenizer_file: Path, data_dir: Path) -> tuple[float, int]:
     """The whole command's tokens per second, and its peak memory in bytes."""
-    command = [sys.executable, "-m", "timetrial.runners.dispatch", "prepare"]
-    command += [f"--source={source}", f"--tokenizer={tokenizer_file}", f"--data_dir={data_dir}"]
-    log = data_dir.with_name("log")
-    start = time.perf_counter()
-    with log.open("wb") as file, subprocess.Popen(command, stdout=file, stderr=file) as process:
-        _, status, usage = os.wait4(process.pid, 0)
-    elapsed_sec = time.perf_counter() - start
-    if status:
-        raise CommandError(f"prepare failed:\n{log.read_text()}")
+    flags = f"--source={source}", f"--tokenizer={tokenizer_file}", f"--data_dir={data_dir}"
+    elapsed_sec, peak_bytes = run_prepare(*flags)
     result = manifest.Manifest.read(Folder.at(data_dir))
-    peak_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     return (result.train.num_tokens + result.validation.num_tokens) / elapsed_sec, peak_bytes
 
 
@@ -172,7 +135,6 @@ def main(argv: list[str]) -> int:
     flags.DEFINE_float("megabytes", 40, "The smaller input's text.", 1, flag_values=values)
     parse(values, argv, _USAGE)
     print(f"{os.cpu_count()} cores, {psutil.virtual_memory().total / 2**30:.0f} GiB of memory")
-    missed = False
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["TIMETRIAL_CACHE_DIR"] = f"{scratch}/cache"
         measurements = []
@@ -182,15 +144,8 @@ def main(argv: list[str]) -> int:
             measurements.append(measure_prepare(Path(scratch), values.megabytes, values.format))
         if values.only != "prepare":
             measurements.append(measure_loader(Path(scratch, "sparse")))
-        for figure in itertools.chain(*measurements):
-            print(figure, flush=True)
-            missed |= figure.missed
-    return int(missed)
+        return report(itertools.chain(*measurements))
 
 
 if __name__ == "__main__":
-    try:
-        sys.exit(main(sys.argv[1:]))
-    except CommandError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(error.exit_status)
+    run_script(main)

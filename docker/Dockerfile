@@ -17,7 +17,7 @@ RUN apt-get update \
 ENV PATH=/opt/venv/bin:${PATH}
 
 ARG DEVICE=cpu
-ARG EXTRAS=data,s3,gcs,tensorboard,wandb,loadgen
+ARG EXTRAS=algoperf,data,s3,gcs,tensorboard,wandb,loadgen
 ARG PIP_INDEX_URL
 ARG TORCH_CPU_INDEX_URL=https://download.pytorch.org/whl/cpu
 

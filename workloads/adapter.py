@@ -70,11 +70,11 @@ class Adapter(spec.Workload):
             self._size_for(data)
 
     def _size_for(self, data: Data) -> None:
-        self.num_train_examples, validation = len(data.train), len(data.validation)
+        train, validation = len(data.eval_train or data.train), len(data.validation)
+        self.num_train_examples = train
         self.num_validation_examples = min(self.num_validation_examples or validation, validation)
         self.num_eval_train_examples = min(
-            self.num_eval_train_examples or self.num_validation_examples,
-            len(data.eval_train or data.train),
+            self.num_eval_train_examples or self.num_validation_examples, train
         )
         self.num_test_examples = len(data.test) if data.test else 0
 

@@ -28,16 +28,17 @@ OFFICIAL = Definition(
 TWIN = dataclasses.replace(
     OFFICIAL,
     name="digits_conformer",
-    model=Shape(**DIGIT_FEATURES, width=32, heads=2, layers=2),
+    # With two layers, about a third of the seeds stall at several times the others' error rate.
+    model=Shape(**DIGIT_FEATURES, width=48, heads=4, layers=1),
     data=DIGITS,
-    target=None,
-    budget_sec=160,
-    eval_period_sec=2.0,
+    target=0.0435,
+    budget_sec=94,
+    eval_period_sec=1.7,
     step_hint=600,
     batch_size=16,
-    eval_batch_size=128,
+    eval_batch_size=40,
     num_train_examples=None,
     num_validation_examples=None,
-    num_eval_train_examples=64,
+    num_eval_train_examples=40,
     reference_precision="fp32",
 )

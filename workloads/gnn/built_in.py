@@ -28,10 +28,12 @@ TWIN = dataclasses.replace(
     OFFICIAL,
     name="b3db_gnn",
     model=Shape(embed_width=32, hidden_widths=(48,), steps=2, outputs=1, dropout_rate=0.0),
-    data=DataChoice("b3db", fingerprint=None),
-    target=None,
-    budget_sec=160,
-    eval_period_sec=2.0,
+    data=DataChoice(
+        "b3db", fingerprint="660b488724422cb6f6f086233e85b2505f38c1b0c2047cc62bb7980bab4c51bc"
+    ),
+    target=0.789,
+    budget_sec=180,
+    eval_period_sec=2,
     step_hint=800,
     batch_size=64,
     eval_batch_size=256,

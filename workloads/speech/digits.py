@@ -8,7 +8,7 @@ from timetrial.datasets import speech
 from timetrial.datasets.vocabularies import EOS
 
 WORDS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
-_SIZES = {"train": 4000, "validation": 500}
+_SIZES = {"train": 8000, "validation": 600}
 _HELD_OUT_ONE_IN = 5
 # A shorter recording could leave CTC too few frames, and a longer one is mostly silence.
 _FRAMES = range(10, 40)
@@ -24,7 +24,7 @@ def as_arrays(file: Path, frames: int, label_width: int) -> dict[str, np.ndarray
         is_own = (np.arange(len(digits)) % _HELD_OUT_ONE_IN == 0) == (split == "validation")
         own, rows = np.flatnonzero(is_own & np.isin(lengths, _FRAMES)), []
         for chosen in draws.choice(own, (count, label_width - 1)):
-            chosen = chosen[lengths[chosen].cumsum() <= frames]
+            chosen = chosen[lengths[chosen].cumsum() <= frames][: draws.randint(1, label_width)]
             joined = np.concatenate([recordings[n] for n in chosen]).round(4)
             ids = np.append(digits[chosen] + EOS + 1, EOS)
             rows.append((*speech.padded(joined, frames), *speech.padded(ids, label_width)))

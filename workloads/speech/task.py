@@ -24,9 +24,11 @@ AUDIO: dict[str, Any] = {
 }
 DIGIT_FEATURES: dict[str, Any] = {
     **{"vocab_size": 13, "samples": 80, "label_width": 5, "features": 13},
-    **{"time_mask_count": 0, "freq_mask_count": 0, "dropout_rate": 0.0, "batch_norm_decay": 0.9},
+    **{"time_mask_count": 4, "freq_mask_count": 2, "dropout_rate": 0.0, "batch_norm_decay": 0.9},
 }
-DIGITS = DataChoice("fsdd", fingerprint=None)
+DIGITS = DataChoice(
+    "fsdd", fingerprint="22d213dc4795f71015ef6225b6726604a4afcba8b5572401172655392eaf88d3"
+)
 
 _TOKENIZER = "spm_model.vocab"
 _SUBSETS = {

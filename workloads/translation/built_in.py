@@ -38,15 +38,17 @@ TWIN = dataclasses.replace(
     model=Shape(
         vocab_size=68, width=64, heads=4, layers=2, mlp_width=128, length=24, dropout_rate=0.0
     ),
-    data=DataChoice("cmudict", fingerprint=None),
-    target=None,
-    budget_sec=160,
-    eval_period_sec=2.0,
-    step_hint=600,
+    data=DataChoice(
+        "cmudict", fingerprint="88b2f599f9ebd96a396f33cfe3935899a2563c5d62d106e4fa312bd8eeca7367"
+    ),
+    target=64.3,
+    budget_sec=260,
+    eval_period_sec=5.6,
+    step_hint=1000,
     batch_size=32,
-    eval_batch_size=256,
+    eval_batch_size=32,
     num_train_examples=None,
-    num_validation_examples=512,
+    num_validation_examples=256,
     num_eval_train_examples=32,
     reference_precision="fp32",
 )

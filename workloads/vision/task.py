@@ -19,7 +19,9 @@ if TYPE_CHECKING:
 
 MEAN = (0.485 * 255, 0.456 * 255, 0.406 * 255)
 STD = (0.229 * 255, 0.224 * 255, 0.225 * 255)
-MNIST = DataChoice("mnist", fingerprint=None)
+MNIST = DataChoice(
+    "mnist", fingerprint="0344cbffff148f98ed5bd25abc9681a9bf1f88b25a19b7434994e30c37abe219"
+)
 
 _RECORDS, _V2_RECORDS = "imagenet2012/5.1.0", "imagenet_v2/matched-frequency/3.0.0"
 _MNIST_SHIFT, _MNIST_HELD_OUT_ONE_IN = 3, 5
