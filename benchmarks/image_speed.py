@@ -99,8 +99,9 @@ class _Plain:
     def __getitem__(self, index: int) -> Any:
         import torch
 
-        draws, image = random.Random(index), Image.open(self._paths[index % len(self._paths)])
-        image = image.convert("RGB").crop(pixels.random_box(draws, *image.size))
+        draws, path = random.Random(index), self._paths[index % len(self._paths)]
+        image = Image.open(path).convert("RGB")
+        image = image.crop(pixels.random_box(draws, *image.size))
         image = image.resize((224, 224), Image.Resampling.BILINEAR)
         if draws.random() < 0.5:
             image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)

@@ -5,6 +5,7 @@ import functools
 import hashlib
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -103,7 +104,9 @@ class Volumes(Slices):
 
         try:
             with h5py.File(path, "r") as file:
-                shapes = {name: getattr(part, "shape", ()) for name, part in file.items()}
+                shapes: dict[str, Any] = {
+                    name: getattr(part, "shape", ()) for name, part in file.items()
+                }
                 is_complex = "kspace" in file and getattr(file["kspace"], "dtype", 0) in (
                     "c8",
                     "c16",

@@ -93,7 +93,7 @@ def _crc32c() -> Any:
 @functools.cache
 def _example_class() -> Any:
     """Every package that ships this schema loads a framework with it."""
-    from google.protobuf import descriptor_pb2, descriptor_pool, message_factory  # type: ignore[import-untyped]
+    from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
     schema = descriptor_pb2.FileDescriptorProto(name="example.proto", syntax="proto3")
 

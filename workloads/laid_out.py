@@ -2,7 +2,7 @@
 
 import abc
 from types import ModuleType
-from typing import Any, ClassVar
+from typing import Any
 
 from timetrial.common.errors import UsageError
 from timetrial.workloads import family
@@ -14,7 +14,7 @@ class Model(family.Model):
     """The defaults are a classifier's."""
 
     #: The framework's ready-made losses, and the one of them that it has.
-    ready_made: ClassVar[ModuleType]
+    ready_made: ModuleType
     loss = "cross_entropy"
     #: Whether it has blocks for --remat.
     recomputes = False

@@ -133,7 +133,9 @@ class Task(family.Task):
         each = " ".join(part.fingerprint for part in parts.values() if part)
         fingerprint = hashlib.sha256(each.encode()).hexdigest()
         return Data(
-            **vars(splits) | {"eval_train": Reordered(splits.eval_train or splits.train)},
+            **parts,
+            eval_train=Reordered(splits.eval_train or splits.train),
+            detokenize=splits.detokenize,
             fingerprint=fingerprint,
             source=self.definition.data.source or "files",
             departures=self._departures(splits, fingerprint),

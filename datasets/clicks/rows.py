@@ -38,12 +38,10 @@ class Rows(Examples):
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> Batch:
         order, opaque = np.argsort(indices, kind="stable"), np.dtype(f"V{self._row.itemsize}")
         bounds, read = indices[order].searchsorted(self._starts), np.empty(len(indices), opaque)
-        for number in np.flatnonzero(np.diff(bounds)):
+        for number in np.flatnonzero(np.diff(bounds)).tolist():
             # Mapped for each read, so that neither open files nor resident pages pile up.
-            stored, own = (
-                np.memmap(self._files[number], opaque, "r"),
-                order[slice(*bounds[number:][:2])],
-            )
+            stored = np.memmap(self._files[number], opaque, "r")
+            own = order[bounds[number] : bounds[number + 1]]
             read[own] = stored[indices[own] - self._starts[number]]
         rows = read.view(self._row)
         # AlgoPerf's target rests on this cast, which rounds those of Criteo's ids above 2**24.

@@ -3,12 +3,13 @@
 import contextlib
 import dataclasses
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import psutil
 
 from timetrial.common.errors import UsageError
-from timetrial.datasets.examples import Data
+from timetrial.datasets.examples import Batch, Data
 from timetrial.datasets.loader import TrainBatches
 from timetrial.runners.backends.interface import Backend
 from timetrial.runners.base import console, seeds
@@ -113,7 +114,8 @@ class Setup:
     def _new_algorithm(self, with_device_axis: bool) -> Algorithm:
         workload, seed = self.workload, self.job.trial_seed
         batches = TrainBatches(self.data.train, self.batch_size, seeds.derive(seed, "data"))
-        rows, kind, to_device = workload.local_rows(self.batch_size), Algorithm, workload.to_device
+        rows, kind = workload.local_rows(self.batch_size), Algorithm
+        to_device: Callable[[Batch], Any] = workload.to_device
         if with_device_axis:
             from timetrial.runners.plugins.compat import pmap_adapter
 

@@ -168,7 +168,7 @@ TINY = {
     "deepspeech": (
         "librispeech_deepspeech",
         recordings,
-        _SPEECH | {"lstm_layers": 1, "ffn_layers": 1},
+        _SPEECH | {"width": 104, "lstm_layers": 1, "ffn_layers": 1},
     ),
 }
 

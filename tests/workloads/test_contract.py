@@ -1,4 +1,4 @@
-"""What every family promises. A new one adds a line to FAMILIES."""
+"""What every family promises. A new one adds its case to `family_samples.TINY`."""
 
 import dataclasses
 from collections.abc import Callable

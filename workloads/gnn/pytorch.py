@@ -1,5 +1,7 @@
 """The graph network in PyTorch. Whatever is summed comes from a norm, and so is fp32."""
 
+from typing import Any
+
 import torch
 from torch import nn
 
@@ -33,7 +35,7 @@ class GraphNetwork(nn.Module):
         super().__init__()
         self.node_embedder = nn.Linear(NODE_FEATURES, shape.embed_width)
         self.edge_embedder = nn.Linear(EDGE_FEATURES, shape.embed_width)
-        self.graph_network = nn.ModuleList(
+        self.graph_network: Any = nn.ModuleList(
             nn.ModuleDict(
                 {
                     f"update_{part}_fn": _update(s, shape.dropout_rate)

@@ -126,7 +126,10 @@ class Task(twinned.Task):
         if not found["validation"].has_positive():
             raise UsageError("no validation label is 1, so there is no average precision.")
         # In their own order, a batch's graphs may all be large, and so need a shape of their own.
-        return twinned.Splits(**{n: g if n == "train" else Reordered(g) for n, g in found.items()})
+        test = found.get("test")
+        return twinned.Splits(
+            found["train"], Reordered(found["validation"]), test and Reordered(test)
+        )
 
 
 def _mean_average_precision(logits: np.ndarray, is_yes: np.ndarray, counted: np.ndarray) -> float:

@@ -33,7 +33,8 @@ def tables() -> dict[str, np.ndarray]:
     emphasis = np.eye(WINDOW) - _PRE_EMPHASIS * np.eye(WINDOW, k=1)
     emphasis[0, 0] -= _PRE_EMPHASIS
     transform = np.fft.rfft(emphasis * np.hanning(WINDOW + 1)[:-1] / FULL_SCALE, _FFT_SIZE)
-    edges = np.linspace(*np.log1p(np.array(_BAND_HZ) / 700), MELS + 2)
+    low, high = np.log1p(np.array(_BAND_HZ) / 700)
+    edges = np.linspace(low, high, MELS + 2)
     bins = np.log1p(np.fft.rfftfreq(_FFT_SIZE, 1 / SAMPLE_RATE) / 700)
     triangles = (1 - abs(bins[:, None] - edges[1:-1]) / (edges[1] - edges[0])).clip(min=0)
     used = triangles.any(axis=1)

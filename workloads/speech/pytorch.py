@@ -89,8 +89,8 @@ class FrontEnd(nn.Module):
             frames = (x * real_BT)[:, :-1].unfold(1, features.WINDOW, features.HOP)
             x = features.log_mel(frames, dict(self.named_buffers()), layers.exact_matmul, torch.log)
             real_BT = real_BT[:, :: features.HOP][:, : x.shape[1]]
-        if self.training and sum(self.masks):
-            draws = torch.rand(2, len(x), sum(self.masks), device=x.device)
+        if self.training and (masks := self.masks[0] + self.masks[1]):
+            draws = torch.rand(2, len(x), masks, device=x.device)
             axes = (torch.arange(size, device=x.device) for size in x.shape[1:])
             x = x.masked_fill(features.masked(draws, self.masks[0], real_BT.sum(1), *axes), 0)
         return x, real_BT[..., None]

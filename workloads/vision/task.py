@@ -140,10 +140,12 @@ class Task(twinned.Task):
         for source in found.values():
             examples.check_once(source, central)
         train = found.pop("train")
+        # The files are in the order of their classes.
+        held_out = {name: Reordered(examples.Images(each, central)) for name, each in found.items()}
         return twinned.Splits(
             self._for_training(examples.Images(train, varied if shape.augment else central)),
-            # The files are in the order of their classes.
-            **{name: Reordered(examples.Images(each, central)) for name, each in found.items()},
+            held_out["validation"],
+            held_out.get("test"),
             eval_train=examples.Images(train, central),
         )
 

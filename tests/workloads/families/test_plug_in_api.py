@@ -149,9 +149,10 @@ def test_the_baselines_train_it(lab, family):
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 @pytest.mark.parametrize("name", ["mnist_vit", "mni_unet", "cmudict_transformer"])
 def test_recomputing_changes_no_gradient(name, framework):
-    found = []
+    """PyTorch must apply the mode again. In JAX, other fusions would flip bf16's roundings."""
+    found, mode = [], "bf16" if framework == "pytorch" else "fp32"
     for remat in (False, True):
-        workload = laid_out.build(name, framework, precision="bf16", remat=remat)
+        workload = laid_out.build(name, framework, precision=mode, remat=remat)
         model = laid_out.placed(workload, laid_out.reference_weights(workload, 0))
         found.append(
             laid_out.train_pass(workload, model, workload.to_device(workload.sample(2)))[1]
