@@ -138,10 +138,30 @@ def test_a_pytorch_layer_obeys_the_mode_forward_and_backward(name, mode, monkeyp
     numerics.govern(layer, numerics.Setting(policy(mode), CPU))
     with pytorch_audit.Watch(policy(mode), has_tf32=False) as watch:
         found = results(layer, x)
-    assert audit.summarise(watch.operators, mode, 1)["share_in_mode"] == 1
+    share = audit.summarise(watch.operators, mode, 1)["share_in_mode"]
+    # There the kernel is the fp32 one, whose recurrence and gradients aren't rounded.
+    keeps_cell_state = isinstance(layer, nn.LSTM) and mode == "bf16" and cpu.has_bf16()
+    assert 0 < share < 1 if keeps_cell_state else share == 1
     assert {p.grad.dtype for p in layer.parameters()} == {torch.float32}
     assert error(found[0], exact[0]) <= probe.BANDS[policy(mode).realisation][1] * 2
     assert_in_band(mode, found[1], exact[1], slack=2)
+
+
+@pytest.mark.parametrize(
+    ("channels", "size", "stride", "padding"),
+    [(3, (9, 2), 2, 1), (48, (101, 3), 2, 0), (64, (2, 2), 2, 1), (64, (9, 2), 3, 1)],
+)
+def test_a_strided_convolution_to_one_column_is_right_in_bf16(channels, size, stride, padding):
+    """The library's own is not, on a CPU with AMX."""
+    torch.manual_seed(0)
+    layer, x = nn.Conv2d(channels, 32, 3, stride, padding), torch.randn(2, channels, *size)
+    exact = results(copy.deepcopy(layer).double(), x.double())
+    numerics.govern(layer, numerics.Setting(policy("bf16"), CPU))
+    with pytorch_audit.Watch(policy("fp32"), has_tf32=False) as watch:
+        found = results(layer, x.contiguous(memory_format=torch.channels_last))
+    assert {each.operands for each in watch.operators} == {"fp32"}
+    assert_in_band("bf16", found[0], exact[0], slack=2)
+    assert_in_band("bf16", found[1], exact[1], slack=2)
 
 
 class Scanned(linen.Module):

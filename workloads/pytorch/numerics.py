@@ -19,12 +19,14 @@ from timetrial.common import patching
 from timetrial.workloads.precision import MANTISSA_BITS, Policy
 from timetrial.workloads.pytorch import cpu, internals, rounding
 
+#: By name, with whether it is transposed.
+_CONVOLUTIONS = {f"conv{kind}{n}d": bool(kind) for kind in ("", "_transpose") for n in (1, 2, 3)}
 #: The products, by name, with the place of an argument that is only added.
 _PRODUCTS = {
     **dict.fromkeys(("matmul", "__matmul__", "__rmatmul__", "mm", "bmm", "mv", "dot"), -1),
     **dict.fromkeys(("einsum", "tensordot", "inner", "linalg_matmul"), -1),
     **dict.fromkeys(("addmm", "baddbmm", "addbmm", "addmv"), 0),
-    **{f"conv{kind}{axes}d": 2 for kind in ("", "_transpose") for axes in (1, 2, 3)},
+    **dict.fromkeys(_CONVOLUTIONS, 2),
     **{"linear": 2, "bilinear": 3},
 }
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
@@ -113,8 +115,11 @@ class _Mode(TorchFunctionMode):
             return func(*args, **kwargs)
         if name in _IN_FP32 and args and getattr(args[0], "dtype", None) == torch.bfloat16:
             return func(args[0].float(), *args[1:], **kwargs)
-        if name in _PRODUCTS and (self._emulates or self._device.type == "meta"):
-            return self._product(func, _PRODUCTS[name], args, kwargs)
+        is_unsafe = name in _CONVOLUTIONS and _miscomputed(_CONVOLUTIONS[name], args, kwargs)
+        if name in _PRODUCTS and (self._emulates or is_unsafe):
+            return self._product(func, _PRODUCTS[name], args, kwargs, emulates=True)
+        if name in _PRODUCTS and self._device.type == "meta":
+            return self._product(func, _PRODUCTS[name], args, kwargs, emulates=False)
         if name in _RECURRENT:
             return self._recurrent(func, name, args)
         if name in _CELLS and self._emulates:
@@ -131,11 +136,13 @@ class _Mode(TorchFunctionMode):
                 return torch.overrides.redispatch_function(func, types, args, kwargs)
         return func(*args, **kwargs)
 
-    def _product(self, func: Any, addend: int, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _product(
+        self, func: Any, addend: int, args: Any, kwargs: dict[str, Any], emulates: bool
+    ) -> Any:
         tensors = (x for x in internals.tree_leaves((args, kwargs)) if torch.is_tensor(x))
         if any(x.dtype not in (torch.float32, torch.bfloat16) for x in tensors):
             return func(*args, **kwargs)
-        if not self._emulates:
+        if not emulates:
             args, kwargs = internals.map_tensors(torch.Tensor.bfloat16, (args, kwargs))
             return func(*args, **kwargs)
 
@@ -185,6 +192,28 @@ class _Mode(TorchFunctionMode):
         one_layer = (len(given) > 2, 1, 0.0, False, False, False)
         _, *new = self._recurrent(None, name, (x[None], state, given, *one_layer))
         return (new[0][0], new[1][0]) if name == "lstm" else new[0][0]
+
+
+def _miscomputed(is_transposed: bool, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether it is a strided convolution with one column of results, or the transpose of one.
+
+    On a CPU with AMX, oneDNN's bf16 kernels return garbage for those, forward or backward.
+    """
+    keys = ("input", "weight", "bias", "stride", "padding", "dilation")
+    given = dict(zip(keys, args, strict=False)) | kwargs
+
+    def across(key: str, default: int) -> Any:
+        value = given.get(key, default)
+        return value if isinstance(value, int) else value[-1]
+
+    x, stride = given["input"], across("stride", 1)
+    if not x.is_cpu or stride == 1:
+        return False
+    if is_transposed:
+        return x.shape[-1] == 1
+    window = across("dilation", 1) * (given["weight"].shape[-1] - 1) + 1
+    padding = 0 if given.get("padding") == "valid" else across("padding", 0)
+    return x.shape[-1] + 2 * padding < window + stride
 
 
 def unfused_attention(
