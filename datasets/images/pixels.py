@@ -8,6 +8,8 @@ from collections.abc import Callable
 import numpy as np
 from PIL import Image, ImageOps
 
+from timetrial.common.errors import require
+
 AREA_SHARES, ASPECTS = (0.08, 1.0), (3 / 4, 4 / 3)
 #: The share of the short side that an eval sees: 224 of 256.
 EVAL_SHARE = 0.875
@@ -46,20 +48,34 @@ def central_box(size: int, share: float, width: int, height: int) -> Box:
     return left, top, right, bottom
 
 
-def square(content: bytes, size: int, crop: Crop, upright: bool, may_shrink: bool) -> Image.Image:
-    """`upright` obeys the EXIF orientation. `may_shrink` lets a JPEG be decoded at a fraction of
-    its size where the crop still has pixels to spare, which is faster and not bit for bit."""
+def square(content: bytes, size: int, crop: Crop, upright: bool, quick: bool) -> Image.Image:
+    """`upright` obeys the EXIF orientation. `quick` is for training, and not bit for bit
+    Pillow's result: a JPEG with pixels to spare is decoded at a fraction of its size, and the
+    resizing is within a level of Pillow's."""
     image: Image.Image = Image.open(io.BytesIO(content))
     if upright:
         ImageOps.exif_transpose(image, in_place=True)
     box = crop(*image.size)
-    if may_shrink:
-        width, height = image.size
-        spare = min(box[2] - box[0], box[3] - box[1]) / size
-        if drafted := image.draft("RGB", (math.ceil(width / spare), math.ceil(height / spare))):
-            scale = drafted[1][2] / width
-            box = box[0] * scale, box[1] * scale, box[2] * scale, box[3] * scale
-    return _in_rgb(image).resize((size, size), Image.Resampling.BILINEAR, box)
+    if not quick:
+        return _in_rgb(image).resize((size, size), Image.Resampling.BILINEAR, box)
+    width, height = image.size
+    spare = min(box[2] - box[0], box[3] - box[1]) / size
+    if drafted := image.draft("RGB", (math.ceil(width / spare), math.ceil(height / spare))):
+        scale = drafted[1][2] / width
+        box = box[0] * scale, box[1] * scale, box[2] * scale, box[3] * scale
+    return _resized(_in_rgb(image), size, box)
+
+
+def _resized(image: Image.Image, size: int, box: Box) -> Image.Image:
+    """With vector instructions, which Pillow's wheels don't use."""
+    resizer = require("cykooz_resizer", "images")
+    (left, top, right, bottom), result = box, Image.new("RGB", (size, size), None)
+    options = resizer.ResizeOptions(
+        resizer.ResizeAlg.convolution(resizer.FilterType.bilinear),
+        crop_box=resizer.CropBox(left, top, right - left, bottom - top),
+    )
+    resizer.Resizer().resize_pil(image, result, options)
+    return result
 
 
 def _in_rgb(image: Image.Image) -> Image.Image:
