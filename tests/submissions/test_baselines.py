@@ -15,6 +15,7 @@ from timetrial.runners.plugins import loading, plugin_source
 from timetrial.runners.plugins.algorithm import as_namedtuple
 from timetrial.runners.sweeps import search_space
 from timetrial.submissions import jax_gradients, pytorch_gradients
+from timetrial.workloads.pytorch import audit, cpu
 
 BASELINES = ["adamw", "muon", "nadamw", "schedule_free_adamw", "template"]
 
@@ -183,6 +184,15 @@ def test_muon_orthogonalises_convolutions_and_leaves_nothing_untrained(framework
     )
     assert 0.6 < singular_values[24] < singular_values[0] < 1.25
     assert np.median(np.abs(changes["8.weight"])) > 0.7  # AdamW's first steps are about the rate.
+
+
+@pytest.mark.parametrize("has_bf16", [False, True])
+def test_muon_orthogonalises_in_the_type_that_the_cpu_has(has_bf16, monkeypatch):
+    monkeypatch.setattr(cpu, "has_bf16", lambda: has_bf16)
+    workload = own_workloads.build(own_workloads.DIGITS, "pytorch")
+    with audit.Watch(workload.precision, has_tf32=False) as watch:
+        one_step("muon", "pytorch", workload)
+    assert {each.operands for each in watch.operators} == {"fp32", *["bf16"] * has_bf16}
 
 
 @pytest.mark.parametrize(

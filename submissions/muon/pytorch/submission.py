@@ -1,6 +1,7 @@
 """Muon on the hidden layers' matrices and convolutions, with q, k, v and an LSTM's gates apart.
 AdamW on the rest: embeddings, the output layer, and whatever isn't a matrix."""
 
+import contextlib
 import dataclasses
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from timetrial.submissions import recipe
 from timetrial.submissions.pytorch_recipe import backward, warmup_and_cosine
 from timetrial.workloads import spec
+from timetrial.workloads.pytorch import cpu
 
 get_batch_size, data_selection = recipe.get_batch_size, recipe.data_selection
 
@@ -48,6 +50,19 @@ def _matrices(hidden: list[Any], gradients: bool = False) -> list[torch.Tensor]:
         ordered = (p.grad if gradients else p.detach()).permute(0, *columns)
         views += (ordered.reshape if gradients else ordered.view)(len(p), -1).chunk(stacked)
     return views
+
+
+class _InFp32(torch.overrides.TorchFunctionMode):
+    """PyTorch's Muon orthogonalises in bf16, which is very slow on a device that lacks it."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (torch.clone if func is torch.Tensor.bfloat16 else func)(*args, **kwargs or {})
+
+
+def _has_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return device.type != "cpu" or cpu.has_bf16()
 
 
 def init_optimizer_state(
@@ -93,7 +108,9 @@ def update_params(
     gradients = _matrices(hidden, gradients=True)
     for matrix, gradient in zip(muon.param_groups[0]["params"], gradients, strict=True):
         matrix.grad = gradient
-    for part in (muon, optimizer_state["adamw"], *optimizer_state["schedulers"]):
+    with contextlib.nullcontext() if _has_bf16(loss.device) else _InFp32():
+        muon.step()
+    for part in (optimizer_state["adamw"], *optimizer_state["schedulers"]):
         part.step()
     muon.zero_grad()
     recipe.log_loss(workload, loss, global_step)
