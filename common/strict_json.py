@@ -1,12 +1,27 @@
-"""JSON that any parser accepts: a NaN or an infinity is written as null."""
+"""JSON that means one thing to any parser: no NaN, no infinity, and no key twice."""
 
 import json
 import math
 from typing import Any
 
 
+class RepeatedKey(ValueError):
+    pass
+
+
 def dumps(value: Any, indent: int | None = 2) -> str:
+    """A NaN or an infinity is written as null."""
     return json.dumps(_finite(value), indent=indent, allow_nan=False) + "\n"
+
+
+def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """An `object_pairs_hook`. By default the last of two equal keys would win in silence."""
+    table: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in table:
+            raise RepeatedKey(f"the key {key!r} is given twice")
+        table[key] = value
+    return table
 
 
 def _finite(value: Any) -> Any:

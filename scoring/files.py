@@ -4,6 +4,7 @@ import json
 import math
 from typing import Any
 
+from timetrial.common import strict_json
 from timetrial.common.errors import UsageError
 from timetrial.common.storage import Folder
 
@@ -26,7 +27,7 @@ def read_text(folder: Folder, name: str) -> str:
 
 def read_json_object(folder: Folder, name: str) -> dict[str, Any]:
     try:
-        value = json.loads(read_text(folder, name), object_pairs_hook=_without_repeats)
+        value = json.loads(read_text(folder, name), object_pairs_hook=strict_json.without_repeats)
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{folder / name} is not valid JSON: {error}.") from None
     if not isinstance(value, dict):
@@ -37,12 +38,3 @@ def read_json_object(folder: Folder, name: str) -> dict[str, Any]:
 def is_number(value: object) -> bool:
     """Whether a JSON value is a finite number."""
     return isinstance(value, int | float) and not isinstance(value, bool) and abs(value) < math.inf
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    result: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in result:
-            raise ValueError(f"the key {key!r} appears twice")
-        result[key] = value
-    return result

@@ -9,6 +9,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from timetrial.common import strict_json
 from timetrial.common.errors import UsageError, unknown
 from timetrial.runners.base import console
 
@@ -72,7 +73,7 @@ def read(
             content = file.read(MAX_FILE_MIB * 2**20 + 1)
         if len(content) > MAX_FILE_MIB * 2**20:
             raise UsageError(f"it is over the limit of {MAX_FILE_MIB} MiB.")
-        given = json.loads(content, object_pairs_hook=_without_repeats)
+        given = json.loads(content, object_pairs_hook=strict_json.without_repeats)
         if isinstance(given, list) and axes:
             if len(given) != 1 or not isinstance(given[0], dict):
                 raise UsageError("--grid goes around one point, and this lists several.")
@@ -80,6 +81,8 @@ def read(
         if isinstance(given, dict) and given:
             given |= axes | (fixed or {})
         space = _check(given)
+    except strict_json.RepeatedKey as error:
+        raise UsageError(f"{path}: {error}.") from None
     except OSError as error:
         raise UsageError(f"can't read the search space {path}: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:
@@ -99,15 +102,6 @@ def _sample(spec: dict[str, Any], u: float) -> Any:
     else:
         value = low + u * (high - low)
     return float(min(max(value, low), high))
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    table: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in table:
-            raise UsageError(f"{key!r} is given twice.")
-        table[key] = value
-    return table
 
 
 def _check(space: Any) -> SearchSpace:
@@ -173,7 +167,7 @@ def _is_number(value: Any) -> bool:
 
 
 def _dimension(name: str, given: dict[str, Any]) -> dict[str, Any]:
-    spec = _without_repeats([(key.lower(), value) for key, value in given.items()])
+    spec = strict_json.without_repeats([(key.lower(), value) for key, value in given.items()])
     for key in spec.keys() - {*_RANGE_KEYS, *_LIST_KEYS}:
         raise UsageError(f"{name!r}: {unknown('key', key, (*_RANGE_KEYS, *_LIST_KEYS))}")
     if (key := next((key for key in _LIST_KEYS if key in spec), "")) == "":

@@ -68,7 +68,7 @@ def test_a_direction_is_never_guessed(tmp_path, name, stated, recorded, cause):
         ("{", "not valid JSON"),
         ("[" * 100_000, "not valid JSON"),
         ("[]", "must hold a JSON object"),
-        ('{"workloads": {}, "workloads": {}}', "'workloads' appears twice"),
+        ('{"workloads": {}, "workloads": {}}', "'workloads' is given twice"),
         ({}, "'workloads' must map"),
         (GOOD | {"base_workload": []}, "Did you mean 'base_workloads'"),
         (GOOD | {"base_workloads": ["wnt"]}, "Did you mean 'wmt'"),
