@@ -13,6 +13,8 @@ import jax
 from timetrial.benchmarks.plan import program
 
 _BACKENDS = {"triton": True, "cublas": False}
+# With no device, every Triton matmul gets one default tiling, which some shapes don't take.
+_UNTILED = "Couldn't find output tile sizes"
 _DEFINITION = re.compile(r"^\s*(?:ROOT )?(%\S+) = \(?(\w+)\[", re.MULTILINE)
 _MATMUL = re.compile(r' dot\((%[^,]+),| custom-call\((%[^,]+),.*custom_call_target="__cublas')
 _PRECISION = re.compile(r'operand_precision(?:=\{|":\[")(\w+)')
@@ -25,12 +27,16 @@ def describe(
     lowered: jax.stages.Lowered, limit_bytes: int, resident_bytes: int = 0
 ) -> dict[str, Any]:
     """The figures with the backend that needs more memory, and under `backends` those of each."""
-    backends = {
-        name: program.compile_and_read(
-            lowered, limit_bytes, resident_bytes, details, {"xla_gpu_enable_triton_gemm": triton}
-        )
-        for name, triton in _BACKENDS.items()
-    }
+    backends = {}
+    for name, triton in _BACKENDS.items():
+        options = {"xla_gpu_enable_triton_gemm": triton}
+        try:
+            backends[name] = program.compile_and_read(
+                lowered, limit_bytes, resident_bytes, details, options
+            )
+        except jax.errors.JaxRuntimeError as error:
+            if not triton or _UNTILED not in str(error):
+                raise
     worst = max(backends.values(), key=lambda step: (not step["fits"], step["memory_bytes"] or 0))
     recomputed = max(step.get("recomputed", 0) for step in backends.values())
     return worst | {"recomputed": recomputed, "backends": backends}

@@ -63,6 +63,11 @@ def _gpu_rows(step: Mapping[str, Any]) -> list[_Row]:
             )
             for name, each in backends.items()
         ),
+        *(
+            (f"With {title}", "not compiled: its default tiling doesn't fit a matmul")
+            for name, title in _BACKENDS.items()
+            if name not in step["backends"]
+        ),
         ("Kernels", ", ".join(kernels) or "none"),
     ]
 
