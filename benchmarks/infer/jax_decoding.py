@@ -135,8 +135,7 @@ class Cached:
         return logits_BV[:, : self._shape.vocab_size].argmax(-1)
 
     def _dense(self, x: Array, kernel: Array) -> Array:
-        on_gpu = self._mesh.devices.flat[0].platform == "gpu"
-        return matmul.dense(x, kernel, self._policy, on_gpu=on_gpu)
+        return matmul.dense(x, kernel, self._policy, platform=self._mesh.devices.flat[0].platform)
 
     def _product(self, a: Array, b: Array) -> Array:
         if b.dtype == jnp.bfloat16:

@@ -4,12 +4,12 @@ Shapes: B batch, T time, H heads, K head size.
 """
 
 import functools
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh
 
+from timetrial.workloads.jax import kernels
 from timetrial.workloads.lm.jax.matmul import accumulate_in_fp32, lax_precision, operand_dtype
 from timetrial.workloads.lm.shape import ModelShape
 from timetrial.workloads.lm.weights import NORM_EPSILON
@@ -17,8 +17,6 @@ from timetrial.workloads.precision import Policy
 
 _SPLASH_MULTIPLE = 128
 _QUERY_BLOCK = 256
-
-_Kernel = Callable[..., jax.Array]
 
 
 def split_pairs(kernel_DHK: jax.Array) -> jax.Array:
@@ -60,15 +58,28 @@ def attend(
         cudnn = functools.partial(
             jax.nn.dot_product_attention, scale=1.0, is_causal=True, implementation="cudnn"
         )
-        return _on_each_device(cudnn, len(q), mesh)(q, k, v)
+        return kernels.on_each_device(cudnn, len(q), mesh)(q, k, v)
     if kernel == "splash":
         from timetrial.workloads.lm.jax import splash  # Pallas is slow to import.
 
         interpret = mesh.devices.flat[0].platform != "tpu"
-        return _on_each_device(functools.partial(splash.attend, interpret), len(q), mesh)(q, k, v)
+        return kernels.on_each_device(functools.partial(splash.attend, interpret), len(q), mesh)(
+            q, k, v
+        )
     if kernel == "blocked":
         return _in_blocks(q, k, v, policy)
+    if kernel == "xla" and policy.mode == "bf16" and mesh.devices.flat[0].platform == "cpu":
+        return _dividing_last(q, k, v)
     return _with_scores(q, k, v, policy)
+
+
+def _dividing_last(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+    """In bf16. As in a fused kernel, the softmax's sum divides the result, which is smaller."""
+    q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
+    scores_BHTT = jnp.where(jnp.tri(q.shape[2], dtype=bool), accumulate_in_fp32(q, k.mT), -jnp.inf)
+    weights_BHTT = jnp.exp(scores_BHTT - jax.lax.stop_gradient(scores_BHTT.max(-1, keepdims=True)))
+    mixed_BHTK = accumulate_in_fp32(weights_BHTT.astype(v.dtype), v)
+    return (mixed_BHTK / weights_BHTT.sum(-1, keepdims=True)).astype(v.dtype).swapaxes(1, 2)
 
 
 def _with_scores(q: jax.Array, k: jax.Array, v: jax.Array, policy: Policy) -> jax.Array:
@@ -98,18 +109,6 @@ def _in_blocks(q: jax.Array, k: jax.Array, v: jax.Array, policy: Policy) -> jax.
     return jnp.concatenate([block(start, q, k, v) for start in starts], axis=1)
 
 
-def _on_each_device(kernel: _Kernel, batch_size: int, mesh: Mesh) -> _Kernel:
-    """Gives each device its own rows, unless a plug-in's shard_map already has.
-
-    The compiler can't partition splash. It can partition cuDNN's kernel, but doesn't know that the
-    query, key and value must be split alike, and fails if it has chosen otherwise.
-    """
-    if mesh.size == 1 or jax.sharding.get_abstract_mesh().manual_axes:
-        return kernel
-    rows = PartitionSpec() if batch_size % mesh.size else PartitionSpec("batch")
-    return jax.shard_map(kernel, mesh=mesh, in_specs=rows, out_specs=rows, check_vma=False)
-
-
 def kernel_at(length: int, kernel: str) -> str:
     """What runs when a plug-in gives the model sequences of another length than the context."""
     return "xla" if kernel == "splash" and length % _SPLASH_MULTIPLE else kernel
@@ -118,9 +117,7 @@ def kernel_at(length: int, kernel: str) -> str:
 def kernel_name(shape: ModelShape, policy: Policy, platform: str, has_tf32: bool) -> str:
     """The fastest kernel that serves the device, the mode and the shape."""
     if platform == "gpu":
-        # cuDNN's attention needs Ampere or later, as TF32 does.
-        fits = has_tf32 and shape.head_size <= 128 and shape.head_size % 8 == 0
-        return "cudnn" if policy.mode == "bf16" and fits else "blocked"
+        return "cudnn" if kernels.cudnn_serves(policy, shape.head_size, has_tf32) else "blocked"
     if platform == "tpu" and policy.mode == "bf16" and shape.context % _SPLASH_MULTIPLE == 0:
         return "splash"
     return "xla"

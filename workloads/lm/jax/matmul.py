@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from timetrial.workloads.jax import barriers, rounding
+from timetrial.workloads.lm.jax import cpu
 from timetrial.workloads.precision import Policy
 
 _Pair = tuple[jax.Array, jax.Array]
@@ -31,7 +32,7 @@ def dense(
     policy: Policy,
     reference: bool = False,
     axes: int = 1,
-    on_gpu: bool = False,
+    platform: str | None = None,
 ) -> jax.Array:
     """`tensordot(x, kernel, axes)`, in the operands' dtype. The kernel's gradient is fp32.
 
@@ -41,13 +42,17 @@ def dense(
     multiply = functools.partial(jnp.tensordot, axes=axes, precision=lax.Precision.DEFAULT)
     if policy.realisation == "emulated_tf32":
         return rounding.product(multiply, x, kernel, "tf32")
+    if policy.mode == "fp32" and platform == "cpu":
+        return cpu.tensordot(x, kernel, axes)
     if policy.mode != "bf16":
         return jnp.tensordot(x, kernel, axes, precision=lax_precision(policy))
     if reference:
         return rounding.product(multiply, x.astype(jnp.float32), kernel, "bf16").astype(
             jnp.bfloat16
         )
-    return (_gpu_bf16_matmul if on_gpu else _bf16_matmul)(axes, x.astype(jnp.bfloat16), kernel)
+    return (_gpu_bf16_matmul if platform == "gpu" else _bf16_matmul)(
+        axes, x.astype(jnp.bfloat16), kernel
+    )
 
 
 def accumulate_in_fp32(a: jax.Array, b: jax.Array, axes: int | None = None) -> jax.Array:

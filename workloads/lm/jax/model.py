@@ -37,7 +37,8 @@ class Config:
 
     def dense(self, x: jax.Array, kernel: jax.Array, axes: int = 1) -> jax.Array:
         reference = self.attention_kernel == "reference"
-        y = matmul.dense(x, kernel, self.policy, reference, axes, self.for_gpu)
+        platform = "gpu" if self.for_gpu else self.mesh.devices.flat[0].platform
+        y = matmul.dense(x, kernel, self.policy, reference, axes, platform)
         return self.keep_batch_split(y)
 
     def padded(self, table_VD: jax.Array) -> jax.Array:

@@ -84,7 +84,3 @@ class Model(member.Model):
     def losses(self, outputs: Any, targets: Any, label_smoothing: Any) -> tuple[Any, None]:
         logits_BTV = outputs.astype(jnp.float32)
         return optax.softmax_cross_entropy_with_integer_labels(logits_BTV, targets), None
-
-    def mean_loss(self, params: Any, batch: dict[str, jax.Array]) -> jax.Array:
-        outputs, _ = self.forward(params, None, batch, self.workload.precision, None, None)
-        return self.losses(outputs, batch["targets"], 0.0)[0].mean()

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from timetrial.workloads.lm import weights
-from timetrial.workloads.lm.pytorch import attention, matmul, padding
+from timetrial.workloads.lm.pytorch import attention, matmul, norm, padding
 from timetrial.workloads.lm.shape import ModelShape
 from timetrial.workloads.precision import Policy
 from timetrial.workloads.pytorch import internals, modules
@@ -108,9 +108,9 @@ class Block(nn.Module):
     def __init__(self, shape: ModelShape, fused_attention: bool) -> None:
         super().__init__()
         self.attn = Attention(shape, fused_attention)
-        self.attn_norm = nn.RMSNorm(shape.width, weights.NORM_EPSILON)
+        self.attn_norm = norm.RmsNorm(shape.width, weights.NORM_EPSILON)
         self.mlp = Mlp(shape)
-        self.mlp_norm = nn.RMSNorm(shape.width, weights.NORM_EPSILON)
+        self.mlp_norm = norm.RmsNorm(shape.width, weights.NORM_EPSILON)
 
     def forward(
         self, x_BTD: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, policy: Policy
@@ -140,7 +140,7 @@ class Transformer(nn.Module):
         table_VD = torch.empty(shape.vocab_size, shape.width)
         self.embed_tokens = nn.Embedding.from_pretrained(table_VD, freeze=False)
         self.layers = nn.ModuleList(Block(shape, fused_attention) for _ in range(shape.layers))
-        self.out_norm = nn.RMSNorm(shape.width, weights.NORM_EPSILON)
+        self.out_norm = norm.RmsNorm(shape.width, weights.NORM_EPSILON)
         self.lm_head = Head(self.embed_tokens, head_multiple)
         for name, table in zip(("cos", "sin"), weights.rope_tables(shape), strict=True):
             self.register_buffer(name, torch.from_numpy(table)[:, None], persistent=False)
