@@ -87,7 +87,7 @@ image-check:
 
 .venv-gpu/.has-gpu: PACKAGES := -e '.[gpu]'
 .venv-tpu/.has-tpu: PACKAGES := -e '.[tpu]'
-.venv-peer/.has-peer: PACKAGES := -e '.[pytorch,peer]' hypothesis pytest
+.venv-peer/.has-peer: PACKAGES := -e '.[pytorch,images,peer]' hypothesis pytest
 .venv-peer/.has-peer: OWN_PINS := constraints-peer.txt
 .venv-peer/.has-peer: constraints-peer.txt
 

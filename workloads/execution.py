@@ -21,3 +21,5 @@ class Execution:
     deterministic: bool = False
     #: Moves each initial weight by one rounding error, as a control for the precision modes.
     nudged: bool = False
+    #: Without the tuning, for `bench`. Only the families that have no plain model of their own.
+    plain: bool = False

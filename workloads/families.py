@@ -39,15 +39,25 @@ def task_for(definition: Definition, paths: Mapping[str, str] | None = None) -> 
 
 def model_class(family: str, framework: str, variant: str | None = None) -> Any:
     """A `variant`, such as `plain`, is a model that `bench` measures beside the family's own."""
-    name = ".".join(filter(None, (__package__, family, framework, variant)))
-    return importlib.import_module(name).Model
+    name = (variant and _variant_module(family, framework, variant)) or framework
+    return importlib.import_module(f"{__package__}.{family}.{name}").Model
 
 
 def has_variant(family: str, framework: str, variant: str) -> bool:
-    """It doesn't import the framework."""
+    """A built-in family without a plain model has its own, under `Execution.plain`."""
+    if variant == "plain":
+        return not task_class(family).is_users
+    return _variant_module(family, framework, variant) is not None
+
+
+def _variant_module(family: str, framework: str, variant: str) -> str | None:
+    """In the framework's package, or beside its module. It doesn't import the framework."""
     found = importlib.util.find_spec(f"{__package__}.{family}.{framework}")
     folders = (found and found.submodule_search_locations) or []
-    return importlib.machinery.PathFinder.find_spec(variant, folders) is not None
+    if importlib.machinery.PathFinder.find_spec(variant, folders):
+        return f"{framework}.{variant}"
+    beside = f"{framework}_{variant}"
+    return beside if importlib.util.find_spec(f"{__package__}.{family}.{beside}") else None
 
 
 @functools.cache

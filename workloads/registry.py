@@ -1,5 +1,6 @@
 """Finds a workload by name or file, and builds it for a framework."""
 
+import dataclasses
 import importlib
 
 from timetrial.common.errors import UsageError, check_installed, unknown
@@ -63,6 +64,7 @@ def build(
 ) -> Adapter:
     check_framework(framework)
     adapter = importlib.import_module(f"{__package__}.{framework}.adapter")
+    execution = dataclasses.replace(execution, plain=variant == "plain")
     workload = adapter.Workload(definition, execution, data, variant)
     workload.set_matmul_precision(workload.precision)
     return workload

@@ -1,5 +1,6 @@
 """Sets a contender up as a trial: its model, its plug-in and its data."""
 
+import dataclasses
 from pathlib import Path
 
 from timetrial.benchmarks.bench.task import Task
@@ -10,7 +11,7 @@ from timetrial.runners.base.job import Job
 from timetrial.runners.base.options import Options
 from timetrial.runners.plugins import plugin_source
 from timetrial.runners.trials.setup import Setup
-from timetrial.workloads import families
+from timetrial.workloads import audit, families, registry
 
 _SYNTHETIC_EXAMPLES = 4096
 
@@ -31,6 +32,21 @@ def set_up(task: Task, options: Options, backend: Backend) -> Setup:
     setup = Setup(job, backend, Clock(), data_for(task), variant)
     setup.start_algorithm()
     return setup
+
+
+def flops_per_token(setup: Setup) -> float:
+    """Of our model, whichever the contender."""
+    workload = setup.workload
+    if counted := workload.task.flops_per_token():
+        return counted
+    if workload.task.is_users:
+        return setup.provenance["precision"]["flops_per_example"]
+    # A fused attention kernel hides its products, or repeats some.
+    execution = dataclasses.replace(workload.execution, attention="reference", remat=False)
+    own = registry.build(workload.definition, setup.job.options.framework, execution, setup.data)
+    return audit.summarise(own.operators(), own.precision.mode, own.audited_rows)[
+        "flops_per_example"
+    ]
 
 
 def _plugin_path(contender: str, framework: str) -> Path:

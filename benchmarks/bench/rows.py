@@ -99,12 +99,17 @@ class Row:
         if self.case.contender == "empty":
             return metrics
         cold = (sample["first_step_sec"] for sample in self.samples if sample["cold"])
-        precision, counted = (
-            block["precision"],
-            families.task_for(self.task.definition).flops_per_token(),
+        precision = block["precision"]
+        counted = (  # An earlier release's process doesn't give it.
+            self.samples[0].get("flops_per_token")
+            or families.task_for(self.task.definition).flops_per_token()
+            or precision["flops_per_example"]
         )
-        flops_per_sec = metrics["tokens_per_sec"] * (counted or precision["flops_per_example"])
+        flops_per_sec = metrics["tokens_per_sec"] * counted
+        rates = (sample.get("matmul_flops_per_sec", 0) for sample in self.samples)
         return metrics | {
+            "flops_per_sec": flops_per_sec,
+            "matmul_flops_per_sec": max(rates) or None,
             "mfu": utilisation.mfu(flops_per_sec, block["devices"], precision["realisation"]),
             "first_step_sec": next(cold, None),
             # The least, since the peak of a process that compiles may be the compiler's.

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import optax
 
+from timetrial.submissions.jax_gradients import gradients
 from timetrial.workloads import spec
 
 
@@ -24,21 +25,27 @@ def data_selection(workload: spec.Workload, input_queue: Any, *unused: Any) -> A
     return next(input_queue)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=(2, 3))
-def _train_step(workload: Any, update: Any, state: Any, params: Any, batch: Any) -> Any:
-    loss, gradients = jax.value_and_grad(workload.model.mean_loss)(params, batch)
-    updates, state = update(gradients, state, params)
-    return state, optax.apply_updates(params, updates), loss
+@functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=(2, 3, 4))
+def _train_step(
+    workload: Any, update: Any, state: Any, params: Any, model_state: Any, batch: Any, rng: Any
+) -> Any:
+    loss, slopes, model_state = gradients(workload, params, model_state, batch, rng)
+    updates, state = update(slopes, state, params)
+    return state, optax.apply_updates(params, updates), model_state, loss
 
 
 def update_params(
     workload: spec.Workload,
     current_param_container: spec.ParameterContainer,
+    model_state: spec.ModelAuxiliaryState,
     batch: dict[str, spec.Tensor],
     optimizer_state: spec.OptimizerState,
+    rng: spec.RandomState,
     **unused: Any,
 ) -> spec.UpdateReturn:
     state, update = optimizer_state
-    state, params, loss = _train_step(workload, update, state, current_param_container, batch)
+    state, params, model_state, loss = _train_step(
+        workload, update, state, current_param_container, model_state, batch, rng
+    )
     loss.block_until_ready()
-    return (state, update), params, None
+    return (state, update), params, model_state

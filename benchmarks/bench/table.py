@@ -19,6 +19,9 @@ def render(records: Sequence[Record]) -> str:
     )
     notes = [f"{' '.join(_key(r))}: {r['reason']}" for r in records if r["reason"]]
     blocks = [_heading(records), *(columns(rows, len(_KEY)) for rows in tables if rows)]
+    if rates := _matmul_rates(training):
+        each = (f"{' '.join(key)} {rate / 1e9:,.0f}" for key, rate in rates.items())
+        blocks.append(f"Matmul rate, GFLOP/s: {', '.join(each)}")
     return "\n\n".join(filter(None, [*blocks, "\n".join(notes)]))
 
 
@@ -33,6 +36,15 @@ def _heading(records: Sequence[Record]) -> str:
     )
 
 
+def _matmul_rates(records: Sequence[Record]) -> dict[tuple[str, ...], float]:
+    """The best that any process measured, for each framework and mode."""
+    rates: dict[tuple[str, ...], float] = {}
+    for record in records:
+        if rate := record["metrics"].get("matmul_flops_per_sec"):
+            rates[_key(record)[:2]] = max(rate, rates.get(_key(record)[:2], 0))
+    return rates
+
+
 def _training_cells(record: Record, among: Sequence[Record]) -> dict[str, str]:
     metrics, (framework, precision, _) = record["metrics"], _key(record)
     speeds = {_key(other): other["metrics"].get("tokens_per_sec") for other in among}
@@ -41,11 +53,13 @@ def _training_cells(record: Record, among: Sequence[Record]) -> dict[str, str]:
     def times(*key: str) -> str:
         return f"{speed / other:.2f}" if speed and (other := speeds.get(key)) else ""
 
+    rate = _matmul_rates(among).get((framework, precision))
     samples = [sample["tokens_per_sec"] for sample in record["samples"]]
     cells = dict(zip(_KEY, _key(record), strict=True)) | {
         f"{record['unit']}/s": _number(speed, ",.0f") or record["status"].replace("_", " "),
         "runs": _number(metrics.get("processes"), "d"),
         "spread": f"{(max(samples) - min(samples)) / speed:.0%}" if speed and samples[1:] else "",
+        "of matmul": _number(metrics.get("flops_per_sec"), ".0%", 1 / rate) if rate else "",
         "MFU": _number(metrics.get("mfu"), ".1%"),
         "x plain": times(framework, precision, "plain"),
         "x peer": times("pytorch", precision, "peer"),

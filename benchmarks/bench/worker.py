@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from timetrial.benchmarks.bench import contenders, endings
+from timetrial.benchmarks.bench import contenders, endings, matmul_rate
 from timetrial.benchmarks.bench.task import Task
 from timetrial.common.errors import CommandError
 from timetrial.common.storage import Folder
@@ -90,6 +90,7 @@ def measure(task: Task, folder: Path) -> None:
                 keep(_overhead(trial, task.steps or _EMPTY_STEPS))
             else:
                 keep(_training(setup, trial, task.steps))
+                keep({"matmul_flops_per_sec": matmul_rate.flops_per_sec(setup, task.steps)})
             if task.evaluates:
                 keep(_evaluation(setup, task.steps))
             # Last, since a profiler can leave a process slower than it found it.
@@ -116,6 +117,7 @@ def _training(setup: Setup, trial: _Trial, steps: int | None) -> dict[str, Any]:
         "first_step_sec": first_step_sec,
         "data_wait_share": (trial.progress.data_wait_sec - waited_sec) / seconds,
         "peak_memory_bytes": max(setup.backend.ranks.gather(setup.backend.peak_memory_bytes())),
+        "flops_per_token": contenders.flops_per_token(setup),
     }
 
 

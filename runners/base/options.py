@@ -70,7 +70,7 @@ class Options:
 
     @property
     def execution(self) -> Execution:
-        names = (field.name for field in dataclasses.fields(Execution))
+        names = (field.name for field in dataclasses.fields(Execution) if field.name != "plain")
         return Execution(**{name: getattr(self, name) for name in names})
 
     @property

@@ -53,7 +53,7 @@ def test_a_written_file_reads_back(tmp_path, base):
     ("text", "message"),
     [
         ("step_hint = 5", "`base` is missing"),
-        ('base = "sotu"', "`base` must be one of finewebedu_lm, sotu_lm"),
+        ('base = "sotu"', "`base` must be one of .*finewebedu_lm, .*sotu_lm"),
         (BASE + "step_hnt = 5", "'step_hnt'. Did you mean 'step_hint'"),
         (BASE + "width = 64", r"`width` belongs at \[model\]"),
         (BASE + "[model]\ntarget = 5", "`target` belongs at the top"),

@@ -21,11 +21,11 @@ def _feed_forward(p: Params, x_BTD: jax.Array, real_BT1: jax.Array) -> jax.Array
     return layers.dense(p["Dense_1"], hidden) * real_BT1
 
 
-def _attention(p: Params, x_BTD: jax.Array, real_BT1: jax.Array) -> jax.Array:
+def _attention(run: Pass, p: Params, x_BTD: jax.Array, real_BT1: jax.Array) -> jax.Array:
     own, x_BTD = p["MultiHeadDotProductAttention_0"], speech.layer_norm(p["LayerNorm_0"], x_BTD)
     q, k, v = (layers.to_heads(own[part], x_BTD) for part in ("query", "key", "value"))
     q *= jax.nn.softplus(own["QueryScaler_0"]["scale"]) / math.log(2)
-    return layers.dense(own["out"], layers.attend(q, k, v, real_BT1.mT[:, None]))
+    return layers.dense(own["out"], run.attend(q, k, v, visible=real_BT1.mT[:, None]))
 
 
 def _depthwise(kernel: jax.Array, x_BTD: jax.Array) -> jax.Array:
@@ -42,7 +42,7 @@ class Model(speech.Model):
         for path in (f"ConformerBlock_{n}" for n in range(self.shape.layers)):
             p = params[path]
             x_BTD += run.drop(_feed_forward(p["FeedForwardModule_0"], x_BTD, real_BT1)) / 2
-            x_BTD += run.drop(_attention(p["MultiHeadedSelfAttention_0"], x_BTD, real_BT1))
+            x_BTD += run.drop(_attention(run, p["MultiHeadedSelfAttention_0"], x_BTD, real_BT1))
             x_BTD += run.drop(self._convolution(run, path, p, x_BTD, real_BT1))
             x_BTD += run.drop(_feed_forward(p["FeedForwardModule_1"], x_BTD, real_BT1)) / 2
             x_BTD = speech.layer_norm(p["LayerNorm_0"], x_BTD)

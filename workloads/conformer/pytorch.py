@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from timetrial.workloads.conformer.shape import EXPANSION, WINDOW, Shape
+from timetrial.workloads.execution import Execution
 from timetrial.workloads.layout import sinusoids
 from timetrial.workloads.pytorch import layers
 from timetrial.workloads.speech import pytorch as speech
@@ -30,9 +31,9 @@ class FeedForward(nn.Module):
 
 
 class Attention(nn.Module):
-    def __init__(self, shape: Shape, fused: bool) -> None:
+    def __init__(self, shape: Shape, execution: Execution) -> None:
         super().__init__()
-        self.heads, self.fused, width = shape.heads, fused, shape.width
+        self.heads, self.execution, width = shape.heads, execution, shape.width
         self.ln = speech.LayerNorm(width)
         self.self_attention: Any = nn.ModuleDict(
             {
@@ -46,7 +47,7 @@ class Attention(nn.Module):
         own = self.self_attention
         q, k, v = (layers.to_heads(x, self.heads) for x in own.in_proj(self.ln(x_BTD)).chunk(3, -1))
         q = q * (F.softplus(own.qs.scale) / math.log(2))
-        return own.out_proj(layers.attend(q, k, v, self.fused, real_BT1.mT[:, None]))
+        return own.out_proj(layers.attend(q, k, v, self.execution, real_BT1.mT[:, None]))
 
 
 class Convolution(nn.Module):
@@ -66,9 +67,9 @@ class Convolution(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, shape: Shape, fused: bool) -> None:
+    def __init__(self, shape: Shape, execution: Execution) -> None:
         super().__init__()
-        self.ff1, self.mhsa = FeedForward(shape), Attention(shape, fused)
+        self.ff1, self.mhsa = FeedForward(shape), Attention(shape, execution)
         self.conv, self.ff2 = Convolution(shape), FeedForward(shape)
         self.ln, self.dropout = speech.LayerNorm(shape.width), nn.Dropout(shape.dropout_rate)
 
@@ -81,12 +82,15 @@ class Block(nn.Module):
 class Conformer(nn.Module):
     positions: torch.Tensor
 
-    def __init__(self, shape: Shape, fused: bool) -> None:
+    def __init__(self, shape: Shape, execution: Execution) -> None:
         super().__init__()
-        self.front_end, self.subsample = speech.FrontEnd(shape), speech.Subsample(shape, "linear")
+        self.front_end, self.subsample = (
+            speech.FrontEnd(shape),
+            speech.Subsample(shape, execution, "linear"),
+        )
         layers.add_table(self, "positions", sinusoids(subsampled(shape.frames), shape.width))
         self.dropout = nn.Dropout(shape.dropout_rate)
-        self.conformers = nn.ModuleList(Block(shape, fused) for _ in range(shape.layers))
+        self.conformers = nn.ModuleList(Block(shape, execution) for _ in range(shape.layers))
         self.ln, self.lin = speech.LayerNorm(shape.width), nn.Linear(shape.width, shape.vocab_size)
 
     def forward(self, inputs: torch.Tensor, paddings: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -99,7 +103,7 @@ class Conformer(nn.Module):
 
 class Model(speech.Model):
     def network(self) -> nn.Module:
-        return Conformer(self.shape, self.workload.execution.attention == "fused")
+        return Conformer(self.shape, self.workload.execution)
 
     def agree_on(self, buffer: torch.Tensor) -> None:
         dist.all_reduce(buffer)

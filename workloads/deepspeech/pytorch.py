@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from timetrial.workloads.deepspeech.shape import DIRECTIONS, Shape
+from timetrial.workloads.execution import Execution
 from timetrial.workloads.speech import pytorch as speech
 
 # Several, so that the rows stay aligned for the fast kernels.
@@ -77,9 +78,12 @@ class FeedForward(nn.Module):
 
 
 class DeepSpeech(nn.Module):
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: Shape, execution: Execution) -> None:
         super().__init__()
-        self.front_end, self.subsample = speech.FrontEnd(shape), speech.Subsample(shape, "lin")
+        self.front_end, self.subsample = (
+            speech.FrontEnd(shape),
+            speech.Subsample(shape, execution, "lin"),
+        )
         self.dropout = nn.Dropout(shape.dropout_rate)
         self.lstms = nn.ModuleList(Recurrent(shape) for _ in range(shape.lstm_layers))
         self.ffns = nn.ModuleList(FeedForward(shape) for _ in range(shape.ffn_layers))
@@ -95,4 +99,4 @@ class DeepSpeech(nn.Module):
 
 class Model(speech.Model):
     def network(self) -> nn.Module:
-        return DeepSpeech(self.shape)
+        return DeepSpeech(self.shape, self.workload.execution)

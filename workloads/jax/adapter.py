@@ -48,7 +48,8 @@ class Workload(Adapter):
             lambda leaf: self.sharding_of(leaf.shape_tuple), self.param_shapes
         )
         if finish := self.model.finish:
-            self._finish = jax.jit(finish, static_argnums=1, out_shardings=self.batch_sharding)
+            rows = self.batch_sharding
+            self._finish = jax.jit(finish, static_argnums=1, in_shardings=rows, out_shardings=rows)
         self.eval_step = jax.jit(self._scores, out_shardings=self.batch_sharding)
 
     def sharding_of(self, shape: tuple[int, ...]) -> NamedSharding:
@@ -164,10 +165,11 @@ class Workload(Adapter):
         return np.sort(np.concatenate([np.arange(batch_size)[part] for part in indices.values()]))
 
     def to_device(self, batch: Batch) -> dict[str, spec.Tensor]:
-        if self.batch_sharding.is_fully_addressable:
-            placed = jax.device_put(narrowed(batch), self.batch_sharding)
-        else:
-            placed = jax.make_array_from_process_local_data(self.batch_sharding, narrowed(batch))
+        placed = narrowed(batch)
+        if not self.batch_sharding.is_fully_addressable:
+            placed = jax.make_array_from_process_local_data(self.batch_sharding, placed)
+        elif not self.model.finish:  # A jitted call places its arguments faster itself.
+            placed = jax.device_put(placed, self.batch_sharding)
         return self._finish(placed, self.device_count) if self.model.finish else placed
 
     def score(self, params: Any, model_state: Any, batch: dict[str, jax.Array]) -> Any:

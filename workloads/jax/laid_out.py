@@ -11,7 +11,7 @@ import numpy as np
 from flax import traverse_util
 
 from timetrial.workloads import laid_out, spec
-from timetrial.workloads.jax import losses, model, numerics
+from timetrial.workloads.jax import kernels, losses, model, numerics
 from timetrial.workloads.jax.adapter import Workload
 from timetrial.workloads.jax.layers import Params, Pass
 from timetrial.workloads.precision import Policy
@@ -86,11 +86,34 @@ class Model(laid_out.Model, model.Model):
         def call(params: Any, state: Any, batch: Any, rng: Any, rate: Any) -> tuple[Any, Any]:
             statistics = traverse_util.flatten_dict(state[_STATISTICS], sep="/") if state else {}
             rate = fixed_rate if rate is None else rate
-            run = Pass(rng, rate, statistics, by_batch, self.workload.execution.remat)
+            kernel = functools.partial(self._fused_attention, policy, rng is not None)
+            run = Pass(rng, rate, statistics, by_batch, self.workload.execution.remat, kernel)
             outputs = self.apply(run, params, batch)
             return outputs, {_STATISTICS: _nest(run.statistics)} if state else None
 
         return jax.jit(self.governed(call, policy))
+
+    def _fused_attention(
+        self, policy: Policy, trains: bool, q: Any, k: Any, v: Any, visible: Any, drops: bool
+    ) -> jax.Array | None:
+        """JAX gives cuDNN's kernel no dropout, and a mask only at an even length."""
+        workload, (rows, _, length, size) = self.workload, q.shape
+        is_wanted = workload.execution.attention == "fused" and not workload.execution.plain
+        fits = not drops and (visible is None or length % 2 == 0)
+        serves = is_wanted and fits and kernels.cudnn_serves(policy, size, workload.has_tf32)
+        if trains:
+            workload.kernels_used.add("cudnn" if serves else "xla")
+        if not serves:
+            return None
+
+        def cudnn(q: jax.Array, k: jax.Array, v: jax.Array, mask: Any = None) -> jax.Array:
+            return jax.nn.dot_product_attention(q, k, v, mask=mask, implementation="cudnn")
+
+        parts = [x.swapaxes(1, 2).astype(jnp.bfloat16) for x in (q, k, v)]
+        if visible is not None:
+            parts.append(jnp.broadcast_to(visible, (rows, 1, length, length)))
+        mixed_BTHK = kernels.on_each_device(cudnn, rows, workload.mesh)(*parts)
+        return mixed_BTHK.reshape(rows, length, -1).astype(jnp.float32)
 
     def _initial_state(self) -> Any:
         statistics = {

@@ -27,6 +27,19 @@ class Pass:
     statistics: dict[str, jax.Array] = dataclasses.field(default_factory=dict)
     uses_batch_statistics: bool = False
     remat: bool = False
+    #: As `attend`, by a kernel. It returns None for inputs that the kernel doesn't take.
+    kernel: Callable[..., jax.Array | None] | None = None
+
+    @property
+    def drops(self) -> bool:
+        is_zero = isinstance(self.dropout_rate, int | float) and not self.dropout_rate
+        return self.rng is not None and not is_zero
+
+    def attend(self, *qkv: jax.Array, visible: Any = None, dropout: bool = False) -> jax.Array:
+        """For queries that each see a key."""
+        fused = self.kernel(*qkv, visible, dropout and self.drops) if self.kernel else None
+        q, k, v = qkv
+        return attend(q, k, v, visible, self.drop if dropout else None) if fused is None else fused
 
     def key(self) -> jax.Array:
         assert self.rng is not None
@@ -35,9 +48,9 @@ class Pass:
 
     def drop(self, x: jax.Array, shape: tuple[int, ...] | None = None) -> jax.Array:
         """A mask of another `shape` is broadcast."""
-        rate = self.dropout_rate
-        if self.rng is None or (isinstance(rate, int | float) and not rate):
+        if not self.drops:
             return x
+        rate = self.dropout_rate
         is_kept = jax.random.bernoulli(self.key(), 1.0 - rate, shape or x.shape)
         return jnp.where(is_kept, x / jnp.where(rate < 1, 1 - rate, 1), 0)
 
@@ -101,11 +114,12 @@ def attend(
     k_BHTK: jax.Array,
     v_BHTK: jax.Array,
     visible: jax.Array | None = None,
-    drop: Callable[[jax.Array], jax.Array] = lambda weights: weights,
+    drop: Callable[[jax.Array], jax.Array] | None = None,
 ) -> jax.Array:
     """Returns (B, T, D). A query that sees no key takes the mean of all values."""
     scores_BHTT = jnp.einsum("bhqk,bhsk->bhqs", q_BHTK, k_BHTK) / math.sqrt(q_BHTK.shape[-1])
     if visible is not None:
         scores_BHTT = jnp.where(visible, scores_BHTT, -1e30)
-    mixed_BTHK = (drop(jax.nn.softmax(scores_BHTT)) @ v_BHTK).swapaxes(1, 2)
+    weights_BHTT = jax.nn.softmax(scores_BHTT)
+    mixed_BTHK = ((drop(weights_BHTT) if drop else weights_BHTT) @ v_BHTK).swapaxes(1, 2)
     return mixed_BTHK.reshape(*mixed_BTHK.shape[:2], -1)

@@ -20,7 +20,7 @@ class Model(laid_out.Model, model.Model):
     layer_types = frozenset(
         (
             *(nn.Linear, nn.Conv1d, nn.Conv2d, nn.ConvTranspose2d, nn.Embedding),
-            *(nn.LayerNorm, nn.GroupNorm, nn.BatchNorm2d, nn.Dropout, nn.Dropout2d),
+            *(nn.LayerNorm, nn.BatchNorm2d, nn.Dropout, nn.Dropout2d),
             *(nn.ReLU, nn.LeakyReLU, nn.Sequential, nn.ModuleList),
         )
     )
@@ -58,6 +58,12 @@ class Model(laid_out.Model, model.Model):
 
     def forward(self, module: Any, batch: Any) -> Any:
         return module(batch["inputs"])
+
+    def mean_loss(self, params: nn.Module, batch: Any) -> torch.Tensor:
+        """For `bench`'s stock step."""
+        outputs = self.forward(params.train(), batch)
+        losses = self.workload.loss_fn(batch["targets"], outputs, batch["weights"])
+        return losses["summed"] / losses["n_valid_examples"]
 
     def in_fp32(self, array: torch.Tensor) -> torch.Tensor:
         return array.float()

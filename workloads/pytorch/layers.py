@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils import checkpoint
 
+from timetrial.workloads.execution import Execution
 from timetrial.workloads.pytorch import cpu, numerics
 
 
@@ -40,6 +41,13 @@ def add_table(module: nn.Module, name: str, values: np.ndarray) -> None:
     module.register_buffer(name, torch.tensor(values), persistent=False)
 
 
+def laid_out_for_convolutions(images: torch.Tensor, execution: Execution) -> torch.Tensor:
+    """Channels last, which the fast kernels want. Every later layer keeps that order in memory."""
+    order = torch.contiguous_format if execution.plain else torch.channels_last
+    # `contiguous` would leave one channel's strides as they are, and the order open.
+    return images.to(memory_format=order)
+
+
 def to_heads(x_BTD: torch.Tensor, heads: int) -> torch.Tensor:
     return torch.unflatten(x_BTD, -1, (heads, -1)).transpose(1, 2)
 
@@ -48,16 +56,18 @@ def attend(
     q_BHTK: torch.Tensor,
     k_BHTK: torch.Tensor,
     v_BHTK: torch.Tensor,
-    fused: bool,
+    execution: Execution,
     visible: torch.Tensor | None = None,
     dropout: nn.Dropout | None = None,
 ) -> torch.Tensor:
     """Returns (B, T, D). Each query must see a key."""
     rate = dropout.p if dropout is not None and dropout.training else 0.0
+    fused = execution.attention == "fused"
     kernel: Any = F.scaled_dot_product_attention if fused else numerics.unfused_attention
     dtype, device = v_BHTK.dtype, v_BHTK.device
     parts = (q_BHTK.to(dtype), k_BHTK, v_BHTK)
-    if fused and not rate and cpu.attention_dtype(v_BHTK.shape, dtype, device) != dtype:
+    may_widen = fused and not rate and not execution.plain
+    if may_widen and cpu.attention_dtype(v_BHTK.shape, dtype, device) != dtype:
         with numerics.autocast(device, False):
             mixed_BHTK = kernel(*(part.float() for part in parts), visible).to(dtype)
     else:

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from timetrial.workloads.execution import Execution
+from timetrial.workloads.pytorch import layers
 from timetrial.workloads.resnet.shape import DECAY, EPSILON, EXPANSION, Block, Shape
 from timetrial.workloads.vision import pytorch
 
@@ -28,8 +30,8 @@ class Bottleneck(nn.Module):
         self.downsample: nn.Module | None = None
         if block.projects:
             projection = _convolution(block.inputs, outputs, 1, block.stride)
-            layers = collections.OrderedDict(conv=projection, bn=_batch_norm(outputs))
-            self.downsample = nn.Sequential(layers)
+            parts = collections.OrderedDict(conv=projection, bn=_batch_norm(outputs))
+            self.downsample = nn.Sequential(parts)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         y = self.bn1(self.conv1(x)).relu_()
@@ -39,8 +41,9 @@ class Bottleneck(nn.Module):
 
 
 class ResNet(nn.Module):
-    def __init__(self, shape: Shape) -> None:
+    def __init__(self, shape: Shape, execution: Execution) -> None:
         super().__init__()
+        self.execution = execution
         self.conv1, self.bn1 = _convolution(3, shape.width, 7, 2), _batch_norm(shape.width)
         self.stages = len(shape.blocks)
         for stage in range(1, self.stages + 1):
@@ -49,8 +52,7 @@ class ResNet(nn.Module):
         self.fc = nn.Linear(EXPANSION * shape.last_width, shape.classes)
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
-        # Every layer then keeps this order in memory, which the fast kernels want.
-        x = images.contiguous(memory_format=torch.channels_last)
+        x = layers.laid_out_for_convolutions(images, self.execution)
         x = F.max_pool2d(self.bn1(self.conv1(x)).relu_(), 3, stride=2, padding=1)
         for stage in range(1, self.stages + 1):
             x = getattr(self, f"layer{stage}")(x)
@@ -59,4 +61,4 @@ class ResNet(nn.Module):
 
 class Model(pytorch.Model):
     def network(self) -> nn.Module:
-        return ResNet(self.shape)
+        return ResNet(self.shape, self.workload.execution)

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from timetrial.workloads import pytorch_devices
+from timetrial.workloads.execution import Execution
 from timetrial.workloads.pytorch import laid_out, layers
 from timetrial.workloads.speech import features
 from timetrial.workloads.speech import model as shared
@@ -97,24 +98,25 @@ class FrontEnd(nn.Module):
 
 
 class StridedConvolution(nn.Module):
-    def __init__(self, inputs: int, outputs: int) -> None:
+    def __init__(self, inputs: int, outputs: int, execution: Execution) -> None:
         super().__init__()
+        self.execution = execution
         self.kernel = nn.Parameter(0.1 * torch.randn(outputs, inputs, 3, 3))
         self.bias = nn.Parameter(torch.zeros(outputs))
 
     def forward(self, x_BDTF: torch.Tensor, real_BT1: torch.Tensor) -> torch.Tensor:
         """`real_BT1` is of the result."""
         x_BDTF = F.pad(x_BDTF, (*same_padding(x_BDTF.shape[3]), *same_padding(x_BDTF.shape[2])))
-        x_BDTF = x_BDTF.contiguous(memory_format=torch.channels_last)
+        x_BDTF = layers.laid_out_for_convolutions(x_BDTF, self.execution)
         return F.conv2d(x_BDTF, self.kernel, self.bias, stride=2).relu_() * real_BT1[:, None]
 
 
 class Subsample(nn.Module):
-    def __init__(self, shape: Shape, linear_name: str) -> None:
+    def __init__(self, shape: Shape, execution: Execution, linear_name: str) -> None:
         super().__init__()
         self.linear_name = linear_name
-        self.conv1 = StridedConvolution(1, shape.width)
-        self.conv2 = StridedConvolution(shape.width, shape.width)
+        self.conv1 = StridedConvolution(1, shape.width, execution)
+        self.conv2 = StridedConvolution(shape.width, shape.width, execution)
         self.add_module(linear_name, nn.Linear(shape.flattened, shape.width))
 
     def forward(self, x_BTF: torch.Tensor, real_BT1: torch.Tensor) -> tuple[Any, torch.Tensor]:

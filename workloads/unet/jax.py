@@ -30,10 +30,7 @@ def _pool(x: jax.Array) -> jax.Array:
 def _upsample(p: Params, x: jax.Array, skip: jax.Array) -> jax.Array:
     """Its windows don't overlap, so the transposed convolution is one matmul."""
     (rows, down, across, channels), kernel = x.shape, p["ConvTranspose_0"]["kernel"]
-    # The barrier keeps the reversal out of the matmul's kernel, which a GPU's compiler can't tile.
-    y = x @ jax.lax.optimization_barrier(
-        kernel[::-1, ::-1].transpose(2, 0, 1, 3).reshape(channels, -1)
-    )
+    y = x @ kernel[::-1, ::-1].transpose(2, 0, 1, 3).reshape(channels, -1)
     y = y.reshape(rows, down, across, 2, -1).swapaxes(2, 3).reshape(rows, 2 * down, 2 * across, -1)
     odd = ((0, 0), (0, skip.shape[1] % 2), (0, skip.shape[2] % 2), (0, 0))
     return jnp.concatenate((jnp.pad(_activation(y), odd, "reflect"), skip), axis=-1)

@@ -4,16 +4,28 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from timetrial.workloads.execution import Execution
 from timetrial.workloads.pytorch import laid_out, layers
 from timetrial.workloads.unet import model as shared
 from timetrial.workloads.unet.shape import EPSILON, SLOPE, Shape
 
+# With fewer, a CPU's channels-last norm takes longer than reordering there and back.
+_FEWEST_CHANNELS_LAST = 32
 
-def _activation(channels: int) -> tuple[nn.Module, ...]:
-    # An instance norm. PyTorch's own class for it would give up the channels-last order.
-    return nn.GroupNorm(channels, channels, EPSILON, affine=False), nn.LeakyReLU(
-        SLOPE, inplace=True
-    )
+
+class InstanceNorm(nn.Module):
+    """PyTorch's own class would give up the channels-last order."""
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        channels = x.shape[1]
+        if not x.is_cpu or x.is_contiguous() or channels >= _FEWEST_CHANNELS_LAST:
+            return F.group_norm(x, channels, eps=EPSILON)
+        normed = F.group_norm(x.contiguous(), channels, eps=EPSILON)
+        return normed.to(memory_format=torch.channels_last)
+
+
+def _activation() -> tuple[nn.Module, ...]:
+    return InstanceNorm(), nn.LeakyReLU(SLOPE, inplace=True)
 
 
 class Block(nn.Module):
@@ -22,9 +34,7 @@ class Block(nn.Module):
         self.conv_layers = nn.Sequential()
         for width in (inputs, outputs):
             convolution = nn.Conv2d(width, outputs, 3, padding=1, bias=False)
-            self.conv_layers.extend(
-                [convolution, *_activation(outputs), nn.Dropout2d(dropout_rate)]
-            )
+            self.conv_layers.extend([convolution, *_activation(), nn.Dropout2d(dropout_rate)])
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return self.conv_layers(x)
@@ -34,7 +44,7 @@ class Upsample(nn.Module):
     def __init__(self, outputs: int) -> None:
         super().__init__()
         convolution = nn.ConvTranspose2d(2 * outputs, outputs, 2, stride=2, bias=False)
-        self.layers = nn.Sequential(convolution, *_activation(outputs))
+        self.layers = nn.Sequential(convolution, *_activation())
 
     def forward(self, x: torch.Tensor, skip: torch.Tensor) -> torch.Tensor:
         x = self.layers(x)
@@ -50,9 +60,10 @@ class Head(nn.Conv2d):
 
 
 class UNet(nn.Module):
-    def __init__(self, shape: Shape, remat: bool) -> None:
+    def __init__(self, shape: Shape, execution: Execution) -> None:
         super().__init__()
-        self.remat, widths, rate = remat, shape.widths, shape.dropout_rate
+        self.execution, self.remat = execution, execution.remat
+        widths, rate = shape.widths, shape.dropout_rate
         self.down_sample_layers = nn.ModuleList(
             Block(inputs, width, rate) for inputs, width in zip([1, *widths], widths, strict=False)
         )
@@ -62,7 +73,7 @@ class UNet(nn.Module):
         self.up_transpose_conv = nn.ModuleList(Upsample(width) for width in reversed(widths))
 
     def forward(self, slices: torch.Tensor) -> torch.Tensor:
-        x, skips = slices[..., None].permute(0, 3, 1, 2), []  # Channels last.
+        x, skips = layers.laid_out_for_convolutions(slices[:, None], self.execution), []
         for block in self.down_sample_layers:
             skips.append(layers.run_block(block, self.remat, x))
             x = F.avg_pool2d(skips[-1], 2)
@@ -74,4 +85,4 @@ class UNet(nn.Module):
 
 class Model(shared.Model, laid_out.Model):
     def network(self) -> nn.Module:
-        return UNet(self.shape, self.workload.execution.remat)
+        return UNet(self.shape, self.workload.execution)

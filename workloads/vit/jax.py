@@ -15,7 +15,7 @@ from timetrial.workloads.vision import jax as vision
 
 def _attention(run: Pass, p: Params, x_BTD: jax.Array) -> jax.Array:
     q, k, v = (layers.to_heads(p[part], x_BTD) for part in ("query", "key", "value"))
-    return layers.dense(p["out"], layers.attend(q, k, v, drop=run.drop))
+    return layers.dense(p["out"], run.attend(q, k, v, dropout=True))
 
 
 def _mlp(run: Pass, p: Params, x_BTD: jax.Array) -> jax.Array:

@@ -14,9 +14,13 @@ from timetrial.workloads.vit.shape import Shape
 
 
 class Attention(nn.Module):
-    def __init__(self, shape: Shape, fused: bool) -> None:
+    def __init__(self, shape: Shape, execution: Execution) -> None:
         super().__init__()
-        self.heads, self.fused, self.dropout = shape.heads, fused, nn.Dropout(shape.dropout_rate)
+        self.heads, self.execution, self.dropout = (
+            shape.heads,
+            execution,
+            nn.Dropout(shape.dropout_rate),
+        )
         self.query, self.key, self.value, self.out = (
             nn.Linear(shape.width, shape.width) for _ in range(4)
         )
@@ -25,7 +29,7 @@ class Attention(nn.Module):
         q, k, v = (
             layers.to_heads(f(x_BTD), self.heads) for f in (self.query, self.key, self.value)
         )
-        return self.out(layers.attend(q, k, v, self.fused, dropout=self.dropout))
+        return self.out(layers.attend(q, k, v, self.execution, dropout=self.dropout))
 
 
 class Mlp(nn.Module):
@@ -40,10 +44,10 @@ class Mlp(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, shape: Shape, fused: bool) -> None:
+    def __init__(self, shape: Shape, execution: Execution) -> None:
         super().__init__()
         self.layer_norm0 = layers.layer_norm(shape.width)
-        self.self_attention1 = Attention(shape, fused)
+        self.self_attention1 = Attention(shape, execution)
         self.layer_norm2 = layers.layer_norm(shape.width)
         self.mlp3 = Mlp(shape)
         self.dropout = nn.Dropout(shape.dropout_rate)
@@ -56,8 +60,8 @@ class Block(nn.Module):
 class Encoder(nn.Module):
     def __init__(self, shape: Shape, execution: Execution) -> None:
         super().__init__()
-        self.remat, fused = execution.remat, execution.attention == "fused"
-        self.net = nn.ModuleList(Block(shape, fused) for _ in range(shape.layers))
+        self.remat = execution.remat
+        self.net = nn.ModuleList(Block(shape, execution) for _ in range(shape.layers))
         self.encoder_norm = layers.layer_norm(shape.width)
 
     def forward(self, x_BTD: torch.Tensor) -> torch.Tensor:
@@ -71,6 +75,7 @@ class ViT(nn.Module):
 
     def __init__(self, shape: Shape, execution: Execution) -> None:
         super().__init__()
+        self.execution = execution
         self.pre_logits = nn.Linear(shape.width, shape.width)
         self.conv_patch_extract = nn.Conv2d(3, shape.width, shape.patch, stride=shape.patch)
         layers.add_table(self, "positions", shape.positions())
@@ -79,7 +84,7 @@ class ViT(nn.Module):
         self.head = nn.Linear(shape.width, shape.classes)
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
-        patches = self.conv_patch_extract(images.contiguous(memory_format=torch.channels_last))
+        patches = self.conv_patch_extract(layers.laid_out_for_convolutions(images, self.execution))
         x_BTD = self.encoder(self.dropout(patches.flatten(2).mT + self.positions))
         return self.head(self.pre_logits(x_BTD.mean(1)).tanh())
 

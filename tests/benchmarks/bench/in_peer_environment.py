@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from timetrial.benchmarks.bench import costs_pytorch
-from timetrial.workloads import registry
+from timetrial.workloads import families, registry
 from timetrial.workloads.execution import Execution
 from timetrial.workloads.lm.built_in import SOTU_LM
 
@@ -38,3 +38,17 @@ def test_the_peer_is_causal_without_a_mask_and_scores_our_targets(peer):
     torch.testing.assert_close(workload.model.mean_loss(model, batch), expected)
     batch["inputs"][:, -1] = 0
     torch.testing.assert_close(model(batch["inputs"]).logits[:, :-1], logits[:, :-1])
+
+
+@pytest.mark.parametrize(("name", "tolerance"), [("imagenet_resnet", 0), ("imagenet_vit", 0.01)])
+def test_an_image_peer_does_our_flops(name, tolerance):
+    def flops(variant):
+        execution = Execution("fp32", torch_compile=False)
+        workload = registry.build(families.built_in()[name], "pytorch", execution, variant=variant)
+        model, batch = workload.model.place([]), workload.to_device(workload.sample(2))
+        step = costs_pytorch.of_step(
+            None, lambda: workload.model.mean_loss(model, batch).backward()
+        )
+        return step["flops"]
+
+    assert flops("peer") == pytest.approx(flops(None), rel=tolerance)

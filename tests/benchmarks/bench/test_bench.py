@@ -43,6 +43,8 @@ def test_ours_and_plain_get_a_row_a_record_and_a_trace(lab, capsys):
         assert min(metrics["first_step_sec"], metrics["peak_memory_bytes"]) > 0
         assert metrics["eval_tokens_per_sec"] > 0
         assert 0 < metrics["data_wait_share"] < 1
+        assert metrics["flops_per_sec"] * metrics["step_sec"] == pytest.approx(per_step)
+        assert metrics["matmul_flops_per_sec"] > 0
         assert per_step < record["fingerprint"]["flops"] < 1.5 * per_step
         assert record["provenance"]["data"]["source"] == "sotu"
         assert f"{metrics['tokens_per_sec']:,.0f}" in table

@@ -13,6 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from trials import FRAMEWORKS
 
 from timetrial.benchmarks.bench import costs_pytorch, utilisation
+from timetrial.submissions import jax_gradients
 from timetrial.workloads import families, registry
 from timetrial.workloads.execution import Execution
 from timetrial.workloads.lm.built_in import FINEWEBEDU_LM, SOTU_LM
@@ -35,7 +36,8 @@ def set_up(contender, framework, mode="fp32"):
 
 def loss_and_gradients(workload, params, batch):
     if isinstance(params, dict):
-        loss, gradients = jax.jit(jax.value_and_grad(workload.model.mean_loss))(params, batch)
+        step = jax.jit(jax_gradients.loss_and_gradients, static_argnums=0)
+        loss, gradients = step(workload, params, batch, None)
         return float(loss), models.by_name(workload, gradients)
     loss = workload.model.mean_loss(params, batch)
     loss.backward()

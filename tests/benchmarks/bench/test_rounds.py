@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import sys
 import textwrap
@@ -60,6 +61,18 @@ class Machine:
 @pytest.fixture
 def machine(tmp_path, monkeypatch, capsys):
     return Machine(tmp_path, monkeypatch, capsys)
+
+
+def test_a_row_is_a_share_of_the_best_matmul_rate_of_its_framework_and_mode(machine):
+    after = """
+rate = {"ours": 4e14, "plain": 8e14}[task["contender"]] / (1 + (flags["framework"] == "jax"))
+more = {"provenance": provenance, "flops_per_token": 1e9, "matmul_flops_per_sec": rate}
+(folder / "sample.json").write_text(json.dumps(sample | more))
+"""
+    flags = ("--precision=bf16", "--contenders=ours,plain", "--repeats=1")
+    assert machine.bench(*flags, after=after) == 0
+    assert re.search(r"pytorch +bf16 +ours .* 38% .*jax +bf16 +ours .* 75% ", machine.out, re.S)
+    assert "GFLOP/s: pytorch bf16 800,000, jax bf16 400,000" in machine.out
 
 
 def test_the_headline_rows_run_first_and_later_rounds_go_there_and_back(machine, monkeypatch):

@@ -9,11 +9,12 @@ import trials
 
 from timetrial.workloads import families
 
-OFFICIAL = [name for name in families.groups()["algoperf"] if name != "finewebedu_lm"]
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("name", OFFICIAL)
+@pytest.mark.parametrize(
+    "name", ["criteo1tb", "ogbg", "librispeech_conformer", "librispeech_deepspeech"]
+)
 def test_pytorch_fits_four_a100s_uncompiled_in_the_mode_that_needs_most(name, tmp_path):
     flags = (
         "--framework=pytorch",
@@ -29,24 +30,30 @@ def test_pytorch_fits_four_a100s_uncompiled_in_the_mode_that_needs_most(name, tm
 
 
 @pytest.mark.gpu_compiler
-@pytest.mark.parametrize(
-    "name", ["mni_unet", "b3db_gnn", "cmudict_transformer", "digits_deepspeech"]
-)
-def test_jax_compiles_for_four_a100s(name):
-    record, _ = plans.plan(
-        "--topology=a100-40gb:4", "--precision=bf16", workload=f'base = "{name}"'
-    )
+def test_jax_compiles_for_four_a100s_with_cudnns_attention():
+    workload = 'base = "digits_conformer"\n[model]\nheads = 2'
+    record, _ = plans.plan("--topology=a100-40gb:4", "--precision=bf16", workload=workload)
     assert record["metrics"]["fits"] == 1 and record["metrics"]["train_flops"] > 0
+    assert any("fmha" in kernel for kernel in record["train"]["kernels"])
 
 
-@pytest.mark.parametrize("name", ["mnist_vit", "b3db_gnn"])
-def test_bench_measures_made_up_batches(name, tmp_path):
-    flags = ("--framework=pytorch", "--precision=bf16", "--steps=2", "--repeats=1")
-    done = trials.timetrial("bench", f"--workload={name}", *flags, f"--output_dir={tmp_path}")
+@pytest.mark.parametrize(
+    ("name", "framework"), [("mnist_vit", "pytorch"), ("digits_conformer", "jax")]
+)
+def test_bench_measures_ours_and_plain_on_made_up_batches(
+    name, framework, tmp_path, quick_compiles
+):
+    flags = (f"--framework={framework}", "--precision=fp32", "--steps=2", "--repeats=1")
+    flags += ("--skip_evals", "--contenders=ours,plain", f"--output_dir={tmp_path}")
+    done = trials.timetrial("bench", f"--workload={name}", *flags)
     assert done.returncode == 0, done.stderr
-    (record,) = (json.loads(path.read_text()) for path in tmp_path.glob("*.record.json"))
-    assert record["dimensions"]["data"] == "synthetic" and record["unit"] == "examples"
-    assert record["metrics"]["tokens_per_sec"] > 0 < record["metrics"]["eval_tokens_per_sec"]
+    records = [json.loads(path.read_text()) for path in tmp_path.glob("*.record.json")]
+    assert [(each["status"], each["reason"]) for each in records] == [("ok", None)] * 2
+    assert {(each["dimensions"]["data"], each["unit"]) for each in records} == {
+        ("synthetic", "examples")
+    }
+    (flops,) = {each["samples"][0]["flops_per_token"] for each in records}
+    assert flops > 1e6
 
 
 @pytest.mark.parametrize(

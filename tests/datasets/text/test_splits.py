@@ -6,8 +6,8 @@ import data_samples as samples
 import pytest
 
 from timetrial.common.errors import UsageError
+from timetrial.datasets.host import file_version
 from timetrial.datasets.text.manifest import digest
-from timetrial.datasets.text.sources.source import file_version
 
 pytestmark = pytest.mark.usefixtures("small_shards")
 TRAIN, VALIDATION, TEST = (samples.texts(40, seed) for seed in range(3))

@@ -21,9 +21,9 @@ _Tensors = tuple[torch.Tensor, ...]
 
 
 class Attention(nn.Module):
-    def __init__(self, shape: Shape, fused: bool, crosses: bool) -> None:
+    def __init__(self, shape: Shape, execution: Execution, crosses: bool) -> None:
         super().__init__()
-        self.heads, self.fused, width = shape.heads, fused, shape.width
+        self.heads, self.execution, width = shape.heads, execution, shape.width
         for name, parts in ({"q_proj": 1, "kv_proj": 2} if crosses else {"in_proj": 3}).items():
             self.add_module(name, nn.Linear(width, parts * width, bias=False))
         self.out_proj = nn.Linear(width, width, bias=False)
@@ -37,15 +37,15 @@ class Attention(nn.Module):
         if seen is not None:  # A query that sees nothing takes the mean of all values.
             sees_any = seen.any(-1, keepdim=True)
             q, seen = q * sees_any, seen | ~sees_any
-        return self.out_proj(layers.attend(q, k, v, self.fused, seen, self.dropout))
+        return self.out_proj(layers.attend(q, k, v, self.execution, seen, self.dropout))
 
 
 class Layer(nn.Module):
-    def __init__(self, shape: Shape, fused: bool, crosses: bool) -> None:
+    def __init__(self, shape: Shape, execution: Execution, crosses: bool) -> None:
         super().__init__()
-        self.self_attn = Attention(shape, fused, crosses=False)
+        self.self_attn = Attention(shape, execution, crosses=False)
         if crosses:
-            self.multihead_attn = Attention(shape, fused, crosses=True)
+            self.multihead_attn = Attention(shape, execution, crosses=True)
         self.linear1 = nn.Linear(shape.width, shape.mlp_width)
         self.linear2 = nn.Linear(shape.mlp_width, shape.width)
         self.norm1, self.norm2 = layers.layer_norm(shape.width), layers.layer_norm(shape.width)
@@ -78,9 +78,11 @@ class Layer(nn.Module):
 
 
 class Stack(nn.Module):
-    def __init__(self, shape: Shape, fused: bool, crosses: bool) -> None:
+    def __init__(self, shape: Shape, execution: Execution, crosses: bool) -> None:
         super().__init__()
-        self.layers: Any = nn.ModuleList(Layer(shape, fused, crosses) for _ in range(shape.layers))
+        self.layers: Any = nn.ModuleList(
+            Layer(shape, execution, crosses) for _ in range(shape.layers)
+        )
         self.norm = layers.layer_norm(shape.width)
 
 
@@ -108,10 +110,10 @@ class Transformer(nn.Module):
 
     def __init__(self, shape: Shape, execution: Execution) -> None:
         super().__init__()
-        self.remat, fused = execution.remat, execution.attention == "fused"
+        self.remat = execution.remat
         self.shared_embedding = nn.Embedding(shape.vocab_size, shape.width)
-        self.encoder: Any = nn.ModuleDict({"encoder": Stack(shape, fused, crosses=False)})
-        self.decoder: Any = nn.ModuleDict({"decoder": Stack(shape, fused, crosses=True)})
+        self.encoder: Any = nn.ModuleDict({"encoder": Stack(shape, execution, crosses=False)})
+        self.decoder: Any = nn.ModuleDict({"decoder": Stack(shape, execution, crosses=True)})
         self.dropout = nn.Dropout(shape.dropout_rate)
         layers.add_table(self, "positions", sinusoids(shape.length, shape.width))
 

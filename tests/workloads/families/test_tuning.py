@@ -1,0 +1,86 @@
+"""What makes the families fast changes no result, and what a GPU needs can be seen without one."""
+
+import family_samples
+import laid_out
+import numpy as np
+import pytest
+import torch
+from models import distance
+
+from timetrial.workloads import families, registry
+from timetrial.workloads.execution import Execution
+from timetrial.workloads.pytorch import internals, numerics
+
+CONVOLVING = ["resnet", "vit", "unet", "conformer", "deepspeech"]
+
+
+class Watch(internals.DispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        self.calls.append((func.__name__.partition(".")[0], result := func(*args, **kwargs or {})))
+        return result
+
+
+def set_up(family, mode="fp32", variant=None, **execution):
+    torch.manual_seed(0)
+    twin = families.task_class(family).built_in[1]
+    execution = Execution(mode, **execution)
+    workload = registry.build(twin, "pytorch", execution, variant=variant)
+    model = laid_out.placed(workload, laid_out.reference_weights(workload, 0))
+    return workload, model, workload.to_device(workload.sample(4))
+
+
+def calls_of(workload, model, batch):
+    with Watch() as watch:
+        outputs = laid_out.outputs_of(workload, model, batch, laid_out.TRAIN)
+        laid_out.mean_loss(workload, outputs, batch).backward()
+    return watch.calls
+
+
+@pytest.mark.parametrize("family", family_samples.TINY)
+def test_plain_is_the_same_function(family):
+    ours, plain = (laid_out.train_pass(*set_up(family, variant=v))[1] for v in (None, "plain"))
+    assert distance(plain, ours) < 1e-4
+
+
+@pytest.mark.parametrize("family", CONVOLVING)
+def test_only_our_convolutions_are_channels_last(family):
+    for variant in (None, "plain"):
+        calls = calls_of(*set_up(family, variant=variant))
+        images = [y for name, y in calls if name == "convolution" and y.ndim == 4]
+        assert {y.stride(1) == 1 for y in images} == {variant is None}
+
+
+@pytest.mark.parametrize("family", family_samples.TINY)
+def test_a_step_reads_nothing_on_the_host(family):
+    """On a GPU each of these would wait for all that is queued."""
+    names = {name for name, _ in calls_of(*set_up(family, "bf16"))}
+    assert not names & {"_local_scalar_dense", "nonzero", "masked_select", "_unique2", "equal"}
+    assert ("_ctc_loss" in names) == (family in ("conformer", "deepspeech"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["fp32", "bf16"])
+@pytest.mark.parametrize("family", family_samples.TINY)
+def test_a_model_compiles_to_one_graph_but_for_its_lstms(family, mode, monkeypatch):
+    graphs = []
+
+    def compiler(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    monkeypatch.setattr(numerics, "_compiled", lambda f: torch.compile(f, backend=compiler))
+    expected = laid_out.train_pass(*set_up(family, mode))[1]
+    with torch.compiler.set_stance("default"):
+        trial = set_up(family, mode, torch_compile=True)
+        torch.manual_seed(0)
+        found, count = laid_out.train_pass(*trial)[1], len(graphs)
+        laid_out.train_pass(*trial)
+    assert len(graphs) == count
+    assert count == 1 or (family == "deepspeech" and count > 1)
+    assert distance(found, expected) < (1e-5 if mode == "fp32" else 2e-2)
+    assert all(np.isfinite(each).all() for each in found.values())
