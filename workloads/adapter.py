@@ -27,6 +27,8 @@ class Adapter(spec.Workload):
 
     model: family.Model
     compiled: bool
+    #: Set by `operators`, if timetrial itself keeps a part of the model out of the mode.
+    kept_out_of_mode: str | None = None
 
     def __init__(
         self,

@@ -138,7 +138,13 @@ def test_the_three_modes_are_real(lab, family, framework):
     for mode in MODES:
         workload = build(lab, family, framework, precision=mode)
         assert precision_check.measure(workload)["in_band"]
-        assert precision_check.audit_model(workload)["share_in_mode"] > 0.8
+        audited = precision_check.audit_model(workload)
+        in_lstm = sum(  # PyTorch's kernel stays fp32 in bf16, to keep the cell state.
+            each["share"]
+            for each in audited["operators"]
+            if "rnn" in each["operator"] and (each["operands"], mode) == ("fp32", "bf16")
+        )
+        assert audited["share_in_mode"] > 0.8 * (1 - in_lstm)
         batch, model = workload.to_device(workload.sample(8)), telling_model(family, workload)
         outputs = trees.leaves(laid_out.outputs_of(workload, model, batch))[0]
         found[mode] = {"outputs": models.as_numpy(outputs)}

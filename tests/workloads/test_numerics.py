@@ -141,7 +141,7 @@ def test_a_pytorch_layer_obeys_the_mode_forward_and_backward(name, mode, monkeyp
     share = audit.summarise(watch.operators, mode, 1)["share_in_mode"]
     # There the kernel is the fp32 one, whose recurrence and gradients aren't rounded.
     keeps_cell_state = isinstance(layer, nn.LSTM) and mode == "bf16" and cpu.has_bf16()
-    assert 0 < share < 1 if keeps_cell_state else share == 1
+    assert share < 1 if keeps_cell_state else share == 1
     assert {p.grad.dtype for p in layer.parameters()} == {torch.float32}
     assert error(found[0], exact[0]) <= probe.BANDS[policy(mode).realisation][1] * 2
     assert_in_band(mode, found[1], exact[1], slack=2)
@@ -257,6 +257,25 @@ def test_the_audit_prints_the_share_and_refuses_a_model_that_mostly_escapes(lab,
     assert recorded["share_in_mode"] == pytest.approx(96 / (96 + 72))
     assert recorded["flops_per_example"] == 2 * (96 + 72)
     assert {each["operands"] for each in recorded["operators"]} == {"bf16", "fp32"}
+
+
+def test_an_lstm_gets_a_warning_where_its_kernel_is_not_the_modes(lab, capsys, monkeypatch):
+    monkeypatch.setattr(cpu, "has_bf16", lambda: True)
+    model = """
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.lstm, self.out = nn.LSTM(1, 32, batch_first=True), nn.Linear(32, 3)
+
+            def forward(self, x):
+                return self.out(self.lstm(x[..., None])[0][:, -1])
+
+        def pytorch_model(): return Net()
+    """
+    path = own_workloads.write(lab.path, "pytorch", model)
+    assert lab.run("pytorch", workload=path, precision="bf16", max_global_steps=1) == 0
+    assert "An LSTM takes the fp32 kernel" in capsys.readouterr().err
+    assert trials.result(lab.trial("pytorch"))["non_standard"] == ["tiny is a custom workload"]
 
 
 @pytest.mark.parametrize("mode", ["tf32", "bf16"])

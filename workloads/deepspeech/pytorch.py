@@ -98,5 +98,7 @@ class DeepSpeech(nn.Module):
 
 
 class Model(speech.Model):
+    has_lstm = True
+
     def network(self) -> nn.Module:
         return DeepSpeech(self.shape, self.workload.execution)

@@ -139,6 +139,9 @@ class Workload(Adapter):
         ):
             outputs = self.model.forward(module, batch)
             self.loss_fn(batch["targets"], outputs, batch["weights"])["summed"].backward()
+        has_lstm = any(isinstance(each, nn.LSTM) for each in module.modules())
+        if self.precision.mode == "bf16" and (has_lstm or self.model.has_lstm):
+            self.kept_out_of_mode = "An LSTM takes the fp32 kernel, which keeps its cell state."
         return watch.operators
 
     def local_rows(self, batch_size: int) -> np.ndarray:

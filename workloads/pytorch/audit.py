@@ -28,9 +28,10 @@ class Watch(internals.DispatchMode):
     def _type(self, name: str, operands: list[torch.Tensor]) -> str:
         if operands[0].dtype != torch.float32:
             return _TYPES.get(operands[0].dtype, str(operands[0].dtype))
-        # An emulation is told by its operands' values, and not taken on trust.
-        mode = self._policy.mode
-        if self._policy.realisation in ("bf16", "emulated_tf32") and all(
+        # An emulation is told by its operands' values, and not taken on trust. A recurrent kernel
+        # also multiplies its own state, which nothing rounds.
+        mode, may_emulate = self._policy.mode, self._policy.realisation in ("bf16", "emulated_tf32")
+        if (may_emulate and "rnn" not in name) and all(
             rounding.to_bits(x.contiguous(), MANTISSA_BITS[mode]).allclose(x, 0, 0, equal_nan=True)
             for x in operands
         ):

@@ -23,6 +23,8 @@ class Model(family.Model):
 
     #: Whether a step may leave a parameter without a gradient, which DDP must be told.
     has_unused_parameters = False
+    #: Whether it calls the LSTM kernel without an `nn.LSTM`.
+    has_lstm = False
 
     def __init__(self, workload: "Workload") -> None:
         self.workload = workload

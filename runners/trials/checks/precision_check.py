@@ -47,12 +47,12 @@ def audit_model(workload: Adapter) -> dict[str, Any]:
     problem = f"only {console.percent(share)} of the model's multiplications run in {mode}: " + (
         ", ".join(f"{o['operator']} in {o['operands']} has {o['share']:.0%}" for o in others)
     )
-    if task.is_users:
+    if task.is_users and not workload.kept_out_of_mode:
         raise UsageError(
             f"{problem}.\nTake out the model's own casts and precision settings, or choose the "
             "--precision that it has."
         )
-    console.warn(f"{problem}.")
+    console.warn(f"{problem}. {workload.kept_out_of_mode or ''}".rstrip())
     return found
 
 

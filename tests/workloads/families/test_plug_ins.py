@@ -1,0 +1,49 @@
+"""The baselines, and the adapter for pmap, on every family."""
+
+import family_samples
+import jax
+import laid_out
+import numpy as np
+import pytest
+import torch
+from models import KEY
+
+from timetrial.benchmarks.plan import steps
+from timetrial.runners.plugins import loading, plugin_source
+from timetrial.runners.plugins.algorithm import as_namedtuple
+from timetrial.runners.plugins.compat import pmap_adapter
+from timetrial.workloads import families
+
+BASELINES = ["adamw", "muon", "nadamw", "schedule_free_adamw"]
+TWINS = [families.task_class(family).built_in[1].name for family in family_samples.TINY]
+pytestmark = [pytest.mark.slow, pytest.mark.parametrize("name", TWINS)]
+
+
+def test_each_baseline_moves_every_matrix_in_pytorch(name):
+    workload, point = laid_out.build(name, "pytorch"), as_namedtuple({"warmup_factor": 0.0})
+    for baseline in BASELINES:
+        plugin = loading.load(plugin_source.locate(baseline, "pytorch")).module
+        model, _ = laid_out.placed(workload, laid_out.reference_weights(workload, 0))
+        before = [p.detach().clone() for p in model.parameters()]
+        state = plugin.init_optimizer_state(workload, model, None, point, KEY)
+        for step in range(2):  # The first has a rate of zero.
+            batch = workload.to_device(workload.sample(4))
+            plugin.update_params(workload, model, None, point, batch, state, step, KEY)
+        for old, new in zip(before, model.parameters(), strict=True):
+            assert new.isfinite().all() and (new.ndim < 2 or not torch.equal(old, new))
+
+
+def test_each_baseline_traces_a_step_in_jax(name):
+    """The contract suite compiles and runs AdamW's."""
+    workload = laid_out.build(name, "jax")
+    for baseline in BASELINES[1:]:
+        plugin = loading.load(plugin_source.locate(baseline, "jax"))
+        results = steps.Training(workload, plugin, None).lower(4).out_info
+        assert sum(each.size for each in results) >= 2 * workload.parameter_count
+
+
+def test_a_pmap_plug_in_gets_the_same_batch_under_an_axis_of_devices(name):
+    workload = laid_out.build(name, "jax")
+    rows = workload.sample(4)
+    stacked = jax.tree.map(lambda x: x[0], pmap_adapter.placer(workload)(rows))
+    jax.tree.map(np.testing.assert_allclose, stacked, workload.to_device(rows))
