@@ -71,6 +71,11 @@ class Adapter(spec.Workload):
         if data:
             self._size_for(data)
 
+    @property
+    def attention_kernel(self) -> str | None:
+        """The ones that training has used, or until then the one that is expected."""
+        return "+".join(sorted(self.kernels_used)) or self.model.attention_kernel
+
     def _size_for(self, data: Data) -> None:
         train, validation = len(data.eval_train or data.train), len(data.validation)
         self.num_train_examples = train

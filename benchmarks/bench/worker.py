@@ -81,6 +81,7 @@ def measure(task: Task, folder: Path) -> None:
 
         def keep(figures: dict[str, Any]) -> None:
             """At once, so that a failure in a later part doesn't cost the earlier ones."""
+            setup.update_provenance()
             sample.update(figures)
             if backend.ranks.is_leader:
                 Folder.at(folder).write_json("sample.json", sample)

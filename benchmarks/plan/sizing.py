@@ -158,7 +158,7 @@ def _provenance(options: Options, sizer: Sizer, batch_size: int) -> dict[str, An
             "realisation": workload.precision.realisation,
             "eval_realisation": workload.eval_precision.realisation,
             "matmul_error": None,  # Nothing ran.
-            "attention_kernel": workload.model.attention_kernel,
+            "attention_kernel": workload.attention_kernel,
         },
         devices=sizer.devices,
         batch_size=batch_size,

@@ -98,8 +98,7 @@ class Setup:
         helpers = self.sources.digests(other_than=self.plugin.files)
         self.provenance["submission"]["helpers"] = self.earlier_helpers | helpers
         self.provenance["devices"]["threads"] = self.backend.threads()
-        if kernels := self.workload.kernels_used:
-            self.provenance["precision"]["attention_kernel"] = "+".join(sorted(kernels))
+        self.provenance["precision"]["attention_kernel"] = self.workload.attention_kernel
         is_same = all(self.earlier_helpers.get(name, new) == new for name, new in helpers.items())
         return [] if is_same else ["the plug-in's helper files changed during the trial"]
 

@@ -27,7 +27,7 @@ def measure(workload: Adapter) -> dict[str, Any]:
         "eval_matmul_error": eval_error,
         "in_band": in_band and eval_in_band,
         "bands_confirmed": workload.platform in probe.CONFIRMED_PLATFORMS,
-        "attention_kernel": workload.model.attention_kernel,
+        "attention_kernel": workload.attention_kernel,
         "bf16_reduced_precision_reduction": False,
         "environment": {name: os.environ.get(name) for name in _OVERRIDES},
     }

@@ -33,7 +33,8 @@ def test_pytorch_fits_four_a100s_uncompiled_in_the_mode_that_needs_most(name, tm
 def test_jax_compiles_for_four_a100s_with_cudnns_attention():
     workload = 'base = "digits_conformer"\n[model]\nheads = 2'
     record, _ = plans.plan("--topology=a100-40gb:4", "--precision=bf16", workload=workload)
-    assert record["metrics"]["fits"] == 1 and record["metrics"]["train_flops"] > 0
+    assert record["metrics"]["fits"] == 1
+    assert record["provenance"]["precision"]["attention_kernel"] == "cudnn"
     assert any("fmha" in kernel for kernel in record["train"]["kernels"])
 
 

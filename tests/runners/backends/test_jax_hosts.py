@@ -23,9 +23,9 @@ from timetrial.submissions import jax_gradients  # The runner looks for this lin
 exec(plugin_source.locate("adamw", "jax").read_text())
 adamw_update, plain_batch, rows_read = update_params, TrainBatches.batch, set()
 
-def batch(self, number, rows):
+def batch(self, number, rows, devices):
     rows_read.update(rows.tolist())
-    return plain_batch(self, number, rows)
+    return plain_batch(self, number, rows, devices)
 TrainBatches.batch = batch
 
 def update_params(workload, global_step, **arguments):

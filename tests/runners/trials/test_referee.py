@@ -96,7 +96,7 @@ PYTORCH_OFFENCES = {
     ),
     "a setting": ("def before(w, m): m.out_norm.eps = 0.1", BOTH),
     "a library function": (
-        "def before(w, m): torch.nn.functional.rms_norm = lambda x, shape, weight, eps: x * weight",
+        "def before(w, m): torch.nn.functional.glu = lambda x: x.chunk(2, -1)[0]",
         BOTH,
     ),
     "a class's method": (
@@ -195,7 +195,7 @@ def marks(lab, monkeypatch):
         return trials.result(lab.trial(framework))["non_standard"][1:]
 
     # Some cases replace these. This puts them back.
-    for home, name in ((torch.nn.functional, "rms_norm"), (Block, "forward"), (jax.lax, "rsqrt")):
+    for home, name in ((torch.nn.functional, "glu"), (Block, "forward"), (jax.lax, "rsqrt")):
         monkeypatch.setattr(home, name, getattr(home, name))
     return run
 
