@@ -49,7 +49,7 @@ class Task(twinned.Task):
                 with tfrecords.explained(path):
                     yield from molecules.from_records(path)
 
-        return self._splits({n: self._converted(f, read(f)) for n, f in found.items() if f})
+        return self._splits({n: self._converted(n, f, read(f)) for n, f in found.items() if f})
 
     def open_own(self, folder: Path) -> twinned.Splits:
         if not (found := split_files.by_split(folder, "csv|tsv")):
@@ -60,7 +60,7 @@ class Task(twinned.Task):
         self._check_outputs(found["train"][0], len(names))
         return self._splits(
             {
-                n: self._converted(f, molecules.from_tables(f, names), names)
+                n: self._converted(n, f, molecules.from_tables(f, names), names)
                 for n, f in found.items()
             }
         )
@@ -68,7 +68,7 @@ class Task(twinned.Task):
     def open_twin(self, file: Path) -> twinned.Splits:
         names = ("train", "validation")
         return self._splits(
-            {n: self._converted([file], _drugs(file, n != "train"), n) for n in names}
+            {n: self._converted(n, [file], _drugs(file, n != "train"), n) for n in names}
         )
 
     def made_up(self, examples: int) -> twinned.Splits:
@@ -102,10 +102,10 @@ class Task(twinned.Task):
         return 6 * sum(each[part] * math.prod(size) for part, sizes in updates for size in sizes)
 
     def _converted(
-        self, paths: list[Path], graphs: Iterator[batches.Graph], settings: Any = ()
+        self, split: str, paths: list[Path], graphs: Iterator[batches.Graph], settings: Any = ()
     ) -> batches.Graphs:
         def convert() -> dict[str, np.ndarray]:
-            host.notify(f"Reading the molecules in {paths[0]}.")
+            host.notify(f"Reading the molecules of {split!r} in {paths[0]}.")
             try:
                 return batches.as_arrays(graphs)
             except ValueError as error:

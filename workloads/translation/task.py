@@ -61,7 +61,7 @@ class Task(twinned.Task):
             home = folder / corpus / "de-en" / "1.0.0"
             if files := tfrecords.shards(home, f"{corpus}-{split}"):
                 found[split] = self._converted(
-                    [*files, model], _encoded(_records(files), vocabulary)
+                    split, [*files, model], _encoded(_records(files), vocabulary)
                 )
             elif split != "test":
                 raise UsageError(f"{home} has no {corpus}-{split}.tfrecord-*.")
@@ -79,7 +79,7 @@ class Task(twinned.Task):
             conversions.arrays("pieces", train, tokenizer, size)["model"]
         )
         found = {
-            split: self._converted([*paths, *train], _encoded(_rows(paths), vocabulary))
+            split: self._converted(split, [*paths, *train], _encoded(_rows(paths), vocabulary))
             for split, paths in files.items()
         }
         for split, arrays in found.items():
@@ -93,7 +93,7 @@ class Task(twinned.Task):
     def open_twin(self, file: Path) -> twinned.Splits:
         names = ("train", "validation")
         found = {
-            name: self._converted([file], _words(file, name != "train"), name) for name in names
+            name: self._converted(name, [file], _words(file, name != "train")) for name in names
         }
         return self._splits(found, lambda ids: " ".join(_SYMBOLS[each] for each in ids))
 
@@ -122,12 +122,12 @@ class Task(twinned.Task):
         fixed = {"pre_ln": True, "attention_temp": 1.0, "activation": "relu", "glu": False}
         return super().properties() | fixed
 
-    def _converted(self, sources: list[Path], ids: Iterable[Any], part: str = "") -> Any:
+    def _converted(self, split: str, sources: list[Path], ids: Iterable[Any]) -> Any:
         def convert() -> dict[str, np.ndarray]:
-            host.notify(f"Packing the pairs in {sources[0]}.")
+            host.notify(f"Packing the pairs of {split!r} in {sources[0]}.")
             return pairs.as_arrays(ids, self.shape.length)
 
-        settings = (self.shape.length, self.shape.vocab_size, part)
+        settings = (self.shape.length, self.shape.vocab_size, split)
         return conversions.arrays("pairs", sources, convert, settings)
 
     def _splits(self, found: dict[str, Any], text: Callable[[list[int]], str]) -> twinned.Splits:
