@@ -19,13 +19,23 @@ MOST_SHUFFLED_SINGLY, RUN_LENGTH = 2**24, 256
 # Below this, starting a process for each file takes longer than converting it.
 _PARALLEL_FROM_BYTES = 2**26
 _HASHED_ROWS = 4096
+# The system may make megabytes resident for each row that is touched, until they are unmapped.
+_MOST_MAPPED_ROWS = 2**19
 _SAMPLE_BYTES = 2**20
 
 
 class Rows(Examples):
     def __init__(self, files: Sequence[Path], row: np.dtype) -> None:
-        self._files, self._row = files, row
-        self._starts = np.cumsum([0, *(file.stat().st_size // row.itemsize for file in files)])
+        sizes = {file: file.stat().st_size // row.itemsize for file in files}
+        self._row, self._pieces = (
+            row,
+            [
+                (file, first * row.itemsize, min(size - first, _MOST_MAPPED_ROWS))
+                for file, size in sizes.items()
+                for first in range(0, size, _MOST_MAPPED_ROWS)
+            ],
+        )
+        self._starts = np.cumsum([0, *(count for _, _, count in self._pieces)])
         self.run_length = 1 if len(self) <= MOST_SHUFFLED_SINGLY else RUN_LENGTH
 
     def __len__(self) -> int:
@@ -40,7 +50,8 @@ class Rows(Examples):
         bounds, read = indices[order].searchsorted(self._starts), np.empty(len(indices), opaque)
         for number in np.flatnonzero(np.diff(bounds)).tolist():
             # Mapped for each read, so that neither open files nor resident pages pile up.
-            stored = np.memmap(self._files[number], opaque, "r")
+            file, offset, count = self._pieces[number]
+            stored = np.memmap(file, opaque, "r", offset, count)
             own = order[bounds[number] : bounds[number + 1]]
             read[own] = stored[indices[own] - self._starts[number]]
         rows = read.view(self._row)

@@ -120,6 +120,18 @@ def test_a_large_log_is_shuffled_in_runs(tmp_path, monkeypatch):
     assert (np.diff(order[:2048].reshape(8, 256)) == 1).all()
 
 
+def test_a_large_file_is_mapped_a_piece_at_a_time(tmp_path, monkeypatch):
+    mapped, memmap = [], np.memmap
+    monkeypatch.setattr(rows, "_MOST_MAPPED_ROWS", 64)
+    monkeypatch.setattr(np, "memmap", lambda *args: mapped.append(memmap(*args)) or mapped[-1])
+    parts = {"day_0_00": range(150), "day_0_01": range(150, 278)}
+    files = [write(tmp_path / name, "".join(line(0, n) for n in parts[name])) for name in parts]
+    order = np.random.RandomState(0).permutation(278)
+    read = rows.converted({"train": files}, CRITEO)["train"].read_fixed(order)
+    assert np.expm1(read["inputs"][:, 0]).round().tolist() == order.tolist()
+    assert [len(piece) for piece in mapped] == [64, 64, 22, 64, 64]
+
+
 @given(st.integers(1, 300), st.integers(1, 40), st.integers(0, 99))
 def test_runs_visit_each_row_once(size, run, seed):
     assert sorted(shuffle.permute_runs(np.arange(size), size, run, seed, 0)) == list(range(size))
