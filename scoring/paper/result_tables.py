@@ -5,12 +5,17 @@ from timetrial.scoring.findings import Findings, Workload
 from timetrial.scoring.paper.formats import Cell, Table
 from timetrial.scoring.verdicts import measures
 
+_WORKLOADS_ACROSS = 3
+
 
 def for_terminal(findings: Findings) -> list[Table]:
     """One workload in full, or a cell for each of several."""
     if len(findings.board.columns) == 1:
         return [_in_full(findings, findings.workloads[0])]
-    return [_matrix(findings), *_overall(findings)]
+    names = [column.name for column in findings.board.columns]
+    starts = range(0, len(names), _WORKLOADS_ACROSS)
+    parts = [_matrix(findings, names[start : start + _WORKLOADS_ACROSS]) for start in starts]
+    return [*parts, *_overall(findings)]
 
 
 def for_paper(findings: Findings) -> list[Table]:
@@ -102,10 +107,10 @@ def _notes(workload: Workload) -> list[str]:
     return own * is_uneven + wording.notes(samples.values())
 
 
-def _matrix(findings: Findings) -> Table:
-    facts = _recorded_facts(findings)
+def _matrix(findings: Findings, columns: list[str]) -> Table:
+    """The first part has the entries' facts, and the last the notes."""
+    facts = _recorded_facts(findings) if findings.board.columns[0].name in columns else []
     workloads = {workload.column.name: workload for workload in findings.workloads}
-    columns = [column.name for column in findings.board.columns]
     order = {name: place for place, name in enumerate(findings.profiles)}
     rows: list[list[Cell]] = []
     for entry in sorted(findings.board.entries, key=lambda e: order.get(e.name, len(order))):
@@ -114,7 +119,8 @@ def _matrix(findings: Findings) -> Table:
         ]
         rows.append([entry.name, *map(entry.fact, facts), *cells])
     labels = [(c, workloads[c].label(workloads[c].key)) if c in workloads else c for c in columns]
-    notes = dict.fromkeys(note for one in findings.workloads for note in _notes(one))
+    noted = findings.workloads if findings.board.columns[-1].name in columns else []
+    notes = dict.fromkeys(note for one in noted for note in _notes(one))
     title = f"The median over studies, against {findings.baseline.name}"
     return Table(title, ["entry", *facts, *labels], rows, list(notes))
 

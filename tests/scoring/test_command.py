@@ -1,6 +1,7 @@
 import html.parser
 import math
 import os
+import re
 import subprocess
 import sys
 import uuid
@@ -39,6 +40,20 @@ def test_the_published_leaderboard_is_reproduced(tmp_path):
         assert len(published) == 17
         assert ours == {row: pytest.approx(v, rel=0, abs=1e-9) for row, v in published.items()}
         assert list(ours["muon"]) == list(published["muon"])
+
+
+def test_many_workloads_are_printed_a_few_across(tmp_path, capsys):
+    for number in range(7):
+        write_studies(tmp_path / "runs/adamw", [41 + number], workload=f"w{number}")
+    score(tmp_path / "runs", tmp_path)
+    printed = capsys.readouterr().out
+    found = [re.findall(r"\bw\d\b|\b4\d\.0\b", line) for line in printed.splitlines()]
+    assert [" ".join(cells) for cells in found if cells] == [
+        *("w0 w1 w2", "41.0 42.0 43.0"),
+        *("w3 w4 w5", "44.0 45.0 46.0"),
+        *("w6", "47.0"),
+    ]
+    assert printed.count("framework") == 1
 
 
 def test_three_studies_give_tables_and_a_report(tmp_path, capsys):
