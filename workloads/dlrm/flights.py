@@ -32,8 +32,8 @@ def _write(file: Path, tables: dict[str, Path]) -> None:
     dates = pandas.to_datetime(flights[["year", "month", "day"]]).dt
     flights = flights.assign(
         late=(flights.arr_delay > _LATE_MINUTES).astype(int),
-        date=dates.dayofyear,
-        weekday=dates.weekday,
+        date=dates.day_of_year,
+        weekday=dates.day_of_week,
         precip=(100 * flights.precip).round(),
         pressure=(flights.pressure - 1013).round(),
     )
