@@ -26,15 +26,13 @@ _SAMPLE_BYTES = 2**20
 
 class Rows(Examples):
     def __init__(self, files: Sequence[Path], row: np.dtype) -> None:
-        sizes = {file: file.stat().st_size // row.itemsize for file in files}
-        self._row, self._pieces = (
-            row,
-            [
-                (file, first * row.itemsize, min(size - first, _MOST_MAPPED_ROWS))
-                for file, size in sizes.items()
-                for first in range(0, size, _MOST_MAPPED_ROWS)
-            ],
-        )
+        sizes = [file.stat().st_size // row.itemsize for file in files]
+        self._row = row
+        self._pieces = [
+            (file, first * row.itemsize, min(size - first, _MOST_MAPPED_ROWS))
+            for file, size in zip(files, sizes, strict=True)
+            for first in range(0, size, _MOST_MAPPED_ROWS)
+        ]
         self._starts = np.cumsum([0, *(count for _, _, count in self._pieces)])
         self.run_length = 1 if len(self) <= MOST_SHUFFLED_SINGLY else RUN_LENGTH
 
@@ -49,8 +47,8 @@ class Rows(Examples):
         order, opaque = np.argsort(indices, kind="stable"), np.dtype(f"V{self._row.itemsize}")
         bounds, read = indices[order].searchsorted(self._starts), np.empty(len(indices), opaque)
         for number in np.flatnonzero(np.diff(bounds)).tolist():
-            # Mapped for each read, so that neither open files nor resident pages pile up.
             file, offset, count = self._pieces[number]
+            # Mapped for each read, so that neither open files nor resident pages pile up.
             stored = np.memmap(file, opaque, "r", offset, count)
             own = order[bounds[number] : bounds[number + 1]]
             read[own] = stored[indices[own] - self._starts[number]]

@@ -12,10 +12,7 @@ def for_terminal(findings: Findings) -> list[Table]:
     """One workload in full, or a cell for each of several."""
     if len(findings.board.columns) == 1:
         return [_in_full(findings, findings.workloads[0])]
-    names = [column.name for column in findings.board.columns]
-    starts = range(0, len(names), _WORKLOADS_ACROSS)
-    parts = [_matrix(findings, names[start : start + _WORKLOADS_ACROSS]) for start in starts]
-    return [*parts, *_overall(findings)]
+    return [*_matrices(findings), *_overall(findings)]
 
 
 def for_paper(findings: Findings) -> list[Table]:
@@ -107,22 +104,30 @@ def _notes(workload: Workload) -> list[str]:
     return own * is_uneven + wording.notes(samples.values())
 
 
-def _matrix(findings: Findings, columns: list[str]) -> Table:
-    """The first part has the entries' facts, and the last the notes."""
-    facts = _recorded_facts(findings) if findings.board.columns[0].name in columns else []
+def _matrices(findings: Findings) -> list[Table]:
+    """A few workloads in each. The first has the entries' facts, and the last the notes."""
     workloads = {workload.column.name: workload for workload in findings.workloads}
+    names = [column.name for column in findings.board.columns]
     order = {name: place for place, name in enumerate(findings.profiles)}
-    rows: list[list[Cell]] = []
-    for entry in sorted(findings.board.entries, key=lambda e: order.get(e.name, len(order))):
-        cells = [
-            _cell(workloads[c], entry.name) if c in entry.results else "not run" for c in columns
-        ]
-        rows.append([entry.name, *map(entry.fact, facts), *cells])
-    labels = [(c, workloads[c].label(workloads[c].key)) if c in workloads else c for c in columns]
-    noted = findings.workloads if findings.board.columns[-1].name in columns else []
-    notes = dict.fromkeys(note for one in noted for note in _notes(one))
+    entries = sorted(findings.board.entries, key=lambda e: order.get(e.name, len(order)))
+    notes = list(dict.fromkeys(note for one in findings.workloads for note in _notes(one)))
     title = f"The median over studies, against {findings.baseline.name}"
-    return Table(title, ["entry", *facts, *labels], rows, list(notes))
+    tables = []
+    for start in range(0, len(names), _WORKLOADS_ACROSS):
+        end = start + _WORKLOADS_ACROSS
+        columns, facts = names[start:end], [] if start else _recorded_facts(findings)
+        rows: list[list[Cell]] = []
+        for entry in entries:
+            cells = [
+                _cell(workloads[c], entry.name) if c in entry.results else "not run"
+                for c in columns
+            ]
+            rows.append([entry.name, *map(entry.fact, facts), *cells])
+        labels = [
+            (c, workloads[c].label(workloads[c].key)) if c in workloads else c for c in columns
+        ]
+        tables.append(Table(title, ["entry", *facts, *labels], rows, notes * (end >= len(names))))
+    return tables
 
 
 def _cell(workload: Workload, name: str) -> Cell:
