@@ -51,7 +51,7 @@ _FLAGS: dict[str, tuple[Any, str]] = {
     "other_python": (_Text, "Take turns with this Python or environment, and compare the two."),
     "eval_precision": (_Text, "The evals' mode. Default: each row's own."),
     "skip_evals": (_Bool, "Don't measure evals."),
-    "torch_compile": (_Bool, "All contenders. Default: as `run`, but on for an LM's others."),
+    "torch_compile": (_Bool, "All contenders. Default: as `run`; on for the LM's plain and peer."),
     "reuse_compile_cache": (_Bool, "Start from earlier runs' compiled code: no first-step time."),
     "allow_cpu": (_Bool, "Measure the CPU beside a GPU that can't be used."),
     "profile": (_Bool, "Write a Perfetto trace of five steps beside each record."),
