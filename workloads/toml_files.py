@@ -8,8 +8,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-import tomli_w
-
 from timetrial.common.errors import UsageError
 from timetrial.common.metrics import PERPLEXITY
 from timetrial.workloads import families, settings
@@ -40,6 +38,8 @@ def read(location: str, find_base: _Finder) -> Definition:
 
 def dumps(definition: Definition, calibration: dict[str, Any], folder: Path) -> str:
     """A file for `folder` that spells out `definition` and how its figures were obtained."""
+    import tomli_w  # Only here, so that `bench` and `gpu-check` start on an image without it.
+
     values = dataclasses.asdict(definition)
     values["data"]["dir"] = definition.data.dir and _nearby(definition.data.dir, folder)
     values["data"] = {key: values["data"][key] for key in _DATA if values["data"][key]}
