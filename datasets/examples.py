@@ -10,6 +10,7 @@ import numpy as np
 
 from timetrial.common import trees
 from timetrial.datasets import shuffle
+from timetrial.datasets.workers import Workers
 
 #: NumPy arrays with a row for each example, under `targets` and usually `inputs`. They may be
 #: nested in dicts and tuples.
@@ -17,8 +18,6 @@ Batch = dict[str, Any]
 
 
 class Examples(abc.ABC):
-    #: False if reading must not overlap with training, as it then uses the global generators.
-    can_read_ahead = True
     #: Training shuffles runs of so many neighbours, where reading them one by one is too slow.
     run_length = 1
     #: Whether an example has the same seed in every epoch.
@@ -31,6 +30,19 @@ class Examples(abc.ABC):
     @abc.abstractmethod
     def fingerprint(self) -> str:
         """The same for the same data anywhere."""
+
+    @property
+    def can_read_ahead(self) -> bool:
+        """False if reading must not overlap with training, as it uses the global generators."""
+        return True
+
+    @property
+    def reads_in_parallel(self) -> bool:
+        """Whether a read mostly waits for other processes or a disk, so that two may overlap."""
+        return False
+
+    def use_workers(self, workers: Workers) -> None:  # noqa: B027
+        """Moves slow decoding into the workers, until they are closed. No batch changes."""
 
     @abc.abstractmethod
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> Batch:
@@ -60,21 +72,39 @@ class Shared(Examples):
         return self.read_share(indices, seeds, np.arange(len(indices)), 1)
 
 
-class Reordered(Shared):
+class Wrapped(Shared):
+    """Examples that are made of other ones."""
+
+    def __init__(self, examples: Examples) -> None:
+        self._examples = examples
+
+    def __len__(self) -> int:
+        return len(self._examples)
+
+    @property
+    def fingerprint(self) -> str:
+        return self._examples.fingerprint
+
+    @property
+    def reads_in_parallel(self) -> bool:
+        return self._examples.reads_in_parallel
+
+    def use_workers(self, workers: Workers) -> None:
+        self._examples.use_workers(workers)
+
+
+class Reordered(Wrapped):
     """Other examples in a fixed random order, so that the first of them are a fair sample.
 
     A `length` above theirs repeats them.
     """
 
     def __init__(self, examples: Examples, length: int | None = None) -> None:
-        self._examples, self._length = examples, length or len(examples)
+        super().__init__(examples)
+        self._length = length or len(examples)
 
     def __len__(self) -> int:
         return self._length
-
-    @property
-    def fingerprint(self) -> str:
-        return self._examples.fingerprint
 
     def read_share(
         self, indices: np.ndarray, seeds: np.ndarray, rows: np.ndarray, devices: int
@@ -100,6 +130,10 @@ class Data:
     eval_train: Examples | None = None
     #: The text of a list of ids, for the metrics that compare texts.
     detokenize: Callable[[list[int]], str] | None = None
+
+    def use_workers(self, workers: Workers) -> None:
+        for split in filter(None, (self.train, self.eval_train, self.validation, self.test)):
+            split.use_workers(workers)
 
 
 def digest(count: int, batch: Batch) -> str:

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import fcntl
 import os
 import shutil
 import sys
@@ -13,6 +12,7 @@ from tqdm import tqdm
 
 from timetrial.common.errors import CommandError, UsageError
 from timetrial.common.storage import Folder
+from timetrial.datasets import locks
 
 CACHE_ADVICE = "Set TIMETRIAL_CACHE_DIR to a writable folder on a disk with room."
 
@@ -30,29 +30,9 @@ def cache_dir() -> Path:
     return absolute(os.environ.get("TIMETRIAL_CACHE_DIR") or "~/.cache/timetrial")
 
 
-@contextlib.contextmanager
-def locked(path: Path, waiting_notice: str | None = None) -> Iterator[None]:
-    """Holds an exclusive lock that dies with the process, and removes its file afterwards."""
-    while True:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("ab") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                if waiting_notice:
-                    notify(waiting_notice)
-                fcntl.flock(file, fcntl.LOCK_EX)
-            # The last holder removed the file that we waited on: lock the one now in its place.
-            try:
-                if not os.path.samestat(os.fstat(file.fileno()), path.stat()):
-                    continue
-            except FileNotFoundError:
-                continue
-            try:
-                yield
-            finally:
-                path.unlink(missing_ok=True)
-            return
+def locked(path: Path, waiting_notice: str = "") -> contextlib.AbstractContextManager[None]:
+    """Holds an exclusive lock, and prints the notice if it must wait for that."""
+    return locks.held(path, lambda: notify(waiting_notice) if waiting_notice else None)
 
 
 def check_free_space(needs: Mapping[Path, int], advice: str) -> None:

@@ -2,19 +2,25 @@
 
 import contextlib
 import functools
+import statistics
 import threading
+import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+import psutil
 
-from timetrial.common import generators
+from timetrial.common import generators, machine
 from timetrial.common.errors import UsageError
-from timetrial.datasets import examples
+from timetrial.datasets import examples, host
 from timetrial.datasets.arrays import as_arrays
 from timetrial.datasets.decoded import Decoded
 from timetrial.datasets.examples import Batch
+from timetrial.datasets.workers import Workers
 
+#: Items that take less are read in the trial's own process.
+SLOW_ITEM_SEC = 2e-4
 _HASHED_ITEMS = 64
 
 
@@ -26,11 +32,13 @@ class Items(Decoded):
 
     Args:
         source: the items.
-        transform: `transform(item, rng)` returns the item to use. It runs on several threads,
-            and `rng` is a NumPy generator that is new for each visit to each example.
+        transform: `transform(item, rng)` returns the item to use. It runs in worker processes
+            or on threads, and `rng` is a NumPy generator that is new for each visit to each item.
         inputs: the key of the inputs, if it is another. Keys that aren't named are then left out.
         targets: the key of the targets, if it is another.
         thread_safe: whether several threads may index `source` at once.
+        processes: whether slow items may be read in worker processes. Each of those runs the
+            workload's file and its `data()` for itself.
     """
 
     def __init__(
@@ -41,6 +49,7 @@ class Items(Decoded):
         inputs: str | None = None,
         targets: str = "targets",
         thread_safe: bool = False,
+        processes: bool = True,
     ) -> None:
         if not (hasattr(source, "__len__") and hasattr(source, "__getitem__")):
             raise UsageError(
@@ -51,8 +60,12 @@ class Items(Decoded):
         self._inputs, self._targets = inputs, targets
         self._lock = contextlib.nullcontext() if thread_safe else threading.Lock()
         self._indices = examples.spread(len(self), _HASHED_ITEMS)
-        # torchvision's augmentations, for one, draw from a generator that training uses too.
-        self.can_read_ahead = not any(map(self._draws_globally, self._indices.tolist()))
+        trials = [self._try(index) for index in self._indices.tolist()]
+        #: torchvision's augmentations, for one, draw from a generator that training uses too.
+        self.draws_globally = any(draws for draws, _ in trials)
+        usual_sec = statistics.median([seconds for _, seconds in trials] or [0])
+        self._wants_workers = processes and usual_sec >= SLOW_ITEM_SEC
+        self._reopen: Callable[[], Items] | None = None
 
     def __len__(self) -> int:
         return len(self._source)
@@ -67,15 +80,40 @@ class Items(Decoded):
             )
         return first
 
+    @property
+    def can_read_ahead(self) -> bool:
+        return self.is_in_workers or not self.draws_globally
+
+    def reopen_with(self, reopen: Callable[[], "Items"], memory_bytes: int) -> None:
+        """Tells how a worker makes these items for itself, and how much memory that may take.
+
+        A pickled copy would lack lambdas, open files, and whatever the file set in a library.
+        """
+        self._reopen, self._memory_bytes = reopen, memory_bytes
+
     def decode(self, index: int, seed: int) -> Batch:
-        with contextlib.nullcontext() if self.can_read_ahead else generators.seeded(seed):
+        with generators.seeded(seed) if self.draws_globally else contextlib.nullcontext():
             return self._decode(index, seed)
 
-    def _draws_globally(self, index: int) -> bool:
+    def _load_into(self, workers: Workers, make: Callable[[], Any] | None = None) -> None:
+        if not (self._wants_workers and self._reopen):
+            return
+        room = psutil.virtual_memory().available // (2 * machine.ranks_on_host())
+        try:
+            if not workers.limit(room // self._memory_bytes):
+                raise MemoryError("too few copies of the data would fit in memory")
+            super()._load_into(workers, functools.partial(_same, self._reopen, self.fingerprint))
+        except Exception as error:
+            workers.close()
+            host.notify(f"warning: the items are read without worker processes: {error}")
+
+    def _try(self, index: int) -> tuple[bool, float]:
+        """Whether an item draws from the global generators, and the seconds that it takes."""
         with generators.seeded(index):
-            before = generators.position()
+            before, start = generators.position(), time.perf_counter()
             self._decode(index, index)
-            return generators.position() != before
+            seconds = time.perf_counter() - start
+            return generators.position() != before, seconds
 
     def _decode(self, index: int, seed: int) -> Batch:
         try:
@@ -105,3 +143,9 @@ class Items(Decoded):
         if self._inputs is not None:
             named = {"inputs": item[self._inputs], "weights": item.get("weights")}
         return named | {"targets": item[self._targets]}
+
+
+def _same(reopen: Callable[[], Items], fingerprint: str) -> Items:
+    if (items := reopen()).fingerprint != fingerprint:
+        raise UsageError("data() gives other items in another process.")
+    return items

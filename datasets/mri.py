@@ -13,6 +13,7 @@ from timetrial.common.errors import UsageError
 from timetrial.datasets import examples
 from timetrial.datasets.decoded import Decoded
 from timetrial.datasets.examples import Batch
+from timetrial.datasets.workers import Workers
 
 CENTRE_SHARE, ACCELERATION = 0.08, 4
 _CLIP = 6
@@ -86,11 +87,9 @@ class Volumes(Slices):
         return examples.digest(len(self), {str(n): self.whole(n)[:1] for n in chosen})
 
     def whole(self, index: int) -> tuple[np.ndarray, np.ndarray, float]:
-        import h5py
-
         path, number = self._places[index]
         try:
-            with h5py.File(path, "r") as file:
+            with _opened(path) as file:
                 kspace, target = file["kspace"][number], file[_TARGET][number]
                 volume_max = float(file.attrs.get("max", 0))
         except OSError as error:
@@ -100,10 +99,8 @@ class Volumes(Slices):
         return kspace, target, volume_max
 
     def _count_slices(self, path: Path) -> int:
-        import h5py
-
         try:
-            with h5py.File(path, "r") as file:
+            with _opened(path) as file:
                 shapes: dict[str, Any] = {
                     name: getattr(part, "shape", ()) for name, part in file.items()
                 }
@@ -128,6 +125,13 @@ class Volumes(Slices):
         return kspace[0]
 
 
+def _opened(path: Path) -> Any:
+    """Without HDF5's lock, which some mounts refuse and a reader doesn't need."""
+    import h5py
+
+    return h5py.File(path, "r", locking=False)
+
+
 class Simulated(Slices):
     """Square images in memory, whose k-space is computed."""
 
@@ -141,6 +145,9 @@ class Simulated(Slices):
     @property
     def fingerprint(self) -> str:
         return examples.digest(len(self), {"images": self._images})
+
+    def use_workers(self, workers: Workers) -> None:
+        """They are too small to gain from it."""
 
     def whole(self, index: int) -> tuple[np.ndarray, np.ndarray, float]:
         from scipy import fft

@@ -13,6 +13,7 @@ from timetrial.common.errors import UsageError, require
 from timetrial.datasets import examples
 from timetrial.datasets.decoded import Decoded
 from timetrial.datasets.examples import Batch
+from timetrial.datasets.paths import Paths
 
 SAMPLE_RATE, FULL_SCALE = 16_000, 32_768
 _HASHED_UTTERANCES = 16
@@ -26,7 +27,7 @@ def padded(values: np.ndarray, length: int) -> tuple[np.ndarray, np.int64]:
 
 class _Utterances(Decoded):
     def __init__(self, paths: Sequence[str], samples: int, label_width: int) -> None:
-        self._paths, self._samples, self._label_width = paths, samples, label_width
+        self._paths, self._samples, self._label_width = Paths(paths), samples, label_width
 
     def __len__(self) -> int:
         return len(self._paths)

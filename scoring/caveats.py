@@ -4,6 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+from timetrial.common import stalls
 from timetrial.common.trial_folders import EVAL_LOG
 from timetrial.scoring import text
 from timetrial.scoring.board import Board, Column
@@ -113,6 +114,7 @@ def _about_result(result: Result) -> Iterator[str]:
         yield "two studies have the same eval times, so one may be a copy. No verdict is given."
     if len(counts := result.trial_counts) > 1:
         yield f"its studies have from {counts[0]} to {counts[-1]} trials, so they aren't alike."
+    yield from _about_stalls(result)
     total = len(result.trials)
     for reason, count in sorted(result.non_standard_reasons.items()):
         share = "" if count == total else f" in {count} of {total} trials"
@@ -121,3 +123,13 @@ def _about_result(result: Result) -> Iterator[str]:
     names = sorted({name for versions in software for name in versions})
     if changed := [name for name in names if len({s.get(name) for s in software}) > 1]:
         yield f"its trials are pooled although they differ in {', '.join(changed)}."
+
+
+def _about_stalls(result: Result) -> Iterator[str]:
+    records = (trial.record for trial in result.trials if trial.record)
+    seconds = ((record.data_stall_sec or 0, record.training_sec or 0) for record in records)
+    if shares := [stall / whole for stall, whole in seconds if stalls.is_excessive(stall, whole)]:
+        yield (
+            f"{len(shares)} of {text.count(len(result.trials), 'trial')} waited for data for up "
+            f"to {max(shares):.0%} of the training time, so the seconds partly time the loader."
+        )

@@ -58,6 +58,9 @@ class Record:
     time_to_target_sec: float | None
     tokens_per_sec: float | None
     first_step_sec: float | None
+    training_sec: float | None
+    #: Of that, the time spent waiting for data.
+    data_stall_sec: float | None
     peak_memory_bytes: float | None
     matmul_error: float | None
     share_in_mode: float | None
@@ -167,6 +170,11 @@ def _record(status: str, content: dict[str, Any], provenance: dict[str, Any]) ->
         time_to_target_sec=_number(content, "time_to_target_sec"),
         tokens_per_sec=_number(content, "tokens_per_sec"),
         first_step_sec=_number(content, "first_step_sec"),
+        training_sec=_number(content.get("time_buckets_sec") or {}, "training"),
+        # Older records have only the time in the queue, which includes the copy to the device.
+        data_stall_sec=_number(
+            content, "data_stall_sec" if "data_stall_sec" in content else "data_wait_sec"
+        ),
         peak_memory_bytes=_number(content, "peak_memory_bytes"),
         matmul_error=_number(provenance["precision"], "matmul_error"),
         share_in_mode=_number(provenance["precision"], "share_in_mode"),

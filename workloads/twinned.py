@@ -38,6 +38,13 @@ class Official:
     expected: str
     test_target: float
     test_examples: int
+    #: How many validation examples a whole copy may lack.
+    validation_slack: int = 0
+
+    def places(self, given: Path) -> list[Path]:
+        """Where the data may be, given the folder above all data or any on the way down."""
+        inner = [Path(*Path(folder).parts[1:]) for folder in self.folders]
+        return [*dict.fromkeys(given / each for each in (*self.folders, ".", *inner))]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,7 +123,7 @@ class Task(family.Task):
             if not root.is_dir():
                 raise UsageError(f"{name} has its data in {root}, which is not a folder.")
             return str(root)
-        places = [*(root / folder for folder in self.official_data.folders), root]
+        places = self.official_data.places(root)
         for place in (place for place in places if self.holds_official(place)):
             return str(place)
         raise UsageError(
@@ -172,7 +179,8 @@ class Task(family.Task):
             official = self.built_in[0]
             # A few long examples may be left out of training, depending on the user's tokenizer.
             is_whole = abs(train / (official.num_train_examples or 1) - 1) < 1e-3
-            if not is_whole or validation != official.num_validation_examples:
+            missing = (official.num_validation_examples or 0) - validation
+            if not is_whole or not 0 <= missing <= self.official_data.validation_slack:
                 return (f"not the full data that {name} is defined on",)
         else:
             held = {"num_validation_examples": validation, "num_eval_train_examples": train}

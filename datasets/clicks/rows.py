@@ -3,6 +3,7 @@
 import concurrent.futures
 import functools
 import hashlib
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import numpy as np
 from tqdm import tqdm
 
 from timetrial.common import machine, processes
+from timetrial.common.errors import UsageError
 from timetrial.datasets import conversions, examples, host
 from timetrial.datasets.clicks import parsing
 from timetrial.datasets.examples import Batch, Examples
@@ -22,6 +24,9 @@ _HASHED_ROWS = 4096
 # The system may make megabytes resident for each row that is touched, until they are unmapped.
 _MOST_MAPPED_ROWS = 2**19
 _SAMPLE_BYTES = 2**20
+# They mostly wait for the disk, which is fastest with many requests at once.
+_READING_THREADS = 16
+_MOST_ROWS_PER_REQUEST = 2**13
 
 
 class Rows(Examples):
@@ -43,7 +48,35 @@ class Rows(Examples):
     def fingerprint(self) -> str:
         return examples.digest(len(self), self.read_fixed(examples.spread(len(self), _HASHED_ROWS)))
 
+    @property
+    def reads_in_parallel(self) -> bool:
+        return self.run_length > 1
+
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> Batch:
+        read = self._read_runs if self.reads_in_parallel else self._read_mapped
+        rows = read(indices).view(self._row)
+        # AlgoPerf's target rests on this cast, which rounds those of Criteo's ids above 2**24.
+        inputs = np.concatenate(
+            (rows["dense"], rows["ids"]), axis=1, dtype=np.float32, casting="unsafe"
+        )
+        return {"inputs": inputs, "targets": rows["label"].astype(np.float32)}
+
+    def _read_runs(self, indices: np.ndarray) -> np.ndarray:
+        """A request for each run of neighbours. A mapping would read megabytes around each."""
+        size, read = self._row.itemsize, np.empty(len(indices) * self._row.itemsize, np.uint8)
+        numbers = self._starts.searchsorted(indices, "right") - 1
+        places = indices - self._starts[numbers]
+        # A piece's first row starts a request too, so that none crosses the end of a file.
+        is_first = (np.diff(indices, prepend=-2) != 1) | (places % _MOST_ROWS_PER_REQUEST == 0)
+        firsts = np.flatnonzero(is_first)
+        pieces = (self._pieces[number] for number in numbers[firsts].tolist())
+        runs = zip(pieces, places[firsts].tolist(), np.split(read, firsts[1:] * size), strict=True)
+        requests = [(file, offset + place * size, into) for (file, offset, _), place, into in runs]
+        shares = (requests[first::_READING_THREADS] for first in range(_READING_THREADS))
+        list(_readers().map(_fill, shares))
+        return read
+
+    def _read_mapped(self, indices: np.ndarray) -> np.ndarray:
         order, opaque = np.argsort(indices, kind="stable"), np.dtype(f"V{self._row.itemsize}")
         bounds, read = indices[order].searchsorted(self._starts), np.empty(len(indices), opaque)
         for number in np.flatnonzero(np.diff(bounds)).tolist():
@@ -52,12 +85,28 @@ class Rows(Examples):
             stored = np.memmap(file, opaque, "r", offset, count)
             own = order[bounds[number] : bounds[number + 1]]
             read[own] = stored[indices[own] - self._starts[number]]
-        rows = read.view(self._row)
-        # AlgoPerf's target rests on this cast, which rounds those of Criteo's ids above 2**24.
-        inputs = np.concatenate(
-            (rows["dense"], rows["ids"]), axis=1, dtype=np.float32, casting="unsafe"
-        )
-        return {"inputs": inputs, "targets": rows["label"].astype(np.float32)}
+        return read
+
+
+def _fill(requests: Sequence[tuple[Path, int, np.ndarray]]) -> None:
+    """Reads each array's bytes from that offset of that file, and no more."""
+    for path, offset, into in requests:
+        try:
+            with path.open("rb", buffering=0) as file:
+                if hasattr(os, "posix_fadvise"):
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+                done = 0
+                while done < len(into):
+                    if not (count := os.preadv(file.fileno(), [into[done:].data], offset + done)):
+                        raise OSError(0, "it has become shorter")
+                    done += count
+        except OSError as error:
+            raise UsageError(f"can't read {path}: {error.strerror}.") from None
+
+
+@functools.cache
+def _readers() -> concurrent.futures.Executor:
+    return concurrent.futures.ThreadPoolExecutor(_READING_THREADS, "timetrial-rows")
 
 
 def converted(splits: Mapping[str, Sequence[Path]], columns: parsing.Columns) -> dict[str, Rows]:

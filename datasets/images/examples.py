@@ -1,5 +1,6 @@
 """Labelled images as examples. They stay 8-bit, channels last, until they are on a device."""
 
+import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -13,25 +14,15 @@ from timetrial.common.errors import UsageError
 from timetrial.datasets import conversions, examples, host
 from timetrial.datasets.arrays import Arrays
 from timetrial.datasets.decoded import Decoded
-from timetrial.datasets.examples import Batch, Examples
+from timetrial.datasets.examples import Batch
 from timetrial.datasets.images import pixels, randaugment
-from timetrial.datasets.images.sources import Source
+from timetrial.datasets.images.recipe import Recipe
+from timetrial.datasets.images.sources import Files, Source
+from timetrial.datasets.workers import Workers
 
 #: A larger split would take too long to check, so a bad image is named only once it is read.
 MOST_CHECKED = 200_000
 _HASHED_IMAGES, _CHECKED_AT_ONCE = 64, 1024
-_MIXUP_BETA = 0.2
-
-
-@dataclasses.dataclass(frozen=True)
-class Recipe:
-    size: int
-    classes: int
-    #: The share of the short side in the central crop. None crops and flips at random.
-    central_share: float | None
-    randaugment: bool = False
-    #: ImageNet's recipe ignores the EXIF orientation.
-    upright: bool = False
 
 
 class Images(Decoded):
@@ -44,7 +35,8 @@ class Images(Decoded):
     @functools.cached_property
     def fingerprint(self) -> str:
         """Of the encoded bytes, since the pixels depend on the decoder's version."""
-        hashed = hashlib.sha256(repr((len(self), getattr(self._source, "labels", 0))).encode())
+        labels = self._source.labels.tolist() if isinstance(self._source, Files) else 0
+        hashed = hashlib.sha256(repr((len(self), labels)).encode())
         for index in examples.spread(len(self), _HASHED_IMAGES).tolist():
             image = self._source.read(index)
             hashed.update(f"{image.label} ".encode() + image.content)
@@ -82,39 +74,14 @@ def check_once(source: Source, recipe: Recipe) -> None:
     def check() -> dict[str, np.ndarray]:
         host.notify(f"Checking {len(source):,} images, from {source.paths[0]} on.")
         images = Images(source, dataclasses.replace(recipe, size=1, randaugment=False))
-        for first in range(0, len(source), _CHECKED_AT_ONCE):
-            images.read_fixed(range(first, min(first + _CHECKED_AT_ONCE, len(source))))
+        with contextlib.closing(Workers()) as workers:
+            images.use_workers(workers)
+            for first in range(0, len(source), _CHECKED_AT_ONCE):
+                images.read_fixed(range(first, min(first + _CHECKED_AT_ONCE, len(source))))
         return {}
 
     if 0 < len(source) <= MOST_CHECKED:
         conversions.arrays("checked", [*map(Path, source.paths)], check, recipe.classes)
-
-
-class Mixed(examples.Shared):
-    """Mixup. Each example comes with the one before it in the global batch, and with its own share
-    of the two, which is one for the whole batch. The device mixes them."""
-
-    def __init__(self, images: Examples) -> None:
-        self._images = images
-
-    def __len__(self) -> int:
-        return len(self._images)
-
-    @property
-    def fingerprint(self) -> str:
-        return self._images.fingerprint
-
-    def read_share(
-        self, indices: np.ndarray, seeds: np.ndarray, rows: np.ndarray, devices: int
-    ) -> Batch:
-        needed, places = np.unique([rows, (rows - 1) % len(indices)], return_inverse=True)
-        read, (own, other) = (
-            self._images.read(indices[needed], seeds[needed]),
-            places.reshape(2, -1),
-        )
-        draws = np.random.RandomState(divmod(int(seeds[0]), 2**32))
-        share = np.full(len(rows), draws.beta(_MIXUP_BETA, _MIXUP_BETA), np.float32)
-        return {key: (read[key][own], read[key][other]) for key in read} | {"share": share}
 
 
 class Shifted(Arrays):

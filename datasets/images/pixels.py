@@ -9,10 +9,8 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from timetrial.common.errors import require
+from timetrial.datasets.images.recipe import AREA_SHARES, ASPECTS
 
-AREA_SHARES, ASPECTS = (0.08, 1.0), (3 / 4, 4 / 3)
-#: The share of the short side that an eval sees: 224 of 256.
-EVAL_SHARE = 0.875
 _TRIES = 10
 
 #: Left, top, right and bottom.

@@ -10,6 +10,7 @@ import numpy as np
 
 from timetrial.common.errors import UsageError
 from timetrial.datasets import conversions, host, split_files, tfrecords
+from timetrial.datasets.paths import Paths
 
 #: What may lie among the images. Any other file must be one, whatever its name.
 _NOT_IMAGES = (".csv", ".db", ".ini", ".json", ".md", ".tar", ".txt", ".xml")
@@ -36,8 +37,8 @@ class Source(abc.ABC):
 
 class Files(Source):
     def __init__(self, labelled: Sequence[tuple[str, int]]) -> None:
-        self.paths = [path for path, _ in labelled]
-        self.labels = [label for _, label in labelled]
+        self.paths = Paths(path for path, _ in labelled)
+        self.labels = np.array([label for _, label in labelled], np.int64)
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -46,7 +47,7 @@ class Files(Source):
         path = str(self.paths[index])
         try:
             with open(path, "rb", buffering=0) as file:
-                return Encoded(file.readall(), self.labels[index], path)
+                return Encoded(file.readall(), int(self.labels[index]), path)
         except OSError as error:
             raise UsageError(f"can't read {path}: {error.strerror}.") from None
 

@@ -50,6 +50,10 @@ class Backend(abc.ABC):
         """Marks the end of a step, and waits until fewer than STEPS_AHEAD are unfinished."""
 
     @abc.abstractmethod
+    def is_busy(self) -> bool:
+        """Whether the device is still at a step whose end `pace` has marked. Doesn't wait."""
+
+    @abc.abstractmethod
     def drain(self) -> None:
         """Waits for all queued device work."""
 

@@ -103,6 +103,9 @@ class Backend(interface.Backend):
         if len(self._step_ends) >= interface.STEPS_AHEAD:
             self._step_ends.popleft().block_until_ready()
 
+    def is_busy(self) -> bool:
+        return not all(end.is_ready() for end in list(self._step_ends))
+
     def drain(self) -> None:
         """Every array, since a plug-in may have queued work that the parameters don't need."""
         for array in jax.live_arrays():

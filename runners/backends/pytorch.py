@@ -65,6 +65,9 @@ class Backend(interface.Backend):
             if len(self._step_ends) >= interface.STEPS_AHEAD:
                 self._step_ends.popleft().synchronize()
 
+    def is_busy(self) -> bool:
+        return not all(end.query() for end in list(self._step_ends))
+
     def drain(self) -> None:
         if self._on_gpu:
             torch.cuda.synchronize(self._device)

@@ -11,6 +11,7 @@ from typing import Any, TextIO
 from absl import logging as absl_logging
 from tqdm import tqdm
 
+from timetrial.common import stalls
 from timetrial.common.errors import drop_output
 from timetrial.common.metrics import Metric
 from timetrial.workloads import families
@@ -123,6 +124,13 @@ def percent(share: float) -> str:
     return f"{math.floor(share * 1000) / 10:g}%"
 
 
+def stall_notice(stall_sec: float, training_sec: float) -> str:
+    return (
+        f"{stall_sec / training_sec:.0%} of the training time went to waiting for data, which the "
+        "clock counts. More cores or a faster disk would shorten it: see docs/datasets.md."
+    )
+
+
 def summary(result: Mapping[str, Any], unit: str, folder: str) -> str:
     if result["time_to_target_sec"] is not None:
         outcome = (
@@ -157,6 +165,9 @@ def summary(result: Mapping[str, Any], unit: str, folder: str) -> str:
         lines.append("Then it diverged.")
     if result["status"] == "interrupted":
         lines.append("Add --resume_last_run to continue.")
+    seconds = (result.get("data_stall_sec", 0), result["time_buckets_sec"]["training"])
+    if stalls.is_excessive(*seconds):
+        lines.append(stall_notice(*seconds))
     if result["non_standard"]:
         lines.append(f"Non-standard: {'; '.join(result['non_standard'])}.")
     return "\n".join([*lines, f"Files: {folder}"])

@@ -13,6 +13,8 @@ class Progress:
     training_sec: float = 0.0
     first_step_sec: float | None = None
     data_wait_sec: float = 0.0
+    #: The time that a device stood idle for want of a batch, on each step's worst rank.
+    data_stall_sec: float = 0.0
     #: The plug-in raised TrainingCompleteError.
     complete: bool = False
     stopped_by_caller: bool = False

@@ -15,13 +15,17 @@ MAX_QUEUED_BYTES = 2**28
 # Handing work to a thread costs more than reading a small batch, so it reads several at a time.
 _MOST_PER_READ = 16
 _FAREWELL_SEC = 2
+_POLL_SEC = 0.001
 
 
 class InputQueue:
     """Reads ahead on a thread, and keeps the next batch on its way to the device.
 
     `position` counts the batches drawn. One step may draw any number, so it is the only truth
-    about the place in the data and the tokens used.
+    about the place in the data and the tokens used. `wait_sec` is all the time spent in drawing,
+    and `take_stall_sec` gives the part in which the device had no step left and a batch was late.
+
+    With `overlaps`, two reads run at once, so that workers go straight from one to the next.
     """
 
     def __init__(
@@ -29,21 +33,28 @@ class InputQueue:
         read: Callable[[int], Batch],
         to_device: Callable[[Batch], Any],
         reads_ahead: bool = True,
+        overlaps: bool = False,
+        is_device_busy: Callable[[], bool] = lambda: False,
     ) -> None:
         self._read, self._to_device, self._reads_ahead = read, to_device, reads_ahead
-        self._reader = concurrent.futures.ThreadPoolExecutor(1, "timetrial-data")
+        self._overlaps, self._is_device_busy = overlaps, is_device_busy
+        self._reader = concurrent.futures.ThreadPoolExecutor(1 + overlaps, "timetrial-data")
+        self._reading = collections.deque["concurrent.futures.Future[list[Batch]]"]()
         self._drawer, self._is_closed = threading.current_thread(), False
-        self.wait_sec = 0.0
+        self.wait_sec = self._stall_sec = 0.0
         self.seek(0)
 
     def seek(self, position: int) -> None:
+        while self._reading:
+            self._reading.pop().cancel()
         self.position, first = position, self._read(position)
         size = sum(array.nbytes for array in trees.leaves(first))
-        self._per_read = min(max(MAX_QUEUED_BYTES // (2 * size), 1), _MOST_PER_READ)
+        half = min(max(MAX_QUEUED_BYTES // (2 * size), 1), _MOST_PER_READ)
+        self._per_read, reads = (1, 2 * half) if self._overlaps else (half, 1)
         self._on_host = collections.deque[Batch]()
-        self._placed = self._to_device(first)
-        if self._reads_ahead:
-            self._reading = self._start_reading(position + 1)
+        self._placed, self._unread = self._to_device(first), position + 1
+        for _ in range(reads if self._reads_ahead else 0):
+            self._start_reading()
 
     def __iter__(self) -> "InputQueue":
         return self
@@ -58,6 +69,11 @@ class InputQueue:
         self.wait_sec += time.perf_counter() - start
         return batch
 
+    def take_stall_sec(self) -> float:
+        """Since the last call."""
+        seconds, self._stall_sec = self._stall_sec, 0.0
+        return seconds
+
     def close(self) -> None:
         """Waits for a thread that was drawing, which could crash the interpreter as it exits."""
         self._is_closed = True
@@ -67,12 +83,28 @@ class InputQueue:
 
     def _place(self, position: int) -> Any:
         if not self._reads_ahead:
-            return self._to_device(self._read(position))
+            start, batch = time.perf_counter(), self._read(position)
+            self._stall_sec += 0 if self._is_device_busy() else time.perf_counter() - start
+            return self._to_device(batch)
         if not self._on_host:
-            self._on_host.extend(self._reading.result())
-            self._reading = self._start_reading(position + self._per_read)
+            self._wait_for(self._reading[0])
+            self._on_host.extend(self._reading[0].result())
+            self._reading.popleft()
+            self._start_reading()
         return self._to_device(self._on_host.popleft())
 
-    def _start_reading(self, first: int) -> "concurrent.futures.Future[list[Batch]]":
-        numbers = range(first, first + self._per_read)
-        return self._reader.submit(lambda: [self._read(n) for n in numbers if not self._is_closed])
+    def _wait_for(self, read: "concurrent.futures.Future[list[Batch]]") -> None:
+        """The host runs ahead of the device, so its waiting costs nothing until that is idle."""
+        while not read.done() and self._is_device_busy():
+            concurrent.futures.wait([read], _POLL_SEC)
+        if not read.done():
+            start = time.perf_counter()
+            concurrent.futures.wait([read])
+            self._stall_sec += time.perf_counter() - start
+
+    def _start_reading(self) -> None:
+        numbers = range(self._unread, self._unread + self._per_read)
+        self._unread = numbers.stop
+        self._reading.append(
+            self._reader.submit(lambda: [self._read(n) for n in numbers if not self._is_closed])
+        )

@@ -107,6 +107,7 @@ def result(
         "wall_time_sec": sum(buckets.values()),
         "time_buckets_sec": buckets,
         "data_wait_sec": progress.data_wait_sec,
+        "data_stall_sec": progress.data_stall_sec,
         "checkpoint_stall_sec": buckets["checkpoint"],
         "non_standard": progress.non_standard,
     }

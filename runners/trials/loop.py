@@ -264,8 +264,10 @@ class Loop:
 
     def _agree(self, wants_pause: bool = False) -> bool:
         """Shares rank 0's time and any rank's signal. Returns whether any rank wants a pause."""
-        own = (self.clock.seconds("training"), self.stop_request.signal, wants_pause)
-        seconds, signals, pauses = zip(*self.backend.ranks.gather(own), strict=True)
+        stall_sec = self.algorithm.queue.take_stall_sec()
+        own = (self.clock.seconds("training"), self.stop_request.signal, wants_pause, stall_sec)
+        seconds, signals, pauses, stalls = zip(*self.backend.ranks.gather(own), strict=True)
+        self.progress.data_stall_sec += max(stalls)
         self.progress.training_sec, self.signal = seconds[0], max(signals)
         return any(pauses)
 

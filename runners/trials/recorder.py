@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from timetrial.common import strict_json
+from timetrial.common import stalls, strict_json
 from timetrial.common.errors import UsageError
 from timetrial.runners.base import console
 from timetrial.runners.base.progress import Progress
@@ -46,6 +46,7 @@ class TrialRecorder:
         self._trace_is_wanted = options.traces
         self._trace: tempfile.TemporaryDirectory[str] | None = None
         self._trace_until = 0
+        self._has_told_of_stalls = False
 
     def open(self, progress: Progress, saved: RunnerState | None = None) -> None:
         setup, options = self.setup, self.setup.job.options
@@ -97,6 +98,10 @@ class TrialRecorder:
                 f"the run has outlasted the step hint of {setup.workload.step_hint:,}, which most "
                 "schedules are planned for. Some climb again past it."
             )
+        seconds = (progress.data_stall_sec, progress.training_sec)
+        if not self._has_told_of_stalls and stalls.is_excessive(*seconds):
+            self._has_told_of_stalls = True
+            setup.warn(f"so far, {console.stall_notice(*seconds)}")
         return is_full or progress.step == self._trace_until
 
     def flush(self, progress: Progress) -> None:

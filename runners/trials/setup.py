@@ -11,6 +11,7 @@ import psutil
 from timetrial.common.errors import UsageError
 from timetrial.datasets.examples import Batch, Data
 from timetrial.datasets.loader import TrainBatches
+from timetrial.datasets.workers import Workers
 from timetrial.runners.backends.interface import Backend
 from timetrial.runners.base import console, seeds
 from timetrial.runners.base.clock import Clock
@@ -33,7 +34,8 @@ _BYTES_PER_PARAMETER = 8
 
 
 class Setup:
-    """The cheap part is built at once. `start_algorithm` builds the model and its optimizer."""
+    """The cheap part is built at once. `start_algorithm` builds the model and its optimizer,
+    and starts any data `workers`, which end when they are closed or with the process."""
 
     algorithm: Algorithm
 
@@ -43,6 +45,7 @@ class Setup:
         """`variant` names another model of the family, for a benchmark."""
         self.job, self.backend, self.clock, self.data = job, backend, clock, data
         options, definition = job.options, job.definition
+        self.workers = Workers()
         if len(set(backend.ranks.gather(data.fingerprint))) > 1:
             raise UsageError("the ranks have different data. Give them all the same.")
         self.rules = rules.in_force(definition, options)
@@ -87,6 +90,7 @@ class Setup:
             self.non_standard.append("the measured matmul error is outside the mode's band")
 
     def start_algorithm(self) -> None:
+        self.data.use_workers(self.workers)
         self.algorithm = self._new_algorithm(self._takes_device_axis())
         if not self.job.options.batch_size:
             self.algorithm.point.read.add("batch_size")
@@ -123,6 +127,8 @@ class Setup:
             lambda number: batches.batch(number, rows, workload.device_count),
             to_device,
             self.data.train.can_read_ahead,
+            self.data.train.reads_in_parallel,
+            self.backend.is_busy,
         )
         note = self.referee.note_initial_weights
         return kind(self.plugin, workload, self.backend, queue, self.job.point, seed, note)

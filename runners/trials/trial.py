@@ -36,9 +36,10 @@ def run_on(backend: Backend, job: Job, clock: Clock, data: Data | None = None) -
         if finished := ranks.from_leader(lambda: _finished_result(setup)):
             outcome = Outcome(finished)
         else:
-            attempt.start_algorithm(setup)
-            with contextlib.closing(setup.algorithm.queue):
-                outcome = attempt.Attempt(setup).run()
+            with contextlib.closing(setup.workers):
+                attempt.start_algorithm(setup)
+                with contextlib.closing(setup.algorithm.queue):
+                    outcome = attempt.Attempt(setup).run()
     if ranks.is_leader:
         console.say(console.summary(outcome.result, task.unit, str(job.folder)))
     return outcome

@@ -47,6 +47,7 @@ def librispeech(test_target: float) -> twinned.Official:
         ),
         test_target=test_target,
         test_examples=2_472,
+        validation_slack=2,  # AlgoPerf's own count of its files suggests that two may be missing.
     )
 
 

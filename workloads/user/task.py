@@ -1,24 +1,30 @@
 """The data and the metrics of a user's .py file."""
 
+import functools
 import hashlib
+import importlib
 import inspect
 import os
+import sys
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 
 from timetrial.common import generators, trees
 from timetrial.common.errors import UsageError, unknown
 from timetrial.datasets.examples import Data, Examples
+from timetrial.datasets.items import Items
 from timetrial.workloads import family, losses
 from timetrial.workloads.definition import Definition
 from timetrial.workloads.execution import FRAMEWORKS
 from timetrial.workloads.user import source
 
 _SPLITS = ("train", "validation", "test")
+_in_worker: list[Data] = []
 
 
 class Task(family.Task):
@@ -51,11 +57,12 @@ class Task(family.Task):
     def open(self, location: str) -> Data:
         # Seeded, so that a random split is the same in every trial and on every rank.
         with self.explaining("data()"), generators.seeded(0):
-            function = self.find("data")
+            function, start = self.find("data"), generators.position()
             splits = function(location) if inspect.signature(function).parameters else function()
             _check_splits(splits, self.definition)
             names = [name for name in _SPLITS if name in splits]
             each = " ".join(splits[name].fingerprint for name in names)
+            self._offer_to_workers(splits, location, has_drawn=generators.position() != start)
         fingerprint, name = hashlib.sha256(each.encode()).hexdigest(), self.definition.name
         departures = {
             f"not the data that {name} was calibrated on": self.definition.data.fingerprint
@@ -66,6 +73,16 @@ class Task(family.Task):
         }
         found = tuple(reason for reason, applies in departures.items() if applies)
         return Data(**splits, fingerprint=fingerprint, source="file", departures=found)
+
+    def _offer_to_workers(self, splits: Mapping[str, Any], location: str, has_drawn: bool) -> None:
+        items = {name: split for name, split in splits.items() if isinstance(split, Items)}
+        # PyTorch's generator is seeded only if it is loaded, so a worker must then load it first.
+        draws = has_drawn or any(split.draws_globally for split in items.values())
+        arguments = (self.definition, location, draws and "torch" in sys.modules)
+        memory = psutil.Process().memory_info()
+        for name, split in items.items():
+            reopen = functools.partial(_reopened, *arguments, name)
+            split.reopen_with(reopen, memory.rss - getattr(memory, "shared", 0))
 
     def figures(self, scores: Mapping[str, Any]) -> dict[str, float]:
         sums = {key: rows for key, rows in scores.items() if key != "whole"}
@@ -81,6 +98,15 @@ class Task(family.Task):
 
 def takes(function: Callable[..., Any], name: str) -> bool:
     return name in inspect.signature(function).parameters
+
+
+def _reopened(definition: Definition, location: str, needs_torch: bool, split: str) -> Items:
+    """In a data worker, which opens the data once for all its splits."""
+    if needs_torch:
+        importlib.import_module("torch")
+    if not _in_worker:
+        _in_worker.append(Task(definition).open(location))
+    return getattr(_in_worker[0], split)
 
 
 def _check_splits(splits: Any, definition: Definition) -> None:

@@ -24,7 +24,10 @@ class Model(laid_out.Model):
                 x[:, None] == torch.arange(classes, device=x.device) for x in batch["targets"]
             )
             targets = share * own + (1 - share) * other
-            own, other = map(channels_first, batch["inputs"])
+            pixels, before = batch["inputs"]
+            rolled = pixels.roll(1, 0)
+            rolled[:: len(pixels) // len(before)] = before
+            own, other = channels_first(pixels), channels_first(rolled)
             images = other.lerp_(own, share[..., None, None])
         else:
             images, targets = channels_first(batch["inputs"]), batch["targets"]

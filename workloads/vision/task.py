@@ -11,6 +11,7 @@ from timetrial.common.errors import UsageError
 from timetrial.datasets import conversions, host, tfrecords
 from timetrial.datasets.arrays import Arrays
 from timetrial.datasets.examples import Examples, Reordered
+from timetrial.datasets.images import mixup, recipe
 from timetrial.workloads import losses, twinned
 from timetrial.workloads.definition import DataChoice
 
@@ -56,7 +57,7 @@ class Task(twinned.Task):
         from timetrial.datasets.images import sources
 
         given = self.paths.get("imagenet_v2_data_dir")
-        home = host.absolute(given) if given else folder
+        home = self._home_of_v2(host.absolute(given)) if given else folder
         test = tfrecords.shards(home / _V2_RECORDS, "imagenet_v2-test")
         if given and not test:
             raise UsageError(
@@ -106,16 +107,19 @@ class Task(twinned.Task):
         return losses.figures(scores, "accuracy")
 
     def properties(self) -> dict[str, Any]:
-        from timetrial.datasets.images import pixels
-
         return super().properties() | {
             "train_mean": MEAN,
             "train_stddev": STD,
-            "scale_ratio_range": pixels.AREA_SHARES,
-            "aspect_ratio_range": pixels.ASPECTS,
-            "resize_size": round(self.shape.image_size / pixels.EVAL_SHARE),
+            "scale_ratio_range": recipe.AREA_SHARES,
+            "aspect_ratio_range": recipe.ASPECTS,
+            "resize_size": round(self.shape.image_size / recipe.EVAL_SHARE),
             "center_crop_size": self.shape.image_size,
         }
+
+    def _home_of_v2(self, given: Path) -> Path:
+        """As --data_dir, its flag may name a folder above the data."""
+        homes = (given, *self.official_data.places(given))
+        return next((home for home in homes if (home / _V2_RECORDS).is_dir()), given)
 
     def _class_folders(self, folder: Path) -> dict[str, "Source"]:
         from timetrial.datasets.images import sources
@@ -129,11 +133,11 @@ class Task(twinned.Task):
         return found
 
     def _splits(self, found: dict[str, "Source"]) -> twinned.Splits:
-        from timetrial.datasets.images import examples, pixels
+        from timetrial.datasets.images import examples
 
         shape = self.shape
-        share = pixels.EVAL_SHARE if shape.augment else 1
-        central = examples.Recipe(
+        share = recipe.EVAL_SHARE if shape.augment else 1
+        central = recipe.Recipe(
             shape.image_size, shape.classes, share, upright=not self.is_official
         )
         varied = dataclasses.replace(central, central_share=None, randaugment=self.mixes)
@@ -150,6 +154,4 @@ class Task(twinned.Task):
         )
 
     def _for_training(self, images: Examples) -> Examples:
-        from timetrial.datasets.images.examples import Mixed
-
-        return Mixed(images) if self.mixes and self.shape.augment else images
+        return mixup.Mixed(images) if self.mixes and self.shape.augment else images

@@ -1,0 +1,139 @@
+"""Locks among the processes that fill one folder, also on a mount that has no file locks."""
+
+import contextlib
+import errno
+import fcntl
+import hashlib
+import os
+import random
+import socket
+import threading
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import psutil
+
+#: What `flock` fails with on NFS without its lock daemon, on Lustre without `flock`, and on FUSE.
+_NO_LOCKS = {errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EINVAL}
+#: Another machine's claim counts as dead once it has not been renewed for so long.
+STALE_SEC = 120.0
+_RENEWAL_SEC, _POLL_SEC = 5.0, 0.25
+
+
+@contextlib.contextmanager
+def held(path: Path, on_wait: Callable[[], object]) -> Iterator[None]:
+    """An exclusive lock that ends with its process. It leaves no file once it is released."""
+    while True:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("ab") as file:
+            if not _flock(file.fileno(), on_wait):
+                break
+            # The last holder removed the file that we waited on: lock the one now in its place.
+            try:
+                if not os.path.samestat(os.fstat(file.fileno()), path.stat()):
+                    continue
+            except FileNotFoundError:
+                continue
+            try:
+                yield
+            finally:
+                path.unlink(missing_ok=True)
+            return
+    try:
+        with _claimed(path, on_wait):
+            yield
+    finally:
+        path.unlink(missing_ok=True)
+
+
+def _flock(file: int, on_wait: Callable[[], object]) -> bool:
+    """Returns False if the mount has no locks."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        on_wait()
+        fcntl.flock(file, fcntl.LOCK_EX)
+    except OSError as error:
+        if error.errno not in _NO_LOCKS:
+            raise
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def _claimed(path: Path, on_wait: Callable[[], object]) -> Iterator[None]:
+    """Each process writes a claim beside `path`, and holds the lock if it then sees no other.
+
+    Of two that claim at once, at least one sees the other and steps back. No name is used twice,
+    so removing a dead claim can't remove a live one.
+    """
+    rivals, has_waited = _Rivals(path), False
+    while True:
+        own = path.with_name(f"{rivals.prefix}{_machine()}-{os.getpid()}-{uuid.uuid4().hex[:8]}")
+        if not rivals.besides(own):
+            own.touch()
+            if not rivals.besides(own):
+                break
+            own.unlink()
+        if not has_waited:
+            has_waited = True
+            on_wait()
+        time.sleep(_POLL_SEC * (0.5 + random.SystemRandom().random()))
+    released = threading.Event()
+    renewer = threading.Thread(target=_renew, args=(own, released), daemon=True)
+    renewer.start()
+    try:
+        yield
+        if not own.exists():
+            raise OSError(errno.ENOLCK, "another machine took over the lock", str(path))
+    finally:
+        released.set()
+        renewer.join()
+        own.unlink(missing_ok=True)
+
+
+def _renew(claim: Path, released: threading.Event) -> None:
+    while not released.wait(_RENEWAL_SEC):
+        with contextlib.suppress(OSError), claim.open("r+b") as file:
+            file.write(uuid.uuid4().bytes)
+
+
+class _Rivals:
+    """Judges claims by their content and by our own clock, since machines' clocks differ."""
+
+    def __init__(self, path: Path) -> None:
+        self._folder, self.prefix = path.parent, f".{path.name}.claim-"
+        self._first_seen: dict[tuple[Path, bytes], float] = {}
+
+    def besides(self, own: Path) -> bool:
+        """Whether there is another live claim. It removes the dead ones."""
+        names = [name for name in os.listdir(self._folder) if name.startswith(self.prefix)]
+        return any(self._is_live(self._folder / name) for name in names if name != own.name)
+
+    def _is_live(self, claim: Path) -> bool:
+        machine, process, _ = claim.name.removeprefix(self.prefix).split("-")
+        try:
+            since = self._first_seen.setdefault((claim, claim.read_bytes()), time.monotonic())
+            is_live = time.monotonic() - since < STALE_SEC
+            if machine == _machine():
+                status = psutil.Process(int(process)).status()
+                # A suspended holder renews nothing, and a process id may be in use again.
+                is_live = status == psutil.STATUS_STOPPED or (
+                    is_live and status != psutil.STATUS_ZOMBIE
+                )
+        except (FileNotFoundError, psutil.NoSuchProcess):
+            is_live = False
+        if not is_live:
+            claim.unlink(missing_ok=True)
+        return is_live
+
+
+def _machine() -> str:
+    """The same for two processes only if a process id means the same to both."""
+    parts = [socket.gethostname()]
+    with contextlib.suppress(OSError):
+        parts.append(Path("/proc/sys/kernel/random/boot_id").read_text())
+        parts.append(os.readlink("/proc/self/ns/pid"))
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
