@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from timetrial.workloads.conformer.shape import WINDOW
 from timetrial.workloads.jax import layers
+from timetrial.workloads.jax.autocast import typed_like, widened
 from timetrial.workloads.jax.layers import Params, Pass
 from timetrial.workloads.layout import sinusoids
 from timetrial.workloads.speech import jax as speech
@@ -18,7 +19,7 @@ from timetrial.workloads.speech import jax as speech
 
 def _feed_forward(p: Params, x_BTD: jax.Array, real_BT1: jax.Array) -> jax.Array:
     hidden = jax.nn.silu(layers.dense(p["Dense_0"], speech.layer_norm(p["LayerNorm_0"], x_BTD)))
-    return layers.dense(p["Dense_1"], hidden) * real_BT1
+    return layers.masked(layers.dense(p["Dense_1"], hidden), real_BT1)
 
 
 def _attention(run: Pass, p: Params, x_BTD: jax.Array, real_BT1: jax.Array) -> jax.Array:
@@ -29,9 +30,12 @@ def _attention(run: Pass, p: Params, x_BTD: jax.Array, real_BT1: jax.Array) -> j
 
 
 def _depthwise(kernel: jax.Array, x_BTD: jax.Array) -> jax.Array:
-    """As a sum of shifts, since XLA's gradient of a grouped convolution is very slow on a CPU."""
-    padded, frames = jnp.pad(x_BTD, ((0, 0), (WINDOW // 2,) * 2, (0, 0))), x_BTD.shape[1]
-    return sum((padded[:, n : n + frames] * kernel[n] for n in range(WINDOW)), jnp.zeros(()))
+    """As a sum of shifts, since XLA's gradient of a grouped convolution is very slow on a CPU.
+    In bf16 its operands and its result are rounded, as a convolution's are."""
+    padded = widened(jnp.pad(x_BTD, ((0, 0), (WINDOW // 2,) * 2, (0, 0))))
+    kernel, frames = widened(typed_like(x_BTD, kernel)), x_BTD.shape[1]
+    shifts = (padded[:, n : n + frames] * kernel[n] for n in range(WINDOW))
+    return typed_like(x_BTD, sum(shifts, jnp.zeros(())))
 
 
 class Model(speech.Model):
@@ -56,6 +60,6 @@ class Model(speech.Model):
         gated_BTD = layers.dense(p["Dense_0"], x_BTD) * jax.nn.sigmoid(
             layers.dense(p["Dense_1"], x_BTD)
         )
-        mixed_BTD = _depthwise(p["Conv_0"]["kernel"], gated_BTD * real_BT1)
+        mixed_BTD = _depthwise(p["Conv_0"]["kernel"], layers.masked(gated_BTD, real_BT1))
         normed_BTD = speech.batch_norm(run, self.shape, path, p, mixed_BTD, real_BT1)
         return layers.dense(p["Dense_2"], jax.nn.silu(normed_BTD))

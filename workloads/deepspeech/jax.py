@@ -53,7 +53,6 @@ class Model(speech.Model):
             x_BTD += lstm(params[path]["LSTM_0"]["LSTM"], normed_BTD, real_BT1)
         for path in (f"FeedForwardModule_{n}" for n in range(self.shape.ffn_layers)):
             normed_BTD = speech.batch_norm(run, self.shape, path, params[path], x_BTD, real_BT1)
-            x_BTD += run.drop(
-                jax.nn.relu(layers.dense(params[path]["Dense_0"], normed_BTD)) * real_BT1
-            )
+            hidden_BTD = jax.nn.relu(layers.dense(params[path]["Dense_0"], normed_BTD))
+            x_BTD += run.drop(layers.masked(hidden_BTD, real_BT1))
         return speech.head(params, x_BTD, real_BT1)

@@ -11,7 +11,7 @@ from jax.extend import core
 from jax.interpreters import partial_eval
 
 from timetrial.workloads.audit import Operator
-from timetrial.workloads.jax import numerics, rounding
+from timetrial.workloads.jax import autocast, rounding
 
 _TYPES = {"bfloat16": "bf16", "float16": "fp16", "float64": "fp64"}
 #: What an fp32 product is at each precision.
@@ -31,8 +31,8 @@ def operators(
     modes = _ON_A_TPU if platform == "tpu" else _WITH_TF32 if has_tf32 else {}
     for equation in program.eqns:
         place = f"{scope}/{equation.source_info.name_stack}"
-        if equation.primitive in numerics.PRODUCTS:
-            if operands := _type(equation, place, modes):
+        if equation.primitive in autocast.PRODUCTS:
+            if operands := _type(equation, place, modes, is_cudnn=platform == "gpu"):
                 yield Operator(equation.primitive.name, operands, repeats * _flops(equation))
         elif equation.primitive.name != "pallas_call":
             times = equation.params["length"] if equation.primitive.name == "scan" else 1
@@ -40,8 +40,11 @@ def operators(
                 yield from operators(inner, platform, has_tf32, repeats * times, place)
 
 
-def _type(equation: Any, scope: str, modes: dict[lax.Precision, str]) -> str | None:
-    dtype = jax.numpy.result_type(*(operand.aval.dtype for operand in equation.invars)).name
+def _type(equation: Any, scope: str, modes: dict[lax.Precision, str], is_cudnn: bool) -> str | None:
+    atoms = equation.invars
+    if is_cudnn and equation.primitive is core.primitives.conv_general_dilated_p:
+        atoms = [*atoms, *equation.outvars]  # It has no mixed kernel, so XLA widens the operands.
+    dtype = jax.numpy.result_type(*(each.aval.dtype for each in atoms)).name
     if dtype != "float32":
         return _TYPES.get(dtype)
     if emulated := re.search(rounding.SCOPE + r"(\w+)", scope):

@@ -11,7 +11,7 @@ import numpy as np
 from flax import traverse_util
 
 from timetrial.workloads import laid_out, spec
-from timetrial.workloads.jax import kernels, losses, model, numerics
+from timetrial.workloads.jax import kernels, losses, model
 from timetrial.workloads.jax.adapter import Workload
 from timetrial.workloads.jax.layers import Params, Pass
 from timetrial.workloads.precision import Policy
@@ -71,11 +71,6 @@ class Model(laid_out.Model, model.Model):
         }
         return self._compiled(policy, fixed, by_batch)(params, state, given, rng, traced)
 
-    def governed(self, function: Callable[..., Any], policy: Policy) -> Callable[..., Any]:
-        workload = self.workload
-        reference = workload.execution.attention == "reference"
-        return numerics.governed(function, policy, workload.platform, workload.has_tf32, reference)
-
     def in_fp32(self, array: jax.Array) -> jax.Array:
         return array.astype(jnp.float32)
 
@@ -91,7 +86,7 @@ class Model(laid_out.Model, model.Model):
             outputs = self.apply(run, params, batch)
             return outputs, {_STATISTICS: _nest(run.statistics)} if state else None
 
-        return jax.jit(self.governed(call, policy))
+        return jax.jit(self.governed(call, policy, batch_argnum=2))
 
     def _fused_attention(
         self, policy: Policy, trains: bool, q: Any, k: Any, v: Any, visible: Any, drops: bool

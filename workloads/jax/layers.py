@@ -1,6 +1,6 @@
 """The parts that several families' models have, as functions of their parameters.
 
-Everything is fp32 here. `numerics` gives the products their mode, unless they are `exact`.
+Everything is written in fp32. `numerics` gives the products their mode, unless they are `exact`.
 Shapes: B batch, T time, H heads, K head size, D width.
 """
 
@@ -12,6 +12,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+
+from timetrial.workloads.jax.autocast import typed_like, widened
 
 Params = dict[str, Any]
 
@@ -52,7 +54,7 @@ class Pass:
             return x
         rate = self.dropout_rate
         is_kept = jax.random.bernoulli(self.key(), 1.0 - rate, shape or x.shape)
-        return jnp.where(is_kept, x / jnp.where(rate < 1, 1 - rate, 1), 0)
+        return typed_like(x, jnp.where(is_kept, x / jnp.where(rate < 1, 1 - rate, 1), 0))
 
     def block(self, function: Callable[..., jax.Array], *inputs: Any) -> jax.Array:
         """Calls `function(pass, *inputs)`, which has no batch norm, as --remat asks."""
@@ -95,6 +97,10 @@ def convolution(p: Params, x: jax.Array, stride: int = 1, padding: Any = None) -
     return y + p["bias"] if "bias" in p else y
 
 
+def masked(x: jax.Array, is_real: jax.Array) -> jax.Array:
+    return typed_like(x, x * is_real)
+
+
 def standardise(x: jax.Array, axes: Any, epsilon: float) -> jax.Array:
     centred = x - x.mean(axes, keepdims=True)
     return centred * lax.rsqrt(jnp.square(centred).mean(axes, keepdims=True) + epsilon)
@@ -117,7 +123,8 @@ def attend(
     drop: Callable[[jax.Array], jax.Array] | None = None,
 ) -> jax.Array:
     """Returns (B, T, D). A query that sees no key takes the mean of all values."""
-    scores_BHTT = jnp.einsum("bhqk,bhsk->bhqs", q_BHTK, k_BHTK) / math.sqrt(q_BHTK.shape[-1])
+    scores_BHTT = widened(jnp.einsum("bhqk,bhsk->bhqs", q_BHTK, k_BHTK))
+    scores_BHTT /= math.sqrt(q_BHTK.shape[-1])
     if visible is not None:
         scores_BHTT = jnp.where(visible, scores_BHTT, -1e30)
     weights_BHTT = jax.nn.softmax(scores_BHTT)

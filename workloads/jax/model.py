@@ -1,6 +1,7 @@
 """What a family's JAX model provides."""
 
 import abc
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -52,7 +53,12 @@ class Model(family.Model):
         return jnp.ones(rows)
 
     def dense(self, a: np.ndarray, b: np.ndarray, policy: Policy) -> np.ndarray:
-        multiply = numerics.governed(
-            jnp.matmul, policy, self.workload.platform, self.workload.has_tf32
-        )
-        return np.asarray(jax.jit(multiply)(a, b))
+        return np.asarray(jax.jit(self.governed(jnp.matmul, policy))(a, b))
+
+    def governed(
+        self, function: Callable[..., Any], policy: Policy, batch_argnum: int | None = None
+    ) -> Callable[..., Any]:
+        workload = self.workload
+        device = (workload.platform, workload.has_tf32)
+        reference = workload.execution.attention == "reference"
+        return numerics.governed(function, policy, *device, reference, workload.mesh, batch_argnum)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from timetrial.workloads.jax import layers
+from timetrial.workloads.jax.autocast import typed_like
 from timetrial.workloads.jax.layers import Params, Pass
 from timetrial.workloads.resnet.shape import DECAY, EPSILON, Block
 from timetrial.workloads.vision import jax as vision
@@ -21,7 +22,7 @@ def _batch_norm(run: Pass, path: str, p: Params, x: jax.Array) -> jax.Array:
         run.move(path, mean, variance * (count / max(count - 1, 1)), DECAY)
     else:
         mean, variance = run.running(path)
-    return (x - mean) * (lax.rsqrt(variance + EPSILON) * p["scale"]) + p["bias"]
+    return typed_like(x, (x - mean) * (lax.rsqrt(variance + EPSILON) * p["scale"]) + p["bias"])
 
 
 def _bottleneck(run: Pass, path: str, p: Params, block: Block, x: jax.Array) -> jax.Array:

@@ -12,6 +12,7 @@ import optax
 from jax import lax
 
 from timetrial.workloads.jax import laid_out, layers
+from timetrial.workloads.jax.autocast import widened
 from timetrial.workloads.jax.layers import Params, Pass
 from timetrial.workloads.speech import features
 from timetrial.workloads.speech import model as shared
@@ -60,8 +61,8 @@ def subsample(p: Params, x_BTF: jax.Array, real_BT1: jax.Array) -> tuple[jax.Arr
     for n in range(2):
         padding, real_BT1 = [*map(same_padding, x_BTFD.shape[1:3])], real_BT1[:, ::2]
         x_BTFD = layers.convolution(p[f"Conv2dSubsampling_{n}"], x_BTFD, 2, padding)
-        x_BTFD = jax.nn.relu(x_BTFD * real_BT1[..., None])
-    return layers.dense(p["Dense_0"], x_BTFD.reshape(*x_BTFD.shape[:2], -1)), real_BT1
+        x_BTFD = jax.nn.relu(layers.masked(x_BTFD, real_BT1[..., None]))
+    return widened(layers.dense(p["Dense_0"], x_BTFD.reshape(*x_BTFD.shape[:2], -1))), real_BT1
 
 
 def head(params: Params, x_BTD: jax.Array, real_BT1: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -6,13 +6,14 @@ import jax
 import jax.numpy as jnp
 
 from timetrial.workloads.jax import laid_out, layers
+from timetrial.workloads.jax.autocast import typed_like
 from timetrial.workloads.jax.layers import Params, Pass
 from timetrial.workloads.unet import model as shared
 from timetrial.workloads.unet.shape import EPSILON, SLOPE
 
 
 def _activation(x: jax.Array) -> jax.Array:
-    return jax.nn.leaky_relu(layers.standardise(x, (1, 2), EPSILON), SLOPE)
+    return jax.nn.leaky_relu(typed_like(x, layers.standardise(x, (1, 2), EPSILON)), SLOPE)
 
 
 def _block(run: Pass, p: Params, x: jax.Array) -> jax.Array:
@@ -24,7 +25,8 @@ def _block(run: Pass, p: Params, x: jax.Array) -> jax.Array:
 
 def _pool(x: jax.Array) -> jax.Array:
     rows, down, across = len(x), x.shape[1] // 2, x.shape[2] // 2
-    return x[:, : 2 * down, : 2 * across].reshape(rows, down, 2, across, 2, -1).mean((2, 4))
+    windows = x[:, : 2 * down, : 2 * across].reshape(rows, down, 2, across, 2, -1)
+    return typed_like(x, windows.mean((2, 4)))
 
 
 def _upsample(p: Params, x: jax.Array, skip: jax.Array) -> jax.Array:

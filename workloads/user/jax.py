@@ -15,7 +15,7 @@ from jax.extend import core
 from timetrial.common import generators, trees
 from timetrial.common.errors import UsageError
 from timetrial.workloads import parameter_types, spec
-from timetrial.workloads.jax import adapter, dropout, losses, model, numerics
+from timetrial.workloads.jax import adapter, autocast, dropout, losses, model
 from timetrial.workloads.precision import Policy
 from timetrial.workloads.user import model as shared
 
@@ -24,6 +24,17 @@ _IN_TRAINING = {"train": True, "training": True, "is_training": True, "determini
 _KEY = np.zeros(2, np.uint32)
 
 _Path = tuple[str, ...]
+
+
+def keep_type(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+    """In bf16 these layers give the type that they get, as PyTorch's do."""
+    result = call(*args, **kwargs)
+    keeps = isinstance(context.module, nn.BatchNorm | nn.InstanceNorm | nn.Dropout)
+    if keeps and context.method_name == "__call__":
+        return autocast.typed_like(
+            args[0] if args else kwargs.get("x", kwargs.get("inputs")), result
+        )
+    return result
 
 
 class Model(shared.Model, model.Model):
@@ -65,9 +76,7 @@ class Model(shared.Model, model.Model):
         return jax.tree.map(cast, outputs)
 
     def _compile(self, policy: Policy) -> Callable[..., Any]:
-        device = (self.workload.platform, self.workload.has_tf32)
-        reference = self.workload.execution.attention == "reference"
-        return jax.jit(numerics.governed(self._apply, policy, *device, reference))
+        return jax.jit(self.governed(self._apply, policy, batch_argnum=2))
 
     def _initialise(self, key: Any) -> spec.ModelInitState:
         positional, keywords = self.arguments(self._batch)
@@ -93,7 +102,7 @@ class Model(shared.Model, model.Model):
         flat = traverse_util.flatten_dict(params) | traverse_util.flatten_dict(frozen)
         modes = {name: value == trains for name, value in self._modes.items()}
         keys = zip(("params", "dropout"), jax.random.split(rng), strict=True) if trains else ()
-        with dropout.at_rate(rate):
+        with nn.intercept_methods(keep_type), dropout.at_rate(rate):
             outputs, new = self._module.apply(
                 {"params": traverse_util.unflatten_dict(flat), **state},
                 *positional,

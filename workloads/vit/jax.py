@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from timetrial.workloads.jax import layers
+from timetrial.workloads.jax.autocast import typed_like
 from timetrial.workloads.jax.layers import Params, Pass
 from timetrial.workloads.vision import jax as vision
 
@@ -19,7 +20,8 @@ def _attention(run: Pass, p: Params, x_BTD: jax.Array) -> jax.Array:
 
 
 def _mlp(run: Pass, p: Params, x_BTD: jax.Array) -> jax.Array:
-    return layers.dense(p["Dense_1"], run.drop(jax.nn.gelu(layers.dense(p["Dense_0"], x_BTD))))
+    hidden = layers.dense(p["Dense_0"], x_BTD)
+    return layers.dense(p["Dense_1"], run.drop(typed_like(hidden, jax.nn.gelu(hidden))))
 
 
 def _block(run: Pass, p: Params, x_BTD: jax.Array) -> jax.Array:
