@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import torch
+from torch.optim.adamw import adamw
 
 from timetrial.submissions.pytorch_gradients import gradients
 from timetrial.submissions.recipe import Settings
@@ -44,3 +45,20 @@ def backward(
     if settings.grad_clip is not None:
         torch.nn.utils.clip_grad_norm_(params, settings.grad_clip)
     return loss
+
+
+def fused_adamw(
+    params: list[torch.Tensor],
+    gradients: list[torch.Tensor],
+    means: list[torch.Tensor],
+    squares: list[torch.Tensor],
+    step: int,
+    **settings: float,
+) -> None:
+    """AdamW's step of that number, from 1, in one pass over the tensors and with no compiling.
+
+    The settings are `lr`, `beta1`, `beta2`, `eps` and `weight_decay`.
+    """
+    taken = torch.full((len(params),), step - 1, dtype=torch.float32, device=params[0].device)
+    options: Any = {"fused": True, "amsgrad": False, "maximize": False, **settings}
+    adamw(params, gradients, means, squares, [], list(taken.unbind()), **options)

@@ -1,15 +1,17 @@
 """Muon on the hidden layers' matrices and convolutions, with q, k, v and an LSTM's gates apart.
 AdamW on the rest: embeddings, the output layer, and whatever isn't a matrix."""
 
-import contextlib
+import collections
 import dataclasses
+import math
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from timetrial.submissions import recipe
 from timetrial.submissions.pytorch_recipe import backward, warmup_and_cosine
-from timetrial.workloads import spec
+from timetrial.workloads import pytorch_devices, spec
 from timetrial.workloads.pytorch import cpu
 
 get_batch_size, data_selection = recipe.get_batch_size, recipe.data_selection
@@ -23,6 +25,8 @@ class Settings(recipe.Settings):
 
 
 _STACKED = {spec.ParameterType.ATTENTION_QKV: 3, spec.ParameterType.ATTENTION_KV: 2}
+#: The numbers in one batch of matrices. More would only take memory.
+_BATCH_NUMBERS = 2**26
 
 
 def _split(workload: spec.Workload, model: torch.nn.Module) -> tuple[list[Any], list[Any]]:
@@ -52,11 +56,74 @@ def _matrices(hidden: list[Any], gradients: bool = False) -> list[torch.Tensor]:
     return views
 
 
-class _InFp32(torch.overrides.TorchFunctionMode):
-    """PyTorch's Muon orthogonalises in bf16, which is very slow on a device that lacks it."""
+class Muon(torch.optim.Muon):
+    """PyTorch's algorithm and state, with Nesterov's momentum and `match_rms_adamw`.
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (torch.clone if func is torch.Tensor.bfloat16 else func)(*args, **kwargs or {})
+    Matrices of one shape are orthogonalised together, and each by one rank. It uses up `.grad`.
+    """
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        (group,) = self.param_groups
+        matrices, rate, momentum = group["params"], group["lr"], group["momentum"]
+        if not matrices:
+            return
+        for matrix in () if self.state else matrices:
+            self.state[matrix] = {"momentum_buffer": torch.zeros_like(matrix)}
+        means = [self.state[matrix]["momentum_buffer"] for matrix in matrices]
+        gradients = [matrix.grad for matrix in matrices]
+        torch._foreach_lerp_(means, gradients, 1 - momentum)
+        torch._foreach_lerp_(gradients, means, momentum)
+        torch._foreach_mul_(matrices, 1 - rate * group["weight_decay"])
+
+        ranks, rank = pytorch_devices.world_size(), pytorch_devices.rank()
+        batches = _batches(matrices, ranks)
+        # All of a rank's own work comes before the exchange, or the ranks would take turns.
+        updates = [
+            _orthogonalised(torch.stack([matrix.grad for matrix in batch]), group)
+            if owner == rank
+            else batch[0].new_empty((len(batch), *batch[0].shape), dtype=torch.bfloat16)
+            for owner, batch in batches
+        ]
+        for (owner, batch), update in zip(batches, updates, strict=True):
+            if ranks > 1:
+                dist.broadcast(update, owner)
+            scale = 0.2 * math.sqrt(max(batch[0].shape))
+            torch._foreach_add_(batch, update.float().unbind(), alpha=-rate * scale)
+
+
+def _batches(matrices: list[torch.Tensor], ranks: int) -> list[tuple[int, list[torch.Tensor]]]:
+    """Batches of one shape, each with its rank. The costliest go first, to the least busy rank."""
+    by_shape = collections.defaultdict(list)
+    for matrix in matrices:
+        by_shape[matrix.shape].append(matrix)
+    batches = []
+    for shape, alike in by_shape.items():
+        count = ranks * math.ceil(len(alike) * shape.numel() / (ranks * _BATCH_NUMBERS))
+        batches += [alike[first::count] for first in range(min(count, len(alike)))]
+
+    def cost(batch: list[torch.Tensor]) -> int:
+        short, long = sorted(batch[0].shape)
+        return len(batch) * short**2 * (2 * long + short)
+
+    loads, owned = [0] * ranks, []
+    for batch in sorted(batches, key=cost, reverse=True):
+        owner = loads.index(min(loads))
+        loads[owner] += cost(batch)
+        owned.append((owner, batch))
+    return owned
+
+
+def _orthogonalised(batch: torch.Tensor, group: dict[str, Any]) -> torch.Tensor:
+    """Newton-Schulz, with a result in bf16. It multiplies in fp32 where bf16 would be very slow."""
+    (a, b, c), is_tall = group["ns_coefficients"], batch.shape[1] > batch.shape[2]
+    x = batch.bfloat16() if _has_bf16(batch.device) else batch
+    x = x.mT if is_tall else x
+    x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=group["eps"])
+    for _ in range(group["ns_steps"]):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return (x.mT if is_tall else x).bfloat16().contiguous()
 
 
 def _has_bf16(device: torch.device) -> bool:
@@ -79,7 +146,7 @@ def init_optimizer_state(
         "weight_decay": settings.weight_decay,
     }
     # As groups, since either list may be empty.
-    muon = torch.optim.Muon(
+    muon = Muon(
         [{"params": _matrices(hidden)}],
         momentum=settings.momentum,
         adjust_lr_fn="match_rms_adamw",
@@ -108,9 +175,7 @@ def update_params(
     gradients = _matrices(hidden, gradients=True)
     for matrix, gradient in zip(muon.param_groups[0]["params"], gradients, strict=True):
         matrix.grad = gradient
-    with contextlib.nullcontext() if _has_bf16(loss.device) else _InFp32():
-        muon.step()
-    for part in (optimizer_state["adamw"], *optimizer_state["schedulers"]):
+    for part in (muon, optimizer_state["adamw"], *optimizer_state["schedulers"]):
         part.step()
     muon.zero_grad()
     recipe.log_loss(workload, loss, global_step)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from timetrial.submissions import recipe
-from timetrial.submissions.pytorch_recipe import backward, trainable, warmup_and_cosine
+from timetrial.submissions.pytorch_recipe import backward, fused_adamw, trainable, warmup_and_cosine
 from timetrial.submissions.recipe import Settings
 from timetrial.workloads import spec
 
@@ -25,20 +25,28 @@ class NAdamW(torch.optim.Optimizer):
             means, squares = ([self.state[p][key] for p in params] for key in ("mean", "square"))
             gradients = [p.grad for p in params]
 
-            torch._foreach_lerp_(means, gradients, 1 - beta1)
-            torch._foreach_mul_(squares, beta2)
-            torch._foreach_addcmul_(squares, gradients, gradients, 1 - beta2)
-            scales = torch._foreach_div(squares, 1 - beta2**step)
-            torch._foreach_sqrt_(scales)
-            torch._foreach_add_(scales, group["eps"])
-            torch._foreach_mul_(params, 1 - rate * group["weight_decay"])
-            # Nesterov's look-ahead: the next step's mean, and this step's gradient.
-            torch._foreach_addcdiv_(
-                params, means, scales, -rate * beta1 / (1 - beta1 ** (step + 1))
+            # Nesterov's look-ahead is a weighted sum of the new mean and the gradient. That sum is
+            # a multiple of AdamW's mean under a smaller beta1, so AdamW's kernel can take the step.
+            of_mean, of_gradient = (
+                beta1 / (1 - beta1 ** (step + 1)),
+                (1 - beta1) / (1 - beta1**step),
             )
-            torch._foreach_addcdiv_(
-                params, gradients, scales, -rate * (1 - beta1) / (1 - beta1**step)
+            smaller = beta1 * of_mean / (of_mean + of_gradient)
+            multiple = (of_mean + of_gradient) * (1 - smaller**step)
+            fused_adamw(
+                params,
+                gradients,
+                means,
+                squares,
+                step,
+                lr=rate * multiple,
+                beta1=smaller,
+                beta2=beta2,
+                eps=group["eps"],
+                weight_decay=group["weight_decay"] / multiple,
             )
+            if beta1:  # The kernel left the look-ahead, and the next step needs the mean itself.
+                torch._foreach_lerp_(means, gradients, -of_gradient / of_mean)
 
 
 def init_optimizer_state(

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from timetrial.submissions import recipe
-from timetrial.submissions.pytorch_recipe import backward, trainable
+from timetrial.submissions.pytorch_recipe import backward, fused_adamw, trainable
 from timetrial.submissions.recipe import Settings
 from timetrial.workloads import spec
 
@@ -40,17 +40,17 @@ class ScheduleFreeAdamW(torch.optim.Optimizer):
         group["weight_sum"] += weight
         share = weight / group["weight_sum"]
 
-        torch._foreach_mul_(squares, beta2)
-        torch._foreach_addcmul_(squares, gradients, gradients, 1 - beta2)
-        scales = torch._foreach_div(squares, 1 - beta2**step)
-        torch._foreach_sqrt_(scales)
-        torch._foreach_add_(scales, group["eps"])
-        torch._foreach_div_(gradients, scales)
-        torch._foreach_add_(gradients, ys, alpha=group["weight_decay"])
-        # z steps, x moves `share` of the way to it, and y follows both without x being formed.
-        torch._foreach_lerp_(ys, zs, share)
-        torch._foreach_add_(ys, gradients, alpha=-rate * (1 - beta1 * (1 - share)))
-        torch._foreach_add_(zs, gradients, alpha=-rate)
+        # The decay is of y, which is beta1 * x + (1 - beta1) * z. AdamW's kernel takes z's part.
+        self.move_to("x")
+        xs, decay = group["params"], group["weight_decay"]
+        settings = {"lr": rate, "eps": group["eps"], "weight_decay": (1 - beta1) * decay}
+        # With no momentum the kernel's mean is the gradient, and needs no memory of its own.
+        fused_adamw(zs, gradients, gradients, squares, step, beta1=0.0, beta2=beta2, **settings)
+        if decay:
+            torch._foreach_add_(zs, xs, alpha=-rate * beta1 * decay)
+        # In one pass, x moves `share` of the way to z, and y is formed from both.
+        torch._foreach_lerp_(xs, zs, 1 - beta1 * (1 - share))
+        group["point"] = "y"
 
     def _all(self, key: str) -> list[torch.Tensor]:
         return [self.state[p][key] for p in self.param_groups[0]["params"]]
