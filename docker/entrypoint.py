@@ -1,16 +1,20 @@
 """The image's entry point: `timetrial run` by default, under torchrun on several GPUs."""
 
+import collections
 import importlib.util
 import os
 import posixpath
 import shutil
 import signal
+import subprocess
 import sys
+import time
 from collections.abc import Sequence
 from typing import NoReturn
 
 import psutil
 
+from timetrial.common import interrupts, processes
 from timetrial.common.errors import CommandError, UsageError
 
 _USAGE = """\
@@ -30,39 +34,74 @@ _SHORT_OPTIONS = {
     "-t": "tuning_search_space",
     "-e": "experiment_name",
     "-m": "max_global_steps",
-    "-d": "data_dir",
+    "-d": "dataset",
     "-o": "overwrite",
     "-c": "save_checkpoints",
+    "-a": "keep_container_alive",
+    "-r": "rsync_data",
+    "-i": "internal_contributor",
 }
+# AlgoPerf's image has these beside its runner's flags. Those for its own buckets do nothing here.
+_OWN_SWITCHES = ("keep_container_alive", "rsync_data", "internal_contributor")
+_OWN_OPTIONS = ("additional_requirements_path", "data_bucket", "logs_bucket")
 _TIMETRIAL = (sys.executable, "-P", "-m", "timetrial.runners.dispatch")
 # torchrun kills its ranks 30 s after a signal, which may be in the middle of their checkpoint.
 _SHUTDOWN_TIMEOUT_SEC = 3600
+_POLL_SEC = 0.2
 
 
 def long_flags(arguments: Sequence[str]) -> list[str]:
     """The flags of `timetrial run`. The defaults come first, because the last value counts."""
-    flags, remaining = list(_DEFAULTS), iter(arguments)
-    for argument in remaining:
-        if argument not in _SHORT_OPTIONS:
+    return [*_DEFAULTS, *_split(arguments)[0]]
+
+
+def _split(arguments: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    """The flags that are given for `timetrial run`, and the image's own options."""
+    from timetrial.runners.commands import run_flags
+
+    flags, own, remaining = [], {}, collections.deque(arguments)
+    while remaining:
+        argument = remaining.popleft()
+        option, has_value, value = argument.partition("=")
+        name = option[2:] if option.startswith("--") else _SHORT_OPTIONS.get(option)
+        is_switch = name in (*run_flags.SWITCHES, *_OWN_SWITCHES)
+        if not (is_switch or option in _SHORT_OPTIONS or name in ("dataset", *_OWN_OPTIONS)):
             flags.append(argument)
             continue
-        name, value = _SHORT_OPTIONS[argument], next(remaining, None)
-        if value is None or value in _SHORT_OPTIONS or value.startswith("--"):
-            wanted = "true or false" if argument in ("-o", "-c") else f"the value of --{name}"
-            raise UsageError(f"{argument} must be followed by {wanted}.")
-        if argument == "-d" and "://" not in value:
-            value = posixpath.join(_DATA_DIR, value)
-        if value:  # Launch scripts pass an empty value for an option that they don't set.
+        if not has_value:
+            if remaining and remaining[0] not in _SHORT_OPTIONS and remaining[0][:2] != "--":
+                value = remaining.popleft()
+            elif is_switch and option not in _SHORT_OPTIONS:
+                value = "true"
+            else:
+                wanted = "true or false" if is_switch else f"the value of --{name}"
+                raise UsageError(f"{option} must be followed by {wanted}.")
+        if name == "dataset":
+            name, value = "data_dir", value if "://" in value else posixpath.join(_DATA_DIR, value)
+        if not value:  # Launch scripts pass an empty value for an option that they don't set.
+            continue
+        if name in _OWN_SWITCHES and value.lower() not in ("true", "false"):
+            raise UsageError(f"{option} must be followed by true or false, not {value!r}.")
+        if name in (*_OWN_SWITCHES, *_OWN_OPTIONS):
+            own[name] = value.lower() if is_switch else value
+        else:
             flags.append(f"--{name}={value}")
-    return flags
+    return flags, own
+
+
+def _run_arguments(arguments: Sequence[str]) -> Sequence[str] | None:
+    """None if they are for another command or program."""
+    if arguments[0] == "run":
+        return arguments[1:]
+    return arguments if arguments[0].startswith("-") and arguments[0] != "--version" else None
 
 
 def command_for(arguments: Sequence[str]) -> list[str]:
     from timetrial.runners import dispatch
 
-    first = arguments[0]
-    if first == "run" or (first.startswith("-") and first != "--version"):
-        flags = long_flags(arguments[1:] if first == "run" else arguments)
+    first, of_run = arguments[0], _run_arguments(arguments)
+    if of_run is not None:
+        flags = long_flags(of_run)
         return [*_launcher(flags), "run", *flags]
     if first == "torchrun" or (first not in dispatch._COMMANDS and shutil.which(first)):
         return list(arguments)
@@ -136,15 +175,52 @@ def _become(command: Sequence[str]) -> NoReturn:
         raise UsageError(f"can't start {command[0]}: {error.strerror}.") from None
 
 
+def _install(requirements: str) -> None:
+    if subprocess.run([sys.executable, "-m", "pip", "install", "-r", requirements]).returncode:
+        raise UsageError(
+            f"pip couldn't install {requirements}. That needs a network and the image's owner, "
+            "or else build an image on this one that has the packages."
+        )
+
+
+def _stay_alive(flags: Sequence[str]) -> int:
+    """Runs any trial, and then waits for `docker exec`. A signal ends both."""
+    trial, received = None, []
+
+    def pass_on(number: int, frame: object) -> None:
+        received.append(number)
+        if trial is not None:
+            trial.send_signal(number)
+
+    with interrupts.handled_by(pass_on):
+        if any(flag.startswith("--submission_path") for flag in flags):
+            trial = subprocess.Popen([sys.executable, __file__, "run", *flags])
+            if status := trial.wait():
+                print(f"The run {processes.describe(status)}.", file=sys.stderr)
+        if not received:
+            print("The container stays alive until it is stopped.", flush=True)
+        while not received:
+            time.sleep(_POLL_SEC)
+    status = 0 if trial is None else trial.returncode
+    return status if status >= 0 else 128 - status
+
+
 def main(arguments: Sequence[str]) -> int:
     if not arguments or arguments[0] in ("-h", "--help", "help"):
         print(_USAGE)
         for option, name in _SHORT_OPTIONS.items():
-            note = f", within {_DATA_DIR}" if option == "-d" else ""
+            note = f", or --data_dir within {_DATA_DIR}" if option == "-d" else ""
             print(f"  {option} VALUE   --{name}{note}")
         print(flush=True)
         _become([*_TIMETRIAL, "--help"])
     try:
+        flags, own = _split(_run_arguments(arguments) or ())
+        if own.get("internal_contributor") == "true":
+            print("warning: nothing is copied from or to AlgoPerf's buckets.", file=sys.stderr)
+        if requirements := own.get("additional_requirements_path"):
+            _install(requirements)
+        if own.get("keep_container_alive") == "true":
+            return _stay_alive(flags)
         command = command_for(arguments)
         if command[0] == "torchrun" and importlib.util.find_spec("torch"):
             return _torchrun(command[1:])

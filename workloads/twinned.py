@@ -43,8 +43,8 @@ class Official:
 
     def places(self, given: Path) -> list[Path]:
         """Where the data may be, given the folder above all data or any on the way down."""
-        inner = [Path(*Path(folder).parts[1:]) for folder in self.folders]
-        return [*dict.fromkeys(given / each for each in (*self.folders, ".", *inner))]
+        inner = [folder.partition("/")[2] for folder in self.folders]
+        return [*dict.fromkeys(given / each for each in (*self.folders, "", *inner))]
 
 
 @dataclasses.dataclass(frozen=True)

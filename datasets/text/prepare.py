@@ -6,6 +6,7 @@ import itertools
 import sqlite3
 import sys
 import time
+from pathlib import Path
 
 from tqdm import tqdm
 
@@ -16,7 +17,7 @@ from timetrial.datasets.text.destination import Destination
 from timetrial.datasets.text.draft import Draft
 from timetrial.datasets.text.manifest import Manifest, Split
 from timetrial.datasets.text.recipe import Recipe
-from timetrial.datasets.text.sources import sotu
+from timetrial.datasets.text.sources import algoperf, sotu
 
 _CHECKPOINT_PERIOD_SEC = 5.0
 
@@ -24,6 +25,11 @@ _CHECKPOINT_PERIOD_SEC = 5.0
 def prepare_sotu(location: str) -> None:
     """Makes the default corpus, as bytes, unless it is already there."""
     prepare(Recipe(sotu.open_source(), tokenization.BYTES), location, show_progress=False)
+
+
+def prepare_snapshots(folder: Path, location: str) -> None:
+    """As `timetrial prepare --source=algoperf:FOLDER`, which can finish what this began."""
+    prepare(Recipe(algoperf.open_source(folder, None), tokenization.GPT2_IDS), location)
 
 
 def prepare(recipe: Recipe, location: str, show_progress: bool = True) -> Manifest:

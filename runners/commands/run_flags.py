@@ -92,6 +92,8 @@ _FLAGS: dict[str, tuple[Any, str]] = {
     "profile": (_Bool, "Write a Perfetto trace of steps 2 to 6. Non-standard."),
     "capture_jax_trace": (_Bool, "The same as --profile, for JAX only."),
 }
+#: The flags that are true or false.
+SWITCHES = tuple(name for name, (definer, _) in _FLAGS.items() if definer is _Bool)
 _CHOICES = {
     "framework": FRAMEWORKS,
     "tuning_ruleset": ("external", "self"),

@@ -49,6 +49,47 @@ def test_short_options_and_flags_mix(entrypoint):
     )
 
 
+def test_algoperfs_long_options_and_those_for_its_buckets_are_taken(entrypoint):
+    arguments = """
+        --dataset imagenet --framework jax --submission_path a.py --workload imagenet_vit
+        --overwrite true --save_checkpoints false --keep_container_alive false -a false -r false
+        -i true --rsync_data=true --data_bucket b --rng_seed -5 --tuning_ruleset self"""
+    assert options_of(entrypoint.command_for(arguments.split())) == run_flags.Options(
+        framework="jax",
+        submission_path="a.py",
+        workload="imagenet_vit",
+        data_dir="/data/imagenet",
+        experiment_dir="/experiment_runs",
+        tuning_ruleset="self",
+        overwrite=True,
+        save_checkpoints=False,
+        rng_seed=-5,
+    )
+
+
+@pytest.mark.parametrize("name", run_flags.SWITCHES)
+def test_every_switch_takes_a_separate_value_or_none(entrypoint, name):
+    for given, value in ((["false"], "false"), (["True"], "True"), ([], "true")):
+        flags = entrypoint.long_flags([f"--{name}", *given, "-m", "3", f"--{name}", *given])
+        assert flags[2:] == [f"--{name}={value}", "--max_global_steps=3", f"--{name}={value}"]
+
+
+@pytest.mark.parametrize(("arguments", "status"), [([], 0), (["-f", "perl", *SOTU], 2)])
+def test_the_container_is_kept_alive_until_a_signal_and_keeps_the_runs_status(arguments, status):
+    with started("--keep_container_alive", "true", *arguments) as process:
+        next(line for line in process.stdout if "stays alive" in line)
+        assert process.poll() is None
+        process.terminate()
+        assert process.wait(timeout=300) == status
+
+
+@pytest.mark.slow
+def test_requirements_that_cannot_be_installed_stop_the_run(entrypoint, tmp_path, capfd):
+    flags = ["-f", "perl", *SOTU, "--additional_requirements_path", str(tmp_path / "absent.txt")]
+    assert entrypoint.main(flags) == 2
+    assert "pip couldn't install" in capfd.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("arguments", "data_dir"),
     [
@@ -69,6 +110,8 @@ def test_the_mounts_are_only_defaults(entrypoint, arguments, data_dir):
         (["-f"], "-f must be followed by the value of --framework"),
         (["-o", "-f", "jax"], "-o must be followed by true or false"),
         (["-f", "jax", "-c", "perhaps"], "save_checkpoints"),
+        (["-f", "jax", "-a", "perhaps"], "-a must be followed by true or false, not 'perhaps'"),
+        (["-f", "jax", "--dataset"], "--dataset must be followed by the value"),
         (["-f", "jax", "-x", "1"], "unknown flag"),
         ([], "missing --framework"),
     ],

@@ -1,15 +1,19 @@
 """Predicting the next token: where the tokens are, whether they fit, and the perplexity."""
 
 import dataclasses
+import importlib.util
+import os
 import shlex
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
+from timetrial.common import processes
 from timetrial.common.errors import UsageError
 from timetrial.common.metrics import perplexity
 from timetrial.common.storage import Folder
+from timetrial.datasets import conversions, host
 from timetrial.datasets.examples import Data
 from timetrial.datasets.text import shards
 from timetrial.datasets.text.windows import TokenWindows
@@ -21,6 +25,7 @@ from timetrial.workloads.lm.shape import ModelShape
 MAX_LAYERS = 100_000
 # An eval pass holds at most this many logits on a device: 2 GiB in fp32.
 _MAX_EVAL_LOGITS = 2**29
+_SNAPSHOTS = "fineweb_edu_10B"
 
 
 class Task(family.Task):
@@ -72,6 +77,8 @@ class Task(family.Task):
 
             prepare.prepare_sotu(home)
             return home
+        if choice.source == "finewebedu" and (converted := _from_algoperf(data_dir)):
+            return converted
         raise UsageError(
             f"there is no prepared data for {definition.name} in {places[-1]}. Make it with:\n"
             f"timetrial prepare --source={choice.source or 'YOUR_FILES'} "
@@ -109,6 +116,31 @@ class Task(family.Task):
         dense = model.layers * model.width * (4 * model.width + 3 * model.mlp_width)
         head = model.vocab_size * model.width
         return 6 * (dense + head) + 12 * model.layers * model.context * model.width
+
+
+def _from_algoperf(data_dir: str) -> str | None:
+    """The shards of AlgoPerf's snapshots, if it finds those. They are converted on first use."""
+    from timetrial.datasets.text import prepare
+    from timetrial.datasets.text.sources import algoperf
+
+    root = host.absolute(data_dir)
+    found = [folder for folder in (root, root / _SNAPSHOTS) if algoperf.has_snapshots(folder)]
+    if not found:
+        return None
+    beside, cached = found[0] / "finewebedu", conversions.place("finewebedu", found[0])
+    for place in (str(place) for place in (beside, cached) if shards.has_dataset(str(place))):
+        return place
+    home = str(beside if os.access(found[0], os.W_OK) else cached)
+    if importlib.util.find_spec("tensorflow") is None:
+        raise UsageError(
+            f"{found[0]} has AlgoPerf's snapshots, and converting them once needs TensorFlow. "
+            "Install it and run this again, or where it is installed run:\ntimetrial prepare "
+            f"--source={shlex.quote(f'algoperf:{found[0]}')} --data_dir={shlex.quote(home)}"
+        )
+    host.notify(f"Converting AlgoPerf's snapshots, once, into {home}.")
+    # Apart, since TensorFlow would take the GPUs' memory.
+    processes.call(prepare.prepare_snapshots, found[0], home, name="the conversion")
+    return home
 
 
 def is_standard(definition: Definition, dataset: shards.Dataset) -> bool:
