@@ -3,15 +3,18 @@
 import os
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
+import psutil
 from absl import flags
 
 from timetrial.benchmarks.figures import Figure, in_child, report, run_prepare, run_script
 from timetrial.common import machine
+from timetrial.common.errors import UsageError
 from timetrial.common.flags import parse
+from timetrial.datasets import shuffle
 from timetrial.datasets.clicks import parsing, rows
 from timetrial.datasets.loader import TrainBatches
 from timetrial.workloads import families
@@ -19,11 +22,15 @@ from timetrial.workloads import families
 _USAGE = """
 Usage: python -m timetrial.benchmarks.click_speed [--rows=N]
 
-Converts made-up rows in Criteo's format, and then ten times as many, and reads batches from them.
-Its files go in TMPDIR. The exit status is 1 if a goal is missed.
+Converts made-up rows in Criteo's format, and then ten times as many. Reads full-size batches from
+sparse files of Criteo's size, on Linux. Its files go in TMPDIR, and take about 4 GB.
+The exit status is 1 if a goal is missed.
 """
 _DISTINCT_ROWS = 50_000
-_NEEDED_M_ROWS_PER_SEC = 0.3
+_ROW = parsing.Columns(13, len(parsing.CRITEO_RANGES)).row
+_ROWS_PER_FILE = 5_000_000
+_BATCHES, _MARGIN_BYTES = 4, 2**18
+_GOAL_M_ROWS_PER_SEC = 2
 
 
 def write_logs(folder: Path, count: int) -> None:
@@ -51,13 +58,54 @@ def measure(scratch: Path, count: int) -> Iterator[Figure]:
     yield Figure("time at ten times the rows, ratio", seconds[1] / seconds[0], below=11)
     yield Figure("peak memory at ten times the rows, ratio", peaks[1] / peaks[0], below=1.2)
 
-    definition = families.built_in()["criteo1tb"]
-    train = families.task_for(definition).open(str(folder)).train
+
+def measure_reading(scratch: Path, sizes: Sequence[int], batch_size: int) -> Iterator[Figure]:
+    """Reads from files with so many rows, which are holes but for the rows that it reads.
+
+    Those are real blocks, with a margin around them where a read-ahead would find more.
+    """
+    files = [scratch / f"{number}.rows" for number in range(len(sizes))]
+    for file, size in zip(files, sizes, strict=True):
+        file.touch()
+        os.truncate(file, size * _ROW.itemsize)
+    train = rows.Rows(files, _ROW)
     train.run_length = rows.RUN_LENGTH  # As for the whole data.
-    batches, start = TrainBatches(train, definition.batch_size, seed=0), time.perf_counter()
-    read = sum(len(batches.batch(n)["targets"]) for n in range(10))
-    rate = read / (time.perf_counter() - start) / 1e6
-    yield Figure("read from the page cache, one thread, M rows/s", rate, _NEEDED_M_ROWS_PER_SEC)
+    batches = TrainBatches(train, batch_size, seed=0)
+    _write_blocks(files, sizes, batch_size)
+
+    def timed(numbers: range) -> float:
+        start = time.perf_counter()
+        count = sum(len(batches.batch(number)["targets"]) for number in numbers)
+        return count / (time.perf_counter() - start) / 1e6
+
+    before = _bytes_from_disk()
+    cold = timed(range(_BATCHES))
+    ratio = (_bytes_from_disk() - before) / (_BATCHES * batch_size * _ROW.itemsize)
+    if not ratio:
+        raise UsageError(f"no read in {scratch} reaches a disk. Set TMPDIR to a folder on one.")
+    yield Figure("bytes read for a cold batch, over its size", ratio, below=1.2)
+    yield Figure("read from the disk, M rows/s", cold, _GOAL_M_ROWS_PER_SEC)
+    yield Figure("read from the page cache, M rows/s", timed(range(_BATCHES)), _GOAL_M_ROWS_PER_SEC)
+
+
+def _write_blocks(files: Sequence[Path], sizes: Sequence[int], batch_size: int) -> None:
+    """Under the first batches' runs. Afterwards the page cache holds none of them."""
+    starts, run = np.cumsum([0, *sizes]), rows.RUN_LENGTH
+    positions = np.arange(0, _BATCHES * batch_size, run)
+    firsts = shuffle.permute_runs(positions, int(starts[-1]), run, seed=0, epoch=0)
+    numbers = starts.searchsorted(firsts, "right") - 1
+    content = bytes([1]) * (run * _ROW.itemsize + 2 * _MARGIN_BYTES)
+    for number, path in enumerate(files):
+        with path.open("r+b", buffering=0) as file:
+            for first in (firsts[numbers == number] - starts[number]).tolist():
+                offset = file.seek(max(first * _ROW.itemsize - _MARGIN_BYTES, 0))
+                file.write(content[: sizes[number] * _ROW.itemsize - offset])
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def _bytes_from_disk() -> int:
+    return psutil.Process().io_counters().read_bytes
 
 
 def main(argv: list[str]) -> int:
@@ -67,7 +115,11 @@ def main(argv: list[str]) -> int:
     print(machine.cpu_kind())
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["TIMETRIAL_CACHE_DIR"] = f"{scratch}/cache"
-        return report(measure(Path(scratch), values.rows))
+        criteo = families.built_in()["criteo1tb"]
+        whole, rest = divmod(criteo.num_train_examples or 0, _ROWS_PER_FILE)
+        sizes = [_ROWS_PER_FILE] * whole + [rest]
+        missed = report(measure(Path(scratch), values.rows))
+        return report(measure_reading(Path(scratch), sizes, criteo.batch_size)) or missed
 
 
 if __name__ == "__main__":

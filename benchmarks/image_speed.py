@@ -1,6 +1,7 @@
 """How fast images are loaded: `python -m timetrial.benchmarks.image_speed`."""
 
-import itertools
+import contextlib
+import functools
 import math
 import os
 import random
@@ -8,18 +9,21 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import psutil
 from absl import flags
 from PIL import Image
 
 from timetrial.benchmarks.figures import Figure, in_child, report, run_script
-from timetrial.common import machine
+from timetrial.common import machine, trees
 from timetrial.common.errors import require
 from timetrial.common.flags import parse
 from timetrial.datasets.images import pixels, sources
 from timetrial.datasets.loader import TrainBatches
+from timetrial.datasets.workers import Workers
+from timetrial.runners.plugins.input_queue import InputQueue
 from timetrial.workloads import families
 from timetrial.workloads.vision.task import MEAN, STD
 
@@ -29,7 +33,11 @@ Usage: python -m timetrial.benchmarks.image_speed [--data_dir=IMAGENET]
 Measures ImageNet's training pipelines beside a plain PIL DataLoader, on Linux. The exit status is 1
 if a goal is missed.
 """
+#: With how many times a plain DataLoader's speed each must reach. That has no RandAugment.
+_WORKLOADS = {"imagenet_resnet": 1.59, "imagenet_vit": None}
 _BATCH_SIZE, _ROUNDS = 256, 3
+# Each worker costs the training process a message a batch, and 12,000 images/s take about so many.
+_MANY_WORKERS = 32
 
 
 def write_photos(folder: Path, count: int) -> None:
@@ -46,45 +54,73 @@ def write_photos(folder: Path, count: int) -> None:
         part.save(path, quality=96, subsampling=0)
 
 
+class _Rates(NamedTuple):
+    """Images a second."""
+
+    by_wall_clock: float
+    #: By the CPU time of the process and its workers.
+    per_core: float
+    by_own_cpu_time: float
+
+
 def measure(folder: Path, batches: int) -> Iterator[Figure]:
     """The contenders take turns, and each one's best round counts."""
-    cores = sorted(os.sched_getaffinity(0))
-    contenders: dict[str, tuple[Any, ...]] = {
-        "plain DataLoader with a worker, 1 core": (_plain, 1, cores[:1]),
-        "plain DataLoader without workers, 1 core": (_plain, 0, cores[:1]),
-        "imagenet_resnet, 1 core": (_ours, "imagenet_resnet", cores[:1]),
-        "imagenet_vit, 1 core": (_ours, "imagenet_vit", cores[:1]),
-        f"imagenet_resnet, all {len(cores)} cores": (_ours, "imagenet_resnet", cores),
-    }
+    cores = machine.usable_cores()
+    contenders: dict[tuple[str, int], Any] = {("plain", count): _plain for count in (0, 1)}
+    contenders |= {(name, count): _ours for name in _WORKLOADS for count in (cores, _MANY_WORKERS)}
     rounds = [
-        [in_child(_rate, *c, folder, batches) for c in contenders.values()] for _ in range(_ROUNDS)
+        [in_child(_rates, source, *key, folder, batches) for key, source in contenders.items()]
+        for _ in range(_ROUNDS)
     ]
-    rates = np.max(rounds, axis=0).tolist()
-    for name, rate in zip(contenders, rates, strict=True):
-        yield Figure(f"{name}, images/s", rate)
-    yield Figure("imagenet_resnet over the better plain one", rates[2] / max(rates[:2]), 1.5)
-    for name, rate in zip(("imagenet_resnet", "imagenet_vit"), rates[2:], strict=False):
-        rules = families.built_in()[name]
+    best = dict(zip(contenders, map(_Rates._make, np.max(rounds, axis=0).tolist()), strict=True))
+    plain = max(best["plain", count].per_core for count in (0, 1))
+    yield Figure("plain DataLoader, with or without a worker, images/s a core", plain)
+    for name, least_ratio in _WORKLOADS.items():
+        rates, rules = best[name, cores], families.built_in()[name]
+        yield Figure(f"{name}, images/s a core", rates.per_core)
+        yield Figure(f"{name}, that over the plain one's", rates.per_core / plain, least_ratio)
+        yield Figure(f"{name}, images/s with {cores} workers", rates.by_wall_clock)
+        most = best[name, _MANY_WORKERS].by_own_cpu_time
+        yield Figure(f"{name}, images/s of own CPU time, {_MANY_WORKERS} workers", most, 12_000)
         needed = rules.batch_size * (rules.step_hint or 0) / rules.budget_sec
         yield Figure(
-            f"cores for {name} at AlgoPerf's {needed:,.0f} images/s", math.ceil(needed / rate)
+            f"cores for {name} at AlgoPerf's {needed:,.0f} images/s",
+            math.ceil(needed / rates.per_core),
         )
 
 
-def _rate(source: Any, setting: Any, cores: list[int], folder: Path, count: int) -> float:
-    os.sched_setaffinity(0, cores)
-    batches = source(setting, folder)
-    next(batches)
-    start = time.perf_counter()
-    for _ in range(count):
-        next(batches)
-    return count * _BATCH_SIZE / (time.perf_counter() - start)
+def _rates(source: Any, name: str, workers: int, folder: Path, count: int) -> _Rates:
+    def clocks() -> np.ndarray:
+        own, children = time.process_time(), psutil.Process().children()
+        whole = own + sum(sum(child.cpu_times()[:2]) for child in children)
+        return np.array([time.perf_counter(), whole, own])
+
+    with source(name, workers, folder) as batches:
+        for _ in range(count // 2 + 1):  # Until the memory for batches has all been used once.
+            next(batches)
+        start = clocks()
+        for _ in range(count):
+            next(batches)
+        return _Rates(*count * _BATCH_SIZE / (clocks() - start))
 
 
-def _ours(name: str, folder: Path) -> Iterator[Any]:
+@contextlib.contextmanager
+def _ours(name: str, count: int, folder: Path) -> Iterator[Iterator[Any]]:
+    """As a trial reads. A copy of each array stands for a GPU's copy into pinned memory."""
     task = families.task_for(families.built_in()[name])
-    batches = TrainBatches(task.open(task.locate(str(folder))).train, _BATCH_SIZE, seed=0)
-    return map(batches.batch, itertools.count())
+    train = task.open(task.locate(str(folder))).train
+    with contextlib.closing(Workers()) as workers:
+        workers.count = count
+        train.use_workers(workers)
+        batches = TrainBatches(train, _BATCH_SIZE, seed=0)
+        pinned = trees.apply(np.copy, batches.batch(0))
+        queue = InputQueue(
+            batches.batch,
+            functools.partial(trees.apply, np.copyto, pinned),
+            overlaps=train.reads_in_parallel,
+        )
+        with contextlib.closing(queue):
+            yield queue
 
 
 class _Plain:
@@ -110,17 +146,18 @@ class _Plain:
         return tensor.sub_(mean).div_(std), index % 2
 
 
-def _plain(workers: int, folder: Path) -> Iterator[Any]:
+@contextlib.contextmanager
+def _plain(name: str, workers: int, folder: Path) -> Iterator[Iterator[Any]]:
     torch = require("torch", "pytorch")
     torch.set_num_threads(1)
     loader = torch.utils.data.DataLoader(_Plain(folder), _BATCH_SIZE, True, num_workers=workers)
-    return iter(loader)
+    yield iter(loader)
 
 
 def main(argv: list[str]) -> int:
     values = flags.FlagValues()
     flags.DEFINE_string("data_dir", None, "Has train/ and val/. Default: made-up files.", values)
-    flags.DEFINE_integer("batches", 6, "Of 256, in each round.", 1, flag_values=values)
+    flags.DEFINE_integer("batches", 12, "Of 256, in each round.", 1, flag_values=values)
     parse(values, argv, _USAGE)
     print(machine.cpu_kind())
     with tempfile.TemporaryDirectory() as scratch:

@@ -26,11 +26,12 @@ class TrainBatches:
             raise IndexError(f"batches are numbered from 0, not {n}")
         position = int(n) * self._batch_size
         end = position + self._batch_size
-        pieces = []
+        pieces, block_size = [], max(_BLOCK, self._batch_size)
         while position < end:
             epoch, place = divmod(position, self._size)
-            block, offset = divmod(place, _BLOCK)
-            order = _shuffled_block(self._size, self._examples.run_length, self._seed, epoch, block)
+            block, offset = divmod(place, block_size)
+            span = range(block * block_size, min((block + 1) * block_size, self._size))
+            order = _shuffled_block(self._size, self._examples.run_length, self._seed, epoch, span)
             pieces.append(order[:, offset : offset + end - position])
             position += pieces[-1].shape[1]
         indices, seeds = np.concatenate(pieces, axis=1)
@@ -40,9 +41,9 @@ class TrainBatches:
         return self._examples.read_share(indices, seeds.view(np.uint64), rows, devices)
 
 
-@functools.lru_cache(maxsize=16)
-def _shuffled_block(size: int, run: int, seed: int, epoch: int, block: int) -> np.ndarray:
+@functools.lru_cache(maxsize=4)
+def _shuffled_block(size: int, run: int, seed: int, epoch: int, span: range) -> np.ndarray:
     """A row of examples' indices, and a row of their seeds."""
-    positions = np.arange(block * _BLOCK, min((block + 1) * _BLOCK, size))
+    positions = np.arange(span.start, span.stop)
     seeds = shuffle.seeds(positions, seed, epoch).view(np.int64)
     return np.stack((shuffle.permute_runs(positions, size, run, seed, epoch), seeds))

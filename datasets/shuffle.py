@@ -29,8 +29,9 @@ def permute_runs(positions: np.ndarray, size: int, run: int, seed: int, epoch: i
     numbers, offsets = np.divmod(positions, run)
     if run == 1:
         return permute(numbers, whole, seed, epoch)
-    distinct, places = np.unique(numbers.clip(max=whole - 1), return_inverse=True)
-    moved = permute(distinct, whole, seed, epoch)[places] * run + offsets
+    firsts = np.flatnonzero(np.diff(numbers, prepend=-1))  # Each run's entry is computed once.
+    entries = permute(numbers[firsts].clip(max=whole - 1), whole, seed, epoch)
+    moved = entries.repeat(np.diff(firsts, append=len(numbers))) * run + offsets
     return np.where(numbers < whole, moved, positions)
 
 

@@ -17,8 +17,11 @@ from timetrial.common import trees
 # The thread that feeds the device must never queue for a core behind a worker.
 _NICENESS = 5
 _POLL_SEC = 0.2
+_MOST_MAPPINGS = 16
 #: Each loaded split's `decode`, by its key.
 _decoders: dict[int, Callable[[int, int], Any]] = {}
+#: By inode, with the one that was used last at the end.
+_mappings: dict[int, mmap.mmap] = {}
 
 
 class Channel:
@@ -86,11 +89,20 @@ def main() -> None:
 def _reply(file: int, request: tuple[Any, ...]) -> Any:
     function, *arguments = request
     try:
-        return function(mmap.mmap(file, 0), *arguments)
+        return function(_mapped(file), *arguments)
     except Exception as error:
         return Failure(_portable(error), traceback.format_exc())
     finally:
         os.close(file)
+
+
+def _mapped(file: int) -> mmap.mmap:
+    """The trial sends the same few files in turn, and a new mapping faults on every page."""
+    inode = os.fstat(file).st_ino
+    _mappings[inode] = _mappings.pop(inode) if inode in _mappings else mmap.mmap(file, 0)
+    if len(_mappings) > _MOST_MAPPINGS:
+        del _mappings[next(iter(_mappings))]
+    return _mappings[inode]
 
 
 def _portable(error: Exception) -> Exception:

@@ -26,6 +26,8 @@ _MOST_WORKERS = 64
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _ENVIRONMENT = {
     **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"),
+    # Or glibc hands each image's memory back to the system, and faults it in again.
+    **{"MALLOC_TRIM_THRESHOLD_": str(2**26), "MALLOC_MMAP_THRESHOLD_": str(2**24)},
     # A user's file may import a framework.
     **{"CUDA_VISIBLE_DEVICES": "", "JAX_PLATFORMS": "cpu"},
 }
@@ -86,7 +88,7 @@ class Workers:
         content = pickle.dumps(make, protocol=5, buffer_callback=arrays.append)
         key, spans = next(self._keys), []
         with shared_memory.anonymous_file(0) as file:
-            for part in (content, *(array.raw() for array in arrays)):
+            for part in (memoryview(content), *(array.raw() for array in arrays)):
                 start = file.seek(shared_memory.aligned(file.tell()))
                 spans.append((start, start + file.write(part)))
             file.flush()

@@ -3,6 +3,7 @@
 import concurrent.futures
 import functools
 import hashlib
+import itertools
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -64,14 +65,16 @@ class Rows(Examples):
     def _read_runs(self, indices: np.ndarray) -> np.ndarray:
         """A request for each run of neighbours. A mapping would read megabytes around each."""
         size, read = self._row.itemsize, np.empty(len(indices) * self._row.itemsize, np.uint8)
-        numbers = self._starts.searchsorted(indices, "right") - 1
-        places = indices - self._starts[numbers]
-        # A piece's first row starts a request too, so that none crosses the end of a file.
-        is_first = (np.diff(indices, prepend=-2) != 1) | (places % _MOST_ROWS_PER_REQUEST == 0)
-        firsts = np.flatnonzero(is_first)
-        pieces = (self._pieces[number] for number in numbers[firsts].tolist())
-        runs = zip(pieces, places[firsts].tolist(), np.split(read, firsts[1:] * size), strict=True)
-        requests = [(file, offset + place * size, into) for (file, offset, _), place, into in runs]
+        breaks = (np.diff(indices, prepend=-2) != 1) | (indices % _MOST_ROWS_PER_REQUEST == 0)
+        firsts, requests = np.flatnonzero(breaks).tolist(), []
+        for row, end in itertools.pairwise([*firsts, len(indices)]):
+            while row < end:  # A run may go on in the next piece.
+                number = self._starts.searchsorted(indices[row], "right") - 1
+                path, offset, count = self._pieces[number]
+                place = int(indices[row] - self._starts[number])
+                stop = min(end, row + count - place)
+                requests.append((path, offset + place * size, read.data[row * size : stop * size]))
+                row = stop
         shares = (requests[first::_READING_THREADS] for first in range(_READING_THREADS))
         list(_readers().map(_fill, shares))
         return read
@@ -88,20 +91,22 @@ class Rows(Examples):
         return read
 
 
-def _fill(requests: Sequence[tuple[Path, int, np.ndarray]]) -> None:
-    """Reads each array's bytes from that offset of that file, and no more."""
-    for path, offset, into in requests:
+def _fill(requests: Sequence[tuple[Path, int, memoryview]]) -> None:
+    """Fills each buffer from that offset of that file, and has the system read no more."""
+    for path, offset, buffer in requests:
         try:
-            with path.open("rb", buffering=0) as file:
+            file = os.open(path, os.O_RDONLY)
+            try:
                 if hasattr(os, "posix_fadvise"):
-                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
-                done = 0
-                while done < len(into):
-                    if not (count := os.preadv(file.fileno(), [into[done:].data], offset + done)):
-                        raise OSError(0, "it has become shorter")
-                    done += count
+                    os.posix_fadvise(file, 0, 0, os.POSIX_FADV_RANDOM)
+                while buffer and (count := os.preadv(file, [buffer], offset)):
+                    offset, buffer = offset + count, buffer[count:]
+            finally:
+                os.close(file)
         except OSError as error:
             raise UsageError(f"can't read {path}: {error.strerror}.") from None
+        if buffer:
+            raise UsageError(f"{path} has been cut short. Delete it, and it is converted again.")
 
 
 @functools.cache

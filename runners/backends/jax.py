@@ -104,7 +104,8 @@ class Backend(interface.Backend):
             self._step_ends.popleft().block_until_ready()
 
     def is_busy(self) -> bool:
-        return not all(end.is_ready() for end in list(self._step_ends))
+        ends: list[Any] = list(self._step_ends)
+        return not all(end.is_ready() for end in ends)
 
     def drain(self) -> None:
         """Every array, since a plug-in may have queued work that the parameters don't need."""

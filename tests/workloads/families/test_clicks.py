@@ -1,5 +1,9 @@
 """Criteo's text, and a user's rows."""
 
+import os
+import threading
+
+import decoded_samples
 import family_samples as samples
 import numpy as np
 import pytest
@@ -7,6 +11,7 @@ from family_samples import write
 from hypothesis import given
 from hypothesis import strategies as st
 
+from timetrial.benchmarks import click_speed
 from timetrial.common.errors import UsageError
 from timetrial.datasets import shuffle
 from timetrial.datasets.clicks import parsing, rows
@@ -130,6 +135,45 @@ def test_a_large_file_is_mapped_a_piece_at_a_time(tmp_path, monkeypatch):
     read = rows.converted({"train": files}, CRITEO)["train"].read_fixed(order)
     assert np.expm1(read["inputs"][:, 0]).round().tolist() == order.tolist()
     assert [len(piece) for piece in mapped] == [64, 64, 22, 64, 64]
+
+
+@pytest.mark.parametrize(
+    "indices",
+    [range(10_301), [999, 1000, 1001, 5, 5, 6, 1299, 1300, 10_300], range(4000, 900, -1)],
+)
+def test_runs_are_read_across_files_and_pieces(tmp_path, monkeypatch, indices):
+    monkeypatch.setattr(rows, "_MOST_MAPPED_ROWS", 700)
+    read = decoded_samples.clicks(tmp_path).read_fixed(indices)
+    assert read["inputs"][:, 0].tolist() == read["inputs"][:, 3].tolist() == list(indices)
+
+
+def test_a_batch_of_runs_asks_for_its_own_bytes_from_several_threads(tmp_path, monkeypatch):
+    counts, both, preadv = [], threading.Barrier(2, timeout=60), os.preadv
+
+    def counted(*arguments):
+        both.wait()
+        counts.append(preadv(*arguments))
+        return counts[-1]
+
+    train = decoded_samples.clicks(tmp_path, sizes=[2560] * 4)
+    monkeypatch.setattr(os, "preadv", counted)
+    train.read_fixed(np.add.outer(np.arange(8) * 1280, np.arange(256)).ravel())
+    assert counts == [256 * decoded_samples.CLICK_ROW.itemsize] * 8
+
+
+def test_a_cold_batch_reads_little_more_than_itself_from_the_disk(tmp_path):
+    try:
+        ratio = next(click_speed.measure_reading(tmp_path, [5_000_000] * 3, batch_size=1024))
+    except UsageError as error:
+        pytest.skip(str(error))
+    assert 1 <= ratio.value < 1.2
+
+
+def test_a_file_that_was_cut_short_is_named(tmp_path):
+    train = decoded_samples.clicks(tmp_path)
+    os.truncate(tmp_path / "1", 100)
+    with pytest.raises(UsageError, match="/1 has been cut short"):
+        train.read_fixed(range(990, 1010))
 
 
 @given(st.integers(1, 300), st.integers(1, 40), st.integers(0, 99))

@@ -2,7 +2,10 @@
 
 import collections
 import io
+import os
 import random
+import subprocess
+import sys
 
 import family_samples as samples
 import laid_out
@@ -200,6 +203,29 @@ def test_mixup_takes_the_example_before_on_any_rank(tmp_path, framework):
     expected = mixed[4:] if framework == "jax" else mixed[4:].transpose(0, 3, 1, 2)
     np.testing.assert_allclose(as_numpy(batch["inputs"]), expected, atol=1e-5)
     np.testing.assert_allclose(as_numpy(batch["targets"]), targets[4:], atol=1e-6)
+
+
+@pytest.mark.slow
+def test_mixup_on_four_devices_is_that_on_one_and_moves_no_image_between_them():
+    program = """
+import jax, numpy as np
+from timetrial.datasets.loader import TrainBatches
+from timetrial.workloads import families, registry
+from timetrial.workloads.execution import Execution
+from timetrial.workloads.jax.adapter import narrowed
+
+workload = registry.build(families.built_in()["imagenet_vit"], "jax", Execution("fp32", "fp32"))
+batches = TrainBatches(workload.task.made_up(8).train, 8, seed=3)
+four, one = (batches.batch(0, devices=n) | {"share": np.full(8, 0.25)} for n in (4, 1))
+finish = jax.jit(workload.model.finish, static_argnums=1)
+for key in ("inputs", "targets"):
+    np.testing.assert_array_equal(workload.to_device(four)[key], finish(narrowed(one), 1)[key])
+text = finish.lower(jax.device_put(narrowed(four), workload.batch_sharding), 4).compile().as_text()
+assert not any(name in text for name in ("collective-permute", "all-gather", "all-to-all"))
+print(workload.device_count)
+"""
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "4"}
+    assert subprocess.check_output([sys.executable, "-c", program], env=environment) == b"4\n"
 
 
 def test_each_visit_is_augmented_anew_and_half_are_flipped(tmp_path):
