@@ -4,7 +4,7 @@ beyond the plug-in API."""
 import abc
 import contextlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -52,6 +52,8 @@ class Adapter(spec.Workload):
         self.model_was_run = False
         #: The attention kernels that `model_fn` has used, where that depends on its inputs.
         self.kernels_used: set[str] = set()
+        #: Those of the pass in `operators`.
+        self.kernels_expected: set[str] = set()
         #: For a `model_fn` that is given none. None is the model's own.
         self.dropout_rate: float | None = None
         self.call_label: str | None = None
@@ -73,8 +75,10 @@ class Adapter(spec.Workload):
 
     @property
     def attention_kernel(self) -> str | None:
-        """The ones that training has used, or until then the one that is expected."""
-        return "+".join(sorted(self.kernels_used)) or self.model.attention_kernel
+        """The ones that training has used, or until then those that are expected."""
+        return "+".join(sorted(self.kernels_used or self.kernels_expected)) or (
+            self.model.attention_kernel
+        )
 
     def _size_for(self, data: Data) -> None:
         train, validation = len(data.eval_train or data.train), len(data.validation)
@@ -203,6 +207,11 @@ class Adapter(spec.Workload):
     @abc.abstractmethod
     def to_device(self, batch: Batch) -> dict[str, spec.Tensor]:
         """This process's rows as plug-ins get them, `weights` included. Doesn't wait."""
+
+    def send(self, batch: Batch) -> Callable[[], dict[str, spec.Tensor]]:
+        """`to_device` in two parts. Work that is queued between them needn't wait for the copy."""
+        placed = self.to_device(batch)
+        return lambda: placed
 
     @abc.abstractmethod
     def score(self, params: Any, model_state: Any, batch: dict[str, spec.Tensor]) -> Any:

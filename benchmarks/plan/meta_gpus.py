@@ -93,11 +93,17 @@ def _fused_attention(
     enable_gqa: bool = False,
     stock: Callable[..., torch.Tensor] = F.scaled_dot_product_attention,
 ) -> torch.Tensor:
-    if not query.is_meta or query.ndim != 4:
-        options = {"scale": scale, "enable_gqa": enable_gqa}
+    """Chooses as CUDA does. Its math kernel, which keeps all scores, is the meta device's own."""
+    options = {"scale": scale, "enable_gqa": enable_gqa}
+    if not query.is_meta:
         return stock(query, key, value, attn_mask, dropout_p, is_causal, **options)
     q, k, v = (x.to(value.dtype) for x in (query, key, value))  # As autocast would.
-    if q.dtype == torch.float32 or attn_mask is not None:
+    is_dense = all(x is None or x.stride(-1) == 1 for x in (q, k, v, attn_mask))
+    size, takes_flash = q.shape[-1], q.dtype != torch.float32 and attn_mask is None
+    is_aligned = size * q.itemsize % 16 == 0 and k.shape[-3:-2] == q.shape[-3:-2]
+    if q.ndim != 4 or not is_dense or not (takes_flash or is_aligned):
+        return stock(q, k, v, attn_mask, dropout_p, is_causal, **options)
+    if not takes_flash:
         bias = None if attn_mask is None else attn_mask.to(q.dtype)
         return internals.EFFICIENT_ATTENTION(
             q, k, v, bias, True, dropout_p, is_causal, scale=scale

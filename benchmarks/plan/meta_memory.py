@@ -54,7 +54,6 @@ class Meter(internals.DispatchMode):
 
         backend = internals.backend_like_inductor(compiler)
         stance = {"force_backend": backend} if enabled else {"stance": "force_eager"}
-        internals.configure_compiler()
         torch.compiler.reset()
         try:
             with torch.compiler.set_stance(**stance):

@@ -36,6 +36,7 @@ class Sizer(sizer.Sizer):
         data = registry.shaping_data(definition, options.data_dir)
         workload = _Workload(definition, options.execution, data)
         workload.set_matmul_precision(workload.precision)
+        workload.operators()  # Finds the attention kernel.
         workload.metrics_logger = PluginMetrics(hold=lambda value: None)
         super().__init__(workload, options, point)
         self.limit_bytes = gpus.card.memory_bytes

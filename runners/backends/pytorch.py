@@ -49,8 +49,9 @@ class Backend(interface.Backend):
         torch.compiler.reset()
         # With compilation off, a plug-in's own torch.compile is off too.
         torch.compiler.set_stance("default" if workload.compiled else "force_eager")
-        internals.configure_compiler()
         torch.use_deterministic_algorithms(workload.execution.deterministic)
+        # cuDNN times its kernels for each shape, so another process may choose others.
+        torch.backends.cudnn.benchmark = not workload.execution.deterministic
 
     def seed(self, seed: int) -> None:
         super().seed(seed)

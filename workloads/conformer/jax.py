@@ -41,7 +41,7 @@ def _depthwise(kernel: jax.Array, x_BTD: jax.Array) -> jax.Array:
 class Model(speech.Model):
     def apply(self, run: Pass, params: Params, batch: Any) -> tuple[jax.Array, jax.Array]:
         frames = speech.front_end(run, self.shape, *batch["inputs"])
-        x_BTD, real_BT1 = speech.subsample(params["Subsample_0"], *frames)
+        x_BTD, real_BT1 = speech.subsample(run, params["Subsample_0"], *frames)
         x_BTD = run.drop(x_BTD + sinusoids(*x_BTD.shape[1:]))
         for path in (f"ConformerBlock_{n}" for n in range(self.shape.layers)):
             p = params[path]

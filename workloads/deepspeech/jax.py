@@ -46,7 +46,7 @@ def lstm(p: Params, x_BTD: jax.Array, real_BT1: jax.Array) -> jax.Array:
 class Model(speech.Model):
     def apply(self, run: Pass, params: Params, batch: Any) -> tuple[jax.Array, jax.Array]:
         frames = speech.front_end(run, self.shape, *batch["inputs"])
-        x_BTD, real_BT1 = speech.subsample(params["Subsample_0"], *frames)
+        x_BTD, real_BT1 = speech.subsample(run, params["Subsample_0"], *frames)
         x_BTD = run.drop(x_BTD)
         for path in (f"BatchRNN_{n}" for n in range(self.shape.lstm_layers)):
             normed_BTD = speech.batch_norm(run, self.shape, path, params[path], x_BTD, real_BT1)

@@ -3,14 +3,13 @@
 Shapes: B batch, T frames, D width. `real_BT1` is True where a frame isn't padding.
 """
 
-import warnings
-
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 from timetrial.workloads.deepspeech.shape import DIRECTIONS, Shape
 from timetrial.workloads.execution import Execution
+from timetrial.workloads.pytorch import recurrent
 from timetrial.workloads.speech import pytorch as speech
 
 # Several, so that the rows stay aligned for the fast kernels.
@@ -49,10 +48,8 @@ class Lstm(nn.Module):
 def _both_ways(
     x_BTD: torch.Tensor, zeros: torch.Tensor, weights: list[torch.Tensor]
 ) -> torch.Tensor:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "RNN module weights are not part of")  # cuDNN joins them.
-        one_layer = (True, 1, 0.0, torch.is_grad_enabled(), True, True)
-        return torch.lstm(x_BTD, (zeros, zeros), weights, *one_layer)[0]
+    one_layer = (True, 1, 0.0, torch.is_grad_enabled(), True, True)
+    return recurrent.with_loose_weights(torch.lstm, x_BTD, (zeros, zeros), weights, *one_layer)[0]
 
 
 class Recurrent(nn.Module):

@@ -156,6 +156,7 @@ class Workload(Adapter):
         program = audit.without_dead_code(
             jax.make_jaxpr(jax.value_and_grad(loss))(*self.abstract_model(), batch).jaxpr
         )
+        self.kernels_expected |= self.kernels_used
         self.kernels_used &= used
         found = audit.operators(program, self.platform, self.has_tf32)
         return [dataclasses.replace(each, flops=each.flops // self.device_count) for each in found]

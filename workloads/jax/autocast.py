@@ -14,16 +14,21 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core, source_info_util
 
+from timetrial.workloads.precision import MANTISSA_BITS
+
 PRODUCTS = (core.primitives.dot_general_p, core.primitives.conv_general_dilated_p)
 #: These only move or choose values, so they run in bf16.
 _EXACT = frozenset(
     (
         *("reshape", "squeeze", "transpose", "slice", "split", "concatenate", "rev", "copy"),
         *("select_n", "max", "min", "neg", "abs", "reduce_window_max", "stop_gradient", "name"),
+        "optimization_barrier",
     )
 )
 #: These compute in fp32, and round their result.
-_ROUNDED = frozenset(("add", "sub", "mul", "div", "tanh", "logistic", "reduce_window_sum", "pad"))
+_ROUNDED = frozenset(
+    ("add", "sub", "mul", "div", "tanh", "logistic", "reduce_window_sum", "pad", "gather")
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +56,13 @@ def typed_like(x: Any, y: jax.Array) -> jax.Array:
 def widened(x: jax.Array) -> jax.Array:
     """PyTorch's `x.float()`."""
     return typed_like(0.0, x)
+
+
+def narrowed(x: jax.Array) -> jax.Array:
+    """XLA drops a plain cast to bf16 and back, and with it the rounding."""
+    if x.dtype == jnp.float32:
+        x = lax.reduce_precision(x, exponent_bits=8, mantissa_bits=MANTISSA_BITS["bf16"])
+    return x.astype(jnp.bfloat16)
 
 
 def replacing(
@@ -104,7 +116,8 @@ def _apply(equation: core.JaxprEqn, values: list[Value], replacement: Replacemen
         result = replacement(equation, *values)
         return [Value(result, of_batch, result.dtype == jnp.bfloat16)]
     if name == "jit":
-        results, narrows = wide[1:], values[0].is_narrow
+        narrows = values[0].is_narrow
+        results = [values[1].array if narrows else wide[1]]
     elif name in _EXACT and _is_narrow(equation, values):
         cast = (x.astype(jnp.bfloat16) if _is_fp32(x) else x for x in map(_array, values))
         results, narrows = _bind(equation, list(cast), params), True
@@ -116,7 +129,7 @@ def _apply(equation: core.JaxprEqn, values: list[Value], replacement: Replacemen
             params = {key: _replaced(part, values, replacement) for key, part in params.items()}
         results = _bind(equation, wide, params)
         narrows = name in _ROUNDED and _is_narrow(equation, values)
-    return [Value(x.astype(jnp.bfloat16) if narrows else x, of_batch, narrows) for x in results]
+    return [Value(narrowed(x) if narrows else x, of_batch, narrows) for x in results]
 
 
 def _is_replaced(equation: core.JaxprEqn) -> bool:

@@ -1,4 +1,4 @@
-"""What a fused attention kernel needs, in any model."""
+"""What a kernel needs in any model, where the compiler can't choose or partition it."""
 
 from collections.abc import Callable
 
@@ -13,6 +13,12 @@ _Kernel = Callable[..., jax.Array]
 def cudnn_serves(policy: Policy, head_size: int, has_tf32: bool) -> bool:
     """It needs Ampere or later, as TF32 does."""
     return policy.mode == "bf16" and has_tf32 and head_size <= 128 and head_size % 8 == 0
+
+
+def count_shares(batch_size: int, mesh: Mesh) -> int:
+    """Into how many parts `on_each_device` splits the rows."""
+    is_whole = batch_size % mesh.size or jax.sharding.get_abstract_mesh().manual_axes
+    return 1 if is_whole else mesh.size
 
 
 def on_each_device(kernel: _Kernel, batch_size: int, mesh: Mesh) -> _Kernel:

@@ -78,24 +78,31 @@ class Model(laid_out.Model, model.Model):
         return param_key.partition("/")[0] == self.layout.output_path
 
     def _compile(self, policy: Policy, fixed_rate: Any, by_batch: bool) -> Callable[..., Any]:
+        remat, saves_memory = self.workload.execution.remat, self._is_tuned_for_a_gpu()
+
         def call(params: Any, state: Any, batch: Any, rng: Any, rate: Any) -> tuple[Any, Any]:
             statistics = traverse_util.flatten_dict(state[_STATISTICS], sep="/") if state else {}
             rate = fixed_rate if rate is None else rate
             kernel = functools.partial(self._fused_attention, policy, rng is not None)
-            run = Pass(rng, rate, statistics, by_batch, self.workload.execution.remat, kernel)
+            run = Pass(rng, rate, statistics, by_batch, remat, kernel, saves_memory)
             outputs = self.apply(run, params, batch)
             return outputs, {_STATISTICS: _nest(run.statistics)} if state else None
 
         return jax.jit(self.governed(call, policy, batch_argnum=2))
+
+    def _is_tuned_for_a_gpu(self) -> bool:
+        execution = self.workload.execution
+        is_wanted = execution.attention == "fused" and not execution.plain
+        return is_wanted and self.workload.platform == "gpu"
 
     def _fused_attention(
         self, policy: Policy, trains: bool, q: Any, k: Any, v: Any, visible: Any, drops: bool
     ) -> jax.Array | None:
         """JAX gives cuDNN's kernel no dropout, and a mask only at an even length."""
         workload, (rows, _, length, size) = self.workload, q.shape
-        is_wanted = workload.execution.attention == "fused" and not workload.execution.plain
         fits = not drops and (visible is None or length % 2 == 0)
-        serves = is_wanted and fits and kernels.cudnn_serves(policy, size, workload.has_tf32)
+        serves = kernels.cudnn_serves(policy, size, workload.has_tf32)
+        serves = serves and fits and self._is_tuned_for_a_gpu()
         if trains:
             workload.kernels_used.add("cudnn" if serves else "xla")
         if not serves:

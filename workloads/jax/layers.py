@@ -31,6 +31,8 @@ class Pass:
     remat: bool = False
     #: As `attend`, by a kernel. It returns None for inputs that the kernel doesn't take.
     kernel: Callable[..., jax.Array | None] | None = None
+    #: Whether `unsaved` recomputes, which pays where memory is scarcer than arithmetic.
+    saves_memory: bool = False
 
     @property
     def drops(self) -> bool:
@@ -40,8 +42,29 @@ class Pass:
     def attend(self, *qkv: jax.Array, visible: Any = None, dropout: bool = False) -> jax.Array:
         """For queries that each see a key."""
         fused = self.kernel(*qkv, visible, dropout and self.drops) if self.kernel else None
-        q, k, v = qkv
-        return attend(q, k, v, visible, self.drop if dropout else None) if fused is None else fused
+        return self.attend_unfused(*qkv, visible, dropout) if fused is None else fused
+
+    def attend_unfused(self, q: Any, k: Any, v: Any, visible: Any, dropout: bool) -> jax.Array:
+        """Returns (B, T, D). A query that sees no key takes the mean of all values."""
+        is_kept = self._draw((*q.shape[:3], k.shape[2])) if dropout and self.drops else None
+
+        def mix(q_BHTK: jax.Array, k_BHTK: jax.Array, v_BHTK: jax.Array) -> jax.Array:
+            scores_BHTT = widened(jnp.einsum("bhqk,bhsk->bhqs", q_BHTK, k_BHTK))
+            scores_BHTT /= math.sqrt(q_BHTK.shape[-1])
+            if visible is not None:
+                scores_BHTT = jnp.where(visible, scores_BHTT, -1e30)
+            weights_BHTT = jax.nn.softmax(scores_BHTT)
+            return (weights_BHTT if is_kept is None else self._keep(weights_BHTT, is_kept)) @ v_BHTK
+
+        mixed_BTHK = self.unsaved(mix, q, k, v).swapaxes(1, 2)
+        return mixed_BTHK.reshape(*mixed_BTHK.shape[:2], -1)
+
+    def unsaved(self, function: Callable[..., jax.Array], *inputs: Any) -> jax.Array:
+        """Calls a function that draws nothing. Only its inputs and its result need be kept."""
+        if not self.saves_memory:
+            return function(*inputs)
+        # Without the barrier, XLA may keep something from inside in place of the result.
+        return lax.optimization_barrier(jax.checkpoint(function)(*inputs))
 
     def key(self) -> jax.Array:
         assert self.rng is not None
@@ -50,10 +73,13 @@ class Pass:
 
     def drop(self, x: jax.Array, shape: tuple[int, ...] | None = None) -> jax.Array:
         """A mask of another `shape` is broadcast."""
-        if not self.drops:
-            return x
+        return self._keep(x, self._draw(shape or x.shape)) if self.drops else x
+
+    def _draw(self, shape: tuple[int, ...]) -> jax.Array:
+        return jax.random.bernoulli(self.key(), 1.0 - self.dropout_rate, shape)
+
+    def _keep(self, x: jax.Array, is_kept: jax.Array) -> jax.Array:
         rate = self.dropout_rate
-        is_kept = jax.random.bernoulli(self.key(), 1.0 - rate, shape or x.shape)
         return typed_like(x, jnp.where(is_kept, x / jnp.where(rate < 1, 1 - rate, 1), 0))
 
     def block(self, function: Callable[..., jax.Array], *inputs: Any) -> jax.Array:
@@ -113,20 +139,3 @@ def layer_norm(p: Params, x: jax.Array, gain_offset: float = 0) -> jax.Array:
 def to_heads(p: Params, x_BTD: jax.Array) -> jax.Array:
     """Returns (B, H, T, K)."""
     return dense(p, x_BTD).reshape(*x_BTD.shape[:2], *p["kernel"].shape[1:]).swapaxes(1, 2)
-
-
-def attend(
-    q_BHTK: jax.Array,
-    k_BHTK: jax.Array,
-    v_BHTK: jax.Array,
-    visible: jax.Array | None = None,
-    drop: Callable[[jax.Array], jax.Array] | None = None,
-) -> jax.Array:
-    """Returns (B, T, D). A query that sees no key takes the mean of all values."""
-    scores_BHTT = widened(jnp.einsum("bhqk,bhsk->bhqs", q_BHTK, k_BHTK))
-    scores_BHTT /= math.sqrt(q_BHTK.shape[-1])
-    if visible is not None:
-        scores_BHTT = jnp.where(visible, scores_BHTT, -1e30)
-    weights_BHTT = jax.nn.softmax(scores_BHTT)
-    mixed_BTHK = ((drop(weights_BHTT) if drop else weights_BHTT) @ v_BHTK).swapaxes(1, 2)
-    return mixed_BTHK.reshape(*mixed_BTHK.shape[:2], -1)

@@ -66,7 +66,7 @@ def _bound(equation: core.JaxprEqn, result_type: Any = jnp.float32) -> Callable[
 
 def _rounded(mode: str, equation: core.JaxprEqn, a: Value, b: Value) -> jax.Array:
     product = rounding.product(_bound(equation), a.wide, b.wide, mode)
-    return product.astype(jnp.bfloat16) if mode == "bf16" else product
+    return autocast.narrowed(product) if mode == "bf16" else product
 
 
 def _mixed(
@@ -85,15 +85,18 @@ def _mixed(
             product = _as_stacked_matmul(equation, *operands)
         else:  # The kernels accumulate in fp32. Asked for fp32, they would write that out in full.
             product = _bound(equation, result_type)(*operands)
-        return product.astype(result_type), operands
+        return autocast.narrowed(product) if result_type == jnp.bfloat16 else product, operands
 
     def pull_back(place: int, result_type: Any, *arrays: jax.Array) -> jax.Array:
         def transposed(gradient: jax.Array, *operands: jax.Array) -> jax.Array:
             def linear(x: jax.Array) -> jax.Array:
-                return _bound(equation)(*operands[:place], x, *operands[place + 1 :])
+                return _bound(equation, x.dtype)(*operands[:place], x, *operands[place + 1 :])
 
             return jax.linear_transpose(linear, operands[place])(gradient)[0]
 
+        if platform != "cpu" and result_type == jnp.bfloat16:
+            # With casts in it, XLA wouldn't know a convolution for cuDNN's backward kernel.
+            return transposed(*(x.astype(jnp.bfloat16) for x in arrays))
         product = functools.partial(_mixed, platform, mesh, result_type)
         return autocast.replacing(transposed, product)(*(x.astype(jnp.float32) for x in arrays))
 
@@ -104,7 +107,9 @@ def _mixed(
             if place and platform == "gpu" and mesh and _splits_by_rows(equation, mesh):
                 # cuDNN has no kernel from bf16 to fp32, so XLA would widen the operands.
                 def one_device(gradient: jax.Array, images: jax.Array) -> jax.Array:
-                    return pull_back(1, jnp.bfloat16, gradient, images, operands[1])[None]
+                    return pull_back(1, jnp.bfloat16, gradient, images, operands[1])[None].astype(
+                        jnp.float32
+                    )
 
                 each = kernels.on_each_device(one_device, len(gradient), mesh)
                 return each(gradient, operands[0]).sum(0).astype(dtype)

@@ -1,8 +1,9 @@
 """The plug-in API over any PyTorch model."""
 
 import contextlib
+import functools
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,8 +19,11 @@ from timetrial.workloads.audit import Operator
 from timetrial.workloads.definition import Definition
 from timetrial.workloads.execution import Execution
 from timetrial.workloads.precision import Policy
-from timetrial.workloads.pytorch import audit, modules, numerics
+from timetrial.workloads.pytorch import audit, internals, modules, numerics
 from timetrial.workloads.pytorch.model import Model
+
+#: Compiling takes minutes, on the clock, which a shorter trial doesn't win back.
+LEAST_COMPILED_BUDGET_SEC = 900
 
 
 class Workload(Adapter):
@@ -43,9 +47,17 @@ class Workload(Adapter):
             device_count=pytorch_devices.world_size(),
         )
         # A compiled graph has no second derivative, which is what reference attention is for.
+        suits = (
+            execution.attention == "fused" and definition.budget_sec >= LEAST_COMPILED_BUDGET_SEC
+        )
         asked = execution.torch_compile
-        self.compiled = on_gpu and execution.attention == "fused" if asked is None else asked
+        self.compiled = on_gpu and suits if asked is None else asked
+        self._copy_stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
+        #: The attention kernels by whether a plug-in asks for dropout, which may change them.
+        self._kernels_by_dropout: dict[bool | None, set[str]] = {}
         self._adopt(families.model_class(definition.family, "pytorch", variant)(self))
+        if self.compiled:
+            internals.configure_compiler(split_for_ddp=not self.model.compiles_in_parts)
 
     def init_model_fn(
         self,
@@ -80,8 +92,12 @@ class Workload(Adapter):
         is_module = isinstance(params, nn.Module)  # Under torch.func it may be any function.
         if is_module:
             params.train(trains)
+        rate = self.dropout_rate if dropout_rate is None else dropout_rate
         if is_module and self.model.has_dropout:
-            modules.set_dropout(params, self.dropout_rate if dropout_rate is None else dropout_rate)
+            modules.set_dropout(params, rate)
+        if trains and not torch.compiler.is_compiling():
+            drops = None if rate is None else bool(rate)
+            self.kernels_used |= self._kernels_by_dropout.get(drops, self.kernels_expected)
         keeps_buffers = is_module and trains and not update_batch_norm
         with (
             torch.set_grad_enabled(trains and torch.is_grad_enabled()),
@@ -91,6 +107,19 @@ class Workload(Adapter):
             self._own_draws() if trains and self.model.is_random else contextlib.nullcontext(),
         ):
             return self.model.forward(params, augmented_and_preprocessed_input_batch), None
+
+    def loss_fn(
+        self,
+        label_batch: spec.Tensor,
+        logits_batch: spec.Tensor,
+        mask_batch: spec.Tensor | None = None,
+        label_smoothing: float = 0.0,
+    ) -> dict[str, spec.Tensor]:
+        """Compiled, it widens bf16 outputs as it reads them, and keeps no copy."""
+        if not self.compiled or self.model.compiles_in_parts or modules.is_traced():
+            return super().loss_fn(label_batch, logits_batch, mask_batch, label_smoothing)
+        arguments = (label_batch, logits_batch, mask_batch, float(label_smoothing))
+        return numerics.compiled(Adapter.loss_fn)(self, *arguments)
 
     @contextlib.contextmanager
     def _own_draws(self) -> Iterator[None]:
@@ -132,23 +161,55 @@ class Workload(Adapter):
 
     def operators(self) -> list[Operator]:
         module, batch = self.specimen()[0].train(), self.to_device(self.sample(self.audited_rows))
-        with (
-            generators.seeded(0),
-            torch.compiler.set_stance("force_eager"),
-            audit.Watch(self.precision, self.has_tf32) as watch,
-        ):
+        with self._watching() as watch:
             outputs = self.model.forward(module, batch)
             self.loss_fn(batch["targets"], outputs, batch["weights"])["summed"].backward()
+        self.kernels_expected |= watch.attention_kernels
+        for drops in (False, True) if watch.attention_kernels and self.model.has_dropout else ():
+            modules.set_dropout(module, 0.1 * drops)
+            with self._watching() as other:
+                self.model.forward(module, batch)
+            self._kernels_by_dropout[drops] = other.attention_kernels
         has_lstm = any(isinstance(each, nn.LSTM) for each in module.modules())
         if self.precision.mode == "bf16" and (has_lstm or self.model.has_lstm):
             self.kept_out_of_mode = "An LSTM takes the fp32 kernel, which keeps its cell state."
         return watch.operators
 
+    @contextlib.contextmanager
+    def _watching(self) -> Iterator[audit.Watch]:
+        """A compiled model is traced into the graphs that Inductor would get. They run as they
+        are, so no generated code is cached before the clock starts."""
+        traces = self.compiled and self.device.type != "meta"
+        stance: Any = {"force_backend": "aot_eager"} if traces else {"stance": "force_eager"}
+        with (
+            generators.seeded(0),
+            torch.compiler.set_stance(**stance),
+            audit.Watch(self.precision, self.has_tf32) as watch,
+        ):
+            yield watch
+
     def local_rows(self, batch_size: int) -> np.ndarray:
         return np.split(np.arange(batch_size), self.device_count)[pytorch_devices.rank()]
 
     def to_device(self, batch: Batch) -> dict[str, spec.Tensor]:
-        return self.model.finish(trees.apply(self._put, {**batch, "weights": batch.get("weights")}))
+        return self.send(batch)()
+
+    def send(self, batch: Batch) -> Callable[[], dict[str, spec.Tensor]]:
+        batch = {**batch, "weights": batch.get("weights")}
+        if self._copy_stream is None:
+            return functools.partial(self.model.finish, trees.apply(self._put, batch))
+        with torch.cuda.stream(self._copy_stream):
+            placed = trees.apply(self._put, batch)
+        copied = self._copy_stream.record_event()
+
+        def receive() -> dict[str, spec.Tensor]:
+            stream = torch.cuda.current_stream(self.device)
+            stream.wait_event(copied)
+            for tensor in trees.leaves(placed):  # Or the next copy could reuse its memory too soon.
+                tensor.record_stream(stream)
+            return self.model.finish(placed)
+
+        return receive
 
     def _put(self, array: np.ndarray) -> torch.Tensor:
         tensor = as_tensor(array)

@@ -1,4 +1,4 @@
-"""Watches the multiplying operators as they run, forward and backward."""
+"""Watches the multiplying operators as they run, forward and backward, compiled or not."""
 
 from typing import Any
 
@@ -15,7 +15,13 @@ class Watch(internals.DispatchMode):
     def __init__(self, policy: Policy, has_tf32: bool) -> None:
         super().__init__()
         self.operators: list[Operator] = []
+        self.attention_kernels: set[str] = set()
         self._policy, self._has_tf32 = policy, has_tf32
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Otherwise nothing would be compiled inside."""
+        return True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.__name__.partition(".")[0]
@@ -23,6 +29,11 @@ class Watch(internals.DispatchMode):
         operands = internals.tree_leaves([args[place] for place in places])
         if count and operands[0].is_floating_point():
             self.operators.append(Operator(name.strip("_"), self._type(name, operands), count))
+        if fused := flops.ATTENTION.fullmatch(name):
+            is_widened = self._policy.mode == "bf16" and args[0].dtype == torch.float32
+            self.attention_kernels.add(f"sdpa_{fused[1]}{'_in_fp32' * is_widened}")
+        elif func is internals.safe_softmax:
+            self.attention_kernels.add("unfused")
         return func(*args, **kwargs or {})
 
     def _type(self, name: str, operands: list[torch.Tensor]) -> str:
@@ -31,7 +42,7 @@ class Watch(internals.DispatchMode):
         # An emulation is told by its operands' values, and not taken on trust. A recurrent kernel
         # also multiplies its own state, which nothing rounds.
         mode, may_emulate = self._policy.mode, self._policy.realisation in ("bf16", "emulated_tf32")
-        if (may_emulate and "rnn" not in name) and all(
+        if (may_emulate and "rnn" not in name and not operands[0].is_meta) and all(
             rounding.to_bits(x.contiguous(), MANTISSA_BITS[mode]).allclose(x, 0, 0, equal_nan=True)
             for x in operands
         ):

@@ -11,7 +11,7 @@ from typing import Any
 
 #: The places of the operands among each operator's arguments.
 _MATMULS = {"mm": 0, "bmm": 0, "mv": 0, "dot": 0, "addmm": 1, "baddbmm": 1, "addbmm": 1, "addmv": 1}
-_ATTENTION = re.compile(r"_scaled_dot_product_(flash|efficient|cudnn)_attention\w*")
+ATTENTION = re.compile(r"_scaled_dot_product_(flash|efficient|cudnn)_attention\w*")
 _RECURRENT = re.compile(r"(mkldnn_rnn_layer|_cudnn_rnn)(_backward)?")
 
 
@@ -22,7 +22,7 @@ def count(name: str, arguments: Sequence[Any]) -> tuple[int, range]:
         first = _MATMULS[name]
         left, right = arguments[first : first + 2]
         return 2 * math.prod(left) * (right[-1] if right[1:] else 1), range(first, first + 2)
-    if _ATTENTION.fullmatch(name):
+    if ATTENTION.fullmatch(name):
         query, key = arguments[is_backward : is_backward + 2]
         # The backward pass computes the scores again.
         return (10 if is_backward else 4) * math.prod(query) * key[-2], range(3 + is_backward)

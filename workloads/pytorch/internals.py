@@ -25,6 +25,8 @@ tree_leaves = _pytree.tree_leaves
 # Under torch.func a tensor has no memory to look into, and nothing public tells that one is in it.
 functorch_is_active = torch._C._are_functorch_transforms_active
 has_storage = torch._C._has_storage
+# Zeros where all scores are -inf. SDPA's math kernel uses it, so the audit knows attention by it.
+safe_softmax = torch.ops.aten._safe_softmax.default
 # Hooks have no public listing.
 GLOBAL_FORWARD_HOOKS = (_all_modules._global_forward_hooks, _all_modules._global_forward_pre_hooks)
 
@@ -57,11 +59,6 @@ def storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
-def attention_kernel(x: torch.Tensor) -> int:
-    """The `SDPBackend` that causal attention on such inputs gets. The public tests are CUDA's."""
-    return torch._fused_sdp_choice(x, x, x, is_causal=True, scale=1.0)
-
-
 def onednn_has_bf16() -> bool:
     return torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
@@ -73,10 +70,14 @@ def recurrent_layer_in_steps(name: str, is_packed: bool) -> Callable[..., Any]:
     return table[overloads.data if is_packed else overloads.input]
 
 
-def configure_compiler(split_for_ddp: bool = False) -> None:
-    """`torch.compiler.config` lacks the first setting."""
+def configure_compiler(split_for_ddp: bool) -> None:
+    """`torch.compiler.config` lacks the first two settings."""
+    # By default a backward pass is traced under the autocast that surrounds the compiled call,
+    # also in the parts that turned it off.
+    autograd: Any = importlib.import_module("torch._functorch.config")
+    autograd.backward_pass_autocast = "off"
     config = importlib.import_module("torch._dynamo").config
-    # Where blocks are compiled one by one, DDP overlaps with them without splitting a graph.
+    # One graph gives all its gradients at its end, so no exchange could overlap with it.
     config.optimize_ddp = split_for_ddp
     # Each shape and precision is a graph of its own, and past the limit a block runs eagerly.
     config.recompile_limit = 64

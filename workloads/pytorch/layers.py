@@ -17,12 +17,10 @@ from timetrial.workloads.pytorch import cpu, numerics
 
 
 def exact_matmul(x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
-    """At least as precise as fp32 in every mode, since neither autocast nor TF32 touches it."""
-    if matrix.shape[1] == 1:
-        return (x.float() * matrix[:, 0]).sum(-1, keepdim=True)
-    if not torch.backends.cuda.matmul.allow_tf32:  # The mode is fp32.
+    """fp32 in every mode, since neither autocast nor TF32 touches a sum. For a small matrix."""
+    if matrix.shape[1] > 1 and not torch.backends.cuda.matmul.allow_tf32:  # The mode is fp32.
         return x @ matrix
-    return (x.double() @ matrix.double()).float()
+    return (x[..., None, :] * matrix.T).sum(-1)
 
 
 class ExactLinear(nn.Linear):
@@ -66,6 +64,8 @@ def attend(
     kernel: Any = F.scaled_dot_product_attention if fused else numerics.unfused_attention
     dtype, device = v_BHTK.dtype, v_BHTK.device
     parts = (q_BHTK.to(dtype), k_BHTK, v_BHTK)
+    # CUDA's fused kernels take only a mask whose last stride is 1.
+    visible = None if visible is None else visible.contiguous()
     may_widen = fused and not rate and not execution.plain
     if may_widen and cpu.attention_dtype(v_BHTK.shape, dtype, device) != dtype:
         with numerics.autocast(device, False):

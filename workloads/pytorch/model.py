@@ -25,6 +25,8 @@ class Model(family.Model):
     has_unused_parameters = False
     #: Whether it calls the LSTM kernel without an `nn.LSTM`.
     has_lstm = False
+    #: Whether it compiles its blocks and its loss itself, each apart from the others.
+    compiles_in_parts = False
 
     def __init__(self, workload: "Workload") -> None:
         self.workload = workload

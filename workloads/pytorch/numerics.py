@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from timetrial.common import patching
 from timetrial.workloads.precision import MANTISSA_BITS, Policy
-from timetrial.workloads.pytorch import cpu, internals, rounding
+from timetrial.workloads.pytorch import cpu, internals, recurrent, rounding
 
 #: By name, with whether it is transposed.
 _CONVOLUTIONS = {f"conv{kind}{n}d": bool(kind) for kind in ("", "_transpose") for n in (1, 2, 3)}
@@ -29,14 +29,13 @@ _PRODUCTS = {
     **dict.fromkeys(_CONVOLUTIONS, 2),
     **{"linear": 2, "bilinear": 3},
 }
-_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
-_CELLS = tuple(f"{name}_cell" for name in _RECURRENT)
+_CELLS = tuple(f"{name}_cell" for name in recurrent.KERNELS)
 #: CUDA's autocast upcasts most of these, and the CPU's none.
 _IN_FP32 = frozenset(
     (
-        *("layer_norm", "group_norm", "rms_norm", "instance_norm", "normalize", "norm"),
+        *("layer_norm", "group_norm", "rms_norm", "normalize", "norm"),
         *("linalg_vector_norm", "softmax", "log_softmax", "logsumexp", "softplus"),
-        *("sum", "cumsum", "var", "std", "pow", "__pow__", "exp", "log", "rsqrt"),
+        *("sum", "mean", "cumsum", "var", "std", "pow", "__pow__", "exp", "log", "rsqrt"),
     )
 )
 
@@ -53,8 +52,13 @@ class Setting:
 def govern(model: nn.Module, setting: Setting) -> None:
     """On the module itself, so that the mode holds for its copies and however it is called."""
     for module in model.modules():
-        if module is model or any(True for _ in module.children()):
+        has_children = any(True for _ in module.children())
+        if module is model or has_children or _drops_in_cudnn(module, setting.device):
             vars(module)["forward"] = Forward(module, setting, is_root=module is model)
+
+
+def _drops_in_cudnn(module: nn.Module, device: torch.device) -> bool:
+    return device.type == "cuda" and isinstance(module, nn.RNNBase) and module.dropout > 0
 
 
 class Forward:
@@ -65,18 +69,20 @@ class Forward:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         setting, forward = self.setting, self.own or type(self.module).forward
         args = args if self.own else (self.module, *args)
+        if _drops_in_cudnn(self.module, setting.device) and self.module.training:
+            forward = functools.partial(recurrent.layer_by_layer, forward)
         # A checkpointed block is computed again in the backward pass, outside the model's call.
         if not self.is_root and (torch.compiler.is_compiling() or not internals.is_in_backward()):
             return forward(*args, **kwargs)
         if self.is_root and setting.compiled and not internals.functorch_is_active():
-            forward = forward if torch.compiler.is_compiling() else _compiled(forward)
+            forward = forward if torch.compiler.is_compiling() else compiled(forward)
         with applying(setting.policy, setting.device):
             return forward(*args, **kwargs)
 
 
 @functools.cache
-def _compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compile(forward, dynamic=False)
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compile(function, dynamic=False)
 
 
 @contextlib.contextmanager
@@ -115,12 +121,14 @@ class _Mode(TorchFunctionMode):
             return func(*args, **kwargs)
         if name in _IN_FP32 and args and getattr(args[0], "dtype", None) == torch.bfloat16:
             return func(args[0].float(), *args[1:], **kwargs)
+        if name == "instance_norm" and args and args[0].dtype == torch.bfloat16:
+            return func(args[0].float(), *args[1:], **kwargs).bfloat16()  # As a batch norm does.
         is_unsafe = name in _CONVOLUTIONS and _miscomputed(_CONVOLUTIONS[name], args, kwargs)
         if name in _PRODUCTS and (self._emulates or is_unsafe):
             return self._product(func, _PRODUCTS[name], args, kwargs, emulates=True)
         if name in _PRODUCTS and self._device.type == "meta":
             return self._product(func, _PRODUCTS[name], args, kwargs, emulates=False)
-        if name in _RECURRENT:
+        if name in recurrent.KERNELS:
             return self._recurrent(func, name, args)
         if name in _CELLS and self._emulates:
             return self._cell(name.removesuffix("_cell"), *args)
@@ -158,20 +166,19 @@ class _Mode(TorchFunctionMode):
 
     def _recurrent(self, func: Any, name: str, args: Any) -> Any:
         if self._emulates:
-            is_packed = torch.is_tensor(args[1]) and not args[1].is_floating_point()
             with self, patching.attributes(torch.backends.mkldnn, enabled=False):
-                return internals.recurrent_layer_in_steps(name, is_packed)(*args)
+                return internals.recurrent_layer_in_steps(name, recurrent.is_packed(args))(*args)
         if name == "lstm":
             return self._lstm(func, *args)
         # CUDA's autocast would choose fp16 for cuDNN, whichever type it was asked for.
         cast = internals.map_tensors(lambda x: x.bfloat16() if x.is_floating_point() else x, args)
         with autocast(self._device, False):
-            return func(*cast)
+            return recurrent.with_loose_weights(func, *cast)
 
     def _lstm(self, func: Any, *args: Any) -> Any:
         """The bf16 kernels round the cell state at every step, so that a long sum stalls. So the
         fp32 kernel gets the inputs and weights rounded, and the state as it is."""
-        state = 2 if torch.is_tensor(args[1]) else 1  # After a packed sequence's sizes.
+        state = 1 + recurrent.is_packed(args)
 
         def widen(x: torch.Tensor, place: int) -> torch.Tensor:
             if not x.is_floating_point():
@@ -182,7 +189,7 @@ class _Mode(TorchFunctionMode):
             internals.map_tensors(functools.partial(widen, place=n), a) for n, a in enumerate(args)
         ]
         with autocast(self._device, False):
-            outputs, *last = func(*given)
+            outputs, *last = recurrent.with_loose_weights(func, *given)
         return outputs.bfloat16(), *last
 
     def _cell(self, name: str, x: torch.Tensor, state: Any, *weights: Any) -> Any:
@@ -236,6 +243,4 @@ def unfused_attention(
     if attn_mask is not None:
         is_flags = attn_mask.dtype == torch.bool
         scores = scores.masked_fill(~attn_mask, -math.inf) if is_flags else scores + attn_mask
-    sees_nothing = scores.isneginf().all(-1, keepdim=True)
-    weights = scores.masked_fill(sees_nothing, 0).softmax(-1).masked_fill(sees_nothing, 0)
-    return torch.dropout(weights, dropout_p, train=True) @ value
+    return torch.dropout(internals.safe_softmax(scores, -1), dropout_p, train=True) @ value

@@ -5,7 +5,7 @@ Shapes: B batch, T frames, F frequencies, M masks.
 
 import functools
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -27,29 +27,28 @@ def count_frames(samples: int) -> int:
 
 @functools.cache
 def tables() -> dict[str, np.ndarray]:
-    """`spectrum` takes a frame to the real and imaginary parts of its emphasised and windowed
-    transform, and `triangles` their squares to mels. As a matmul, unlike an FFT, it compiles whole
-    and splits among devices. The statistics are AlgoPerf's, of LibriSpeech."""
-    emphasis = np.eye(WINDOW) - _PRE_EMPHASIS * np.eye(WINDOW, k=1)
-    emphasis[0, 0] -= _PRE_EMPHASIS
-    transform = np.fft.rfft(emphasis * np.hanning(WINDOW + 1)[:-1] / FULL_SCALE, _FFT_SIZE)
+    """A mel's triangle covers a few neighbouring bins. Row n of `bins` has the nth of those for
+    each mel, and `heights` its weight. The statistics are AlgoPerf's, of LibriSpeech."""
     low, high = np.log1p(np.array(_BAND_HZ) / 700)
     edges = np.linspace(low, high, MELS + 2)
-    bins = np.log1p(np.fft.rfftfreq(_FFT_SIZE, 1 / SAMPLE_RATE) / 700)
-    triangles = (1 - abs(bins[:, None] - edges[1:-1]) / (edges[1] - edges[0])).clip(min=0)
-    used = triangles.any(axis=1)
+    places = np.log1p(np.fft.rfftfreq(_FFT_SIZE, 1 / SAMPLE_RATE) / 700)
+    triangles = (1 - abs(places[:, None] - edges[1:-1]) / (edges[1] - edges[0])).clip(min=0)
+    bins = np.argsort(triangles == 0, axis=0, kind="stable")[: (triangles > 0).sum(0).max()]
     found = json.loads(Path(__file__).with_name("mel_statistics.json").read_bytes()) | {
-        "spectrum": np.hstack((transform.real[:, used], transform.imag[:, used])),
-        "triangles": np.vstack([triangles[used]] * 2),
+        "window": np.hanning(WINDOW + 1)[:-1] / FULL_SCALE,
+        "heights": np.take_along_axis(triangles, bins, axis=0),
     }
-    return {name: np.asarray(values, np.float32) for name, values in found.items()}
+    indices = {"bins": bins, "previous": (np.arange(WINDOW) - 1).clip(min=0)}
+    return {name: np.asarray(values, np.float32) for name, values in found.items()} | indices
 
 
-def log_mel(
-    frames: Any, table: Mapping[str, Any], matmul: Callable[..., Any], log: Callable[..., Any]
-) -> Any:
-    energies = matmul(matmul(frames, table["spectrum"]) ** 2, table["triangles"])
-    return (log(energies.clip(LOG_FLOOR)) - table["mean"]) / table["std"]
+def log_mel(frames: Any, table: Mapping[str, Any], library: Any) -> Any:
+    """`library` is `torch` or `jax.numpy`. There is no matmul, so it is fp32 in every mode."""
+    emphasised = frames - _PRE_EMPHASIS * frames[..., table["previous"]]
+    spectrum = library.fft.rfft(emphasised * table["window"], _FFT_SIZE)
+    power, rows = spectrum.real**2 + spectrum.imag**2, range(len(table["bins"]))
+    energies: Any = sum(power[..., table["bins"][n]] * table["heights"][n] for n in rows)
+    return (library.log(energies.clip(LOG_FLOOR)) - table["mean"]) / table["std"]
 
 
 def masked(draws_2BM: Any, time_masks: int, lengths_B: Any, frames_T: Any, bins_F: Any) -> Any:

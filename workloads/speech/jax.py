@@ -45,7 +45,7 @@ def front_end(run: Pass, shape: Shape, x: jax.Array, paddings: jax.Array) -> tup
     if not shape.features:
         starts = features.HOP * jnp.arange(features.count_frames(x.shape[1]))
         frames = (x * real_BT)[:, starts[:, None] + np.arange(features.WINDOW)]
-        x = features.log_mel(frames, features.tables(), layers.exact_matmul, jnp.log)
+        x = features.log_mel(frames, features.tables(), jnp)
         real_BT = real_BT[:, :: features.HOP][:, : x.shape[1]]
     if run.rng is not None and (masks := shape.time_mask_count + shape.freq_mask_count):
         draws, axes = (
@@ -56,13 +56,25 @@ def front_end(run: Pass, shape: Shape, x: jax.Array, paddings: jax.Array) -> tup
     return x, real_BT[..., None]
 
 
-def subsample(p: Params, x_BTF: jax.Array, real_BT1: jax.Array) -> tuple[jax.Array, jax.Array]:
-    x_BTFD = x_BTF[..., None]
-    for n in range(2):
-        padding, real_BT1 = [*map(same_padding, x_BTFD.shape[1:3])], real_BT1[:, ::2]
-        x_BTFD = layers.convolution(p[f"Conv2dSubsampling_{n}"], x_BTFD, 2, padding)
-        x_BTFD = jax.nn.relu(layers.masked(x_BTFD, real_BT1[..., None]))
-    return widened(layers.dense(p["Dense_0"], x_BTFD.reshape(*x_BTFD.shape[:2], -1))), real_BT1
+def _padded(x_BTFD: jax.Array) -> jax.Array:
+    return jnp.pad(x_BTFD, ((0, 0), *map(same_padding, x_BTFD.shape[1:3]), (0, 0)))
+
+
+def _halve(p: Params, x_BTFD: jax.Array, real_BT1: jax.Array) -> jax.Array:
+    """`real_BT1` is of the result."""
+    x_BTFD = layers.convolution(p, x_BTFD, 2, "VALID")
+    return jax.nn.relu(layers.masked(x_BTFD, real_BT1[..., None]))
+
+
+def subsample(run: Pass, p: Params, x_BTF: jax.Array, real_BT1: jax.Array) -> tuple[Any, Any]:
+    def first(x_BTFD: jax.Array) -> jax.Array:
+        """It makes the model's largest tensors, from a single channel."""
+        return _padded(_halve(p["Conv2dSubsampling_0"], _padded(x_BTFD), real_BT1[:, ::2]))
+
+    x_BTFD = run.unsaved(first, x_BTF[..., None])
+    x_BTFD = _halve(p["Conv2dSubsampling_1"], x_BTFD, real_BT1[:, ::4])
+    x_BTD = layers.dense(p["Dense_0"], x_BTFD.reshape(*x_BTFD.shape[:2], -1))
+    return widened(x_BTD), real_BT1[:, ::4]
 
 
 def head(params: Params, x_BTD: jax.Array, real_BT1: jax.Array) -> tuple[jax.Array, jax.Array]:

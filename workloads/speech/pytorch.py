@@ -3,6 +3,7 @@
 Shapes: B batch, T frames, F frequencies, D width. `real_BT1` is True where a frame isn't padding.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -72,6 +73,17 @@ class BatchNorm(nn.Module):
         return _SumOverRanks.apply(total) if self.spans_ranks else total
 
 
+@torch.compiler.disable  # Inductor generates no code for complex numbers.
+def _log_mel(audio: torch.Tensor) -> torch.Tensor:
+    frames = audio[:, :-1].unfold(1, features.WINDOW, features.HOP)
+    return features.log_mel(frames, _tables(audio.device), torch)
+
+
+@functools.cache
+def _tables(device: torch.device) -> dict[str, torch.Tensor]:
+    return {name: torch.tensor(table, device=device) for name, table in features.tables().items()}
+
+
 class FrontEnd(nn.Module):
     """Log-mel frames in fp32, which SpecAugment masks in training."""
 
@@ -81,14 +93,11 @@ class FrontEnd(nn.Module):
             not shape.features,
             (shape.time_mask_count, shape.freq_mask_count),
         )
-        for name, table in features.tables().items():
-            layers.add_table(self, name, table)
 
     def forward(self, x: torch.Tensor, paddings: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         real_BT = paddings == 0
         if self.takes_audio:
-            frames = (x * real_BT)[:, :-1].unfold(1, features.WINDOW, features.HOP)
-            x = features.log_mel(frames, dict(self.named_buffers()), layers.exact_matmul, torch.log)
+            x = _log_mel(x * real_BT)
             real_BT = real_BT[:, :: features.HOP][:, : x.shape[1]]
         if self.training and (masks := self.masks[0] + self.masks[1]):
             draws = torch.rand(2, len(x), masks, device=x.device)

@@ -20,8 +20,8 @@ def _attention(run: Pass, p: Params, x_BTD: jax.Array) -> jax.Array:
 
 
 def _mlp(run: Pass, p: Params, x_BTD: jax.Array) -> jax.Array:
-    hidden = layers.dense(p["Dense_0"], x_BTD)
-    return layers.dense(p["Dense_1"], run.drop(typed_like(hidden, jax.nn.gelu(hidden))))
+    hidden = run.unsaved(lambda x: typed_like(x, jax.nn.gelu(x)), layers.dense(p["Dense_0"], x_BTD))
+    return layers.dense(p["Dense_1"], run.drop(hidden))
 
 
 def _block(run: Pass, p: Params, x_BTD: jax.Array) -> jax.Array:

@@ -11,9 +11,9 @@ import torch.autograd.forward_ad as forward_ad
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from timetrial.workloads.lm.pytorch import loss, matmul, model, norm, padding
+from timetrial.workloads.lm.pytorch import loss, matmul, norm, padding
 from timetrial.workloads.precision import Policy
-from timetrial.workloads.pytorch import cpu, rounding
+from timetrial.workloads.pytorch import cpu, numerics, rounding
 
 SHAPE = dataclasses.replace(models.SMALL, vocab_size=1001)
 FP32 = Policy("fp32", "ieee_fp32")
@@ -179,8 +179,7 @@ def test_compiled_blocks_share_one_graph_under_remat_and_in_a_copy(padded_head, 
     # All but the C++ compiler's part, and a graph break is an error.
     traced = functools.partial(torch.compile, backend=backend, fullgraph=True)
     monkeypatch.setattr(torch, "compile", traced)
-    monkeypatch.setattr(loss, "_compiled", functools.cache(traced))
-    monkeypatch.setattr(model, "_compiled_product", functools.cache(lambda: traced(model._product)))
+    monkeypatch.setattr(numerics, "compiled", functools.cache(traced))
     torch.compiler.reset()
     workload, params, batch = set_up(torch_compile=True, remat=True)
     found = gradients(workload, copy.deepcopy(params), batch)

@@ -77,7 +77,7 @@ def test_a_model_compiles_to_one_graph_but_for_its_lstms(family, mode, monkeypat
         return graph
 
     torch.compiler.reset()
-    monkeypatch.setattr(numerics, "_compiled", lambda f: torch.compile(f, backend=compiler))
+    monkeypatch.setattr(numerics, "compiled", lambda f: torch.compile(f, backend=compiler))
     expected = laid_out.train_pass(*set_up(family, mode))[1]
     with torch.compiler.set_stance("default"):
         trial = set_up(family, mode, torch_compile=True)

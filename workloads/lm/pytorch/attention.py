@@ -5,12 +5,11 @@ Shapes: B batch, T time, H heads, K head size.
 
 import torch
 import torch.nn.functional as F
-from torch.nn.attention import SDPBackend
 
 from timetrial.workloads.lm.pytorch.matmul import operand_dtype
 from timetrial.workloads.lm.weights import NORM_EPSILON
 from timetrial.workloads.precision import Policy
-from timetrial.workloads.pytorch import cpu, internals
+from timetrial.workloads.pytorch import cpu
 
 
 def rotate_and_normalise(
@@ -45,14 +44,3 @@ def attend(
     future = torch.ones(scores_BHTT.shape[-2:], dtype=torch.bool, device=q.device).triu(1)
     weights_BHTT = scores_BHTT.masked_fill(future, -torch.inf).softmax(-1)
     return (weights_BHTT.to(dtype).to(inner) @ v.to(inner)).transpose(1, 2).to(dtype)
-
-
-def kernel_name(shape_BHTK: tuple[int, ...], policy: Policy, device: torch.device) -> str:
-    """The kernel that SDPA picks for training on such inputs."""
-    if device.type == "meta":  # In `plan`, where it stands for a GPU.
-        return "sdpa_flash" if policy.mode == "bf16" else "sdpa_efficient"
-    dtype = cpu.attention_dtype(shape_BHTK, operand_dtype(policy), device)
-    x = torch.empty(shape_BHTK, dtype=dtype, device=device, requires_grad=True)
-    choice = internals.attention_kernel(x)
-    name = "sdpa_" + SDPBackend(choice).name.lower().removesuffix("_attention")
-    return name if dtype == operand_dtype(policy) else f"{name}_in_fp32"

@@ -3,15 +3,14 @@
 Shapes: N tokens, V vocabulary, W a row of logits with its padding.
 """
 
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from timetrial.workloads.lm.pytorch import padding
-from timetrial.workloads.pytorch import internals, modules
+from timetrial.workloads.pytorch import internals, modules, numerics
 
 _IGNORED = -100  # The target that F.cross_entropy gives no loss.
 # Uncompiled, this many logits are upcast at a time: what a CPU's cache holds, or what keeps a GPU
@@ -58,7 +57,7 @@ class _CrossEntropy(torch.autograd.Function):
         if not compiled:
             chunks = _chunks(logits_NV, targets_N)
             return torch.cat([stock_token_losses(x, targets, smoothing) for x, targets in chunks])
-        losses_N, ctx.normaliser_N1 = _compiled(_fused_losses)(
+        losses_N, ctx.normaliser_N1 = numerics.compiled(_fused_losses)(
             padding.whole_rows(logits_NV), targets_N, logits_NV.shape[1], smoothing
         )
         return losses_N
@@ -79,7 +78,7 @@ class _CrossEntropy(torch.autograd.Function):
         weights_N = weights_N.detach() * (targets_N != _IGNORED)
         arguments = (logits_NW, targets_N, weights_N, width, ctx.smoothing)
         if ctx.compiled:
-            gradient_NW = _compiled(_fused_gradient)(ctx.normaliser_N1, *arguments)
+            gradient_NW = numerics.compiled(_fused_gradient)(ctx.normaliser_N1, *arguments)
         else:
             gradient_NW = _chunked_gradient(*arguments)
         return padding.trim_gradient(gradient_NW, width), None, None, None
@@ -144,11 +143,6 @@ def _fused_gradient(
     slopes_NW = (logits_NW.float() - normaliser_N1).exp() - smoothing / width
     slopes_NW = torch.where(is_target, slopes_NW - (1 - smoothing), slopes_NW)
     return torch.where(columns_W < width, slopes_NW * weights_N[:, None], 0.0).to(logits_NW.dtype)
-
-
-@functools.cache
-def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    return torch.compile(function, dynamic=False)
 
 
 def _chunks(rows_NV: torch.Tensor, *others: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:

@@ -8,7 +8,7 @@ import torch
 
 from timetrial.workloads import spec
 from timetrial.workloads.lm import weights
-from timetrial.workloads.lm.pytorch import attention, loss, matmul
+from timetrial.workloads.lm.pytorch import loss, matmul
 from timetrial.workloads.lm.pytorch.model import Transformer
 from timetrial.workloads.lm.shape import HEAD_MULTIPLE, ModelShape
 from timetrial.workloads.precision import Policy
@@ -17,6 +17,7 @@ from timetrial.workloads.pytorch.adapter import Workload
 
 
 class Model(model.Model):
+    compiles_in_parts = True
     layer_types = frozenset(
         (torch.nn.Linear, torch.nn.RMSNorm, torch.nn.Embedding, torch.nn.ModuleList)
     )
@@ -28,9 +29,7 @@ class Model(model.Model):
         self.param_shapes = {tensor.name: spec.ShapeTuple(tensor.shape) for tensor in tensors}
         self.param_types = {tensor.name: tensor.type for tensor in tensors}
         self.width, self._fused = self.shape.width, workload.execution.attention == "fused"
-        heads_BHTK = (1, self.shape.heads, self.shape.context, self.shape.head_size)
-        kernel = attention.kernel_name(heads_BHTK, workload.precision, workload.device)
-        self.attention_kernel = kernel if self._fused else "reference"
+        self.attention_kernel = "sdpa" if self._fused else "reference"
 
     def build(self, words: Any) -> torch.nn.Module:
         is_planned = self.workload.device.type == "meta"

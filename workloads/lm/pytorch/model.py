@@ -3,7 +3,6 @@
 Shapes: B batch, T time, D width, H heads, K head size, V vocabulary. The residual stream is fp32.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +15,7 @@ from timetrial.workloads.lm import weights
 from timetrial.workloads.lm.pytorch import attention, matmul, norm, padding
 from timetrial.workloads.lm.shape import ModelShape
 from timetrial.workloads.precision import Policy
-from timetrial.workloads.pytorch import internals, modules
+from timetrial.workloads.pytorch import internals, modules, numerics
 
 
 class Dense(nn.Linear):
@@ -41,7 +40,8 @@ class Head(Dense):
 
     def forward(self, x: torch.Tensor, policy: Policy) -> torch.Tensor:  # type: ignore[override]
         # Only the product is compiled: a graph that ended in the slice would copy its gradient.
-        product = _compiled_product() if self.compiled and not modules.is_traced() else _product
+        compiles = self.compiled and not modules.is_traced()
+        product = numerics.compiled(_product) if compiles else _product
         logits = product(x, self.weight, self.padding, policy)
         return padding.trim(logits, self.out_features) if self.padding else logits
 
@@ -51,11 +51,6 @@ def _product(x: torch.Tensor, weight: torch.Tensor, rows: int, policy: Policy) -
     if rows:
         weight = F.pad(weight.to(matmul.operand_dtype(policy)), (0, 0, 0, rows))
     return matmul.dense(x, weight, policy)
-
-
-@functools.cache
-def _compiled_product() -> Callable[..., torch.Tensor]:
-    return torch.compile(_product, dynamic=False)
 
 
 def _unsaved(

@@ -17,7 +17,6 @@ from timetrial.workloads.lm import weights
 from timetrial.workloads.lm.pytorch import member
 from timetrial.workloads.lm.shape import ModelShape
 from timetrial.workloads.precision import Policy
-from timetrial.workloads.pytorch import internals
 from timetrial.workloads.pytorch.adapter import Workload
 
 
@@ -91,6 +90,8 @@ def _token_losses(logits_BTV: torch.Tensor, targets_BT: torch.Tensor) -> torch.T
 
 
 class Model(member.Model):
+    compiles_in_parts = False
+
     def __init__(self, workload: Workload) -> None:
         super().__init__(workload)
         workload.compiled = workload.execution.torch_compile is not False
@@ -107,8 +108,6 @@ class Model(member.Model):
         return module
 
     def distribute(self, module: nn.Module) -> Any:
-        # Splits the one graph at DDP's buckets, or no exchange would overlap with it.
-        internals.configure_compiler(split_for_ddp=True)
         devices = [self.workload.device] if self.workload.platform == "gpu" else None
         return self._compile(DistributedDataParallel(module, device_ids=devices))
 

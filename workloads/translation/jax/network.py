@@ -23,7 +23,7 @@ def _project(p: Params, x_BTD: jax.Array, *parts: str) -> list[jax.Array]:
 
 
 def _attention(run: Pass, p: Params, q: Any, k: Any, v: Any, seen: Any) -> jax.Array:
-    return run.drop(layers.dense(p["out"], layers.attend(q, k, v, seen, run.drop)))
+    return run.drop(layers.dense(p["out"], run.attend_unfused(q, k, v, seen, dropout=True)))
 
 
 def _layer(run: Pass, p: Params, x_BTD: jax.Array, seen: Any, source: Any = ()) -> jax.Array:
