@@ -1,21 +1,50 @@
 """The graph network in JAX."""
 
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.ops import segment_sum
+from jax.sharding import Mesh
 
 from timetrial.workloads.gnn import model as shared
-from timetrial.workloads.jax import laid_out, layers
+from timetrial.workloads.jax import kernels, laid_out, layers
 from timetrial.workloads.jax.adapter import Workload
+from timetrial.workloads.jax.autocast import widened
 from timetrial.workloads.jax.layers import Params, Pass
 
 
-def _owners(counts: jax.Array, rows: jax.Array) -> jax.Array:
-    """Each row's graph."""
-    return jnp.repeat(jnp.arange(len(counts)), counts, total_repeat_length=len(rows))
+class _Shares:
+    """Moves rows within each device's graphs. The compiler can't know that no edge leaves those,
+    and would give every device all of the nodes."""
+
+    def __init__(self, mesh: Mesh, graphs: int) -> None:
+        self._mesh, self._graphs = mesh, graphs
+        self._count = kernels.count_shares(graphs, mesh)
+
+    def within(self, places: jax.Array, rows: jax.Array) -> jax.Array:
+        """Places among all `rows`, as places in their own share. One outside it gives NaN."""
+        size = len(rows) // self._count
+        local = places - jnp.arange(len(places)) // (len(places) // self._count) * size
+        return jnp.where(local < 0, size, local)
+
+    def owners(self, counts: jax.Array, rows: jax.Array) -> jax.Array:
+        """Each row's graph."""
+        size = len(rows) // self._count
+        return self._each(
+            lambda n: jnp.repeat(jnp.arange(len(n)), n, total_repeat_length=size), counts
+        )
+
+    def take(self, rows: jax.Array, places: jax.Array) -> jax.Array:
+        return self._each(lambda rows, places: rows.at[places].get(mode="fill"), rows, places)
+
+    def sums(self, rows: jax.Array, places: jax.Array, count: int) -> jax.Array:
+        return self._each(lambda *both: segment_sum(*both, count // self._count), rows, places)
+
+    def _each(self, function: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
+        return kernels.on_each_device(function, self._graphs, self._mesh)(*arrays)
 
 
 class Model(shared.Model, laid_out.Model):
@@ -46,16 +75,18 @@ class Model(shared.Model, laid_out.Model):
             return x
 
         graphs = batch["inputs"]
-        nodes = layers.dense(params["node_embedding"], graphs.nodes)
-        edges = layers.dense(params["edge_embedding"], graphs.edges)
-        count, ends = len(graphs.n_node), (graphs.senders, graphs.receivers)
-        of_node, of_edge = _owners(graphs.n_node, nodes), _owners(graphs.n_edge, edges)
+        nodes = widened(layers.dense(params["node_embedding"], graphs.nodes))
+        edges = widened(layers.dense(params["edge_embedding"], graphs.edges))
+        count = len(graphs.n_node)
+        shares = _Shares(self.workload.mesh, count)
+        ends = [shares.within(end, nodes) for end in (graphs.senders, graphs.receivers)]
+        of_node, of_edge = shares.owners(graphs.n_node, nodes), shares.owners(graphs.n_edge, edges)
         shared = jnp.zeros((count, self.shape.outputs))
         for _ in range(self.shape.steps):
-            edges = update(edges, *(nodes[end] for end in ends), shared[of_edge])
-            sums = [segment_sum(edges, end, len(nodes)) for end in ends]
-            nodes = update(nodes, *sums, shared[of_node])
-            shared = update(
-                segment_sum(nodes, of_node, count), segment_sum(edges, of_edge, count), shared
-            )
+            at_ends = [shares.take(nodes, end) for end in ends]
+            edges = update(edges, *at_ends, shares.take(shared, of_edge))
+            sums = [shares.sums(edges, end, len(nodes)) for end in ends]
+            nodes = update(nodes, *sums, shares.take(shared, of_node))
+            sums = [shares.sums(nodes, of_node, count), shares.sums(edges, of_edge, count)]
+            shared = update(*sums, shared)
         return layers.exact_dense(params[self.layout.output_path], shared)

@@ -55,10 +55,14 @@ def test_a_programs_text_gives_its_matmuls_kernels_and_repeats():
       %d = f32[8,8] dot(%a, %a), algorithm=dot_tf32_tf32_f32
       %e.remat2 = f32[8,8] dot(%b, %b)
       %f = (f32[8,8], s8[4]) custom-call(%a, %c), {cublas}{{"operand_precision":["HIGH","HIGH"]}}
+      %h = (bf16[8], u8[0]) custom-call(%b, %b), custom_call_target="__cudnn$convForward"
+      %i = (f32[8], u8[0]) custom-call(%a, %a), custom_call_target="__cudnn$convBackwardFilter"
       %g.remat = f32[8,8] negate(%e.remat2), metadata={{op_name="checkpoint/rematted_computation"}}
     """
     assert gpu_program.details(text) == {
         "recomputed": 2,
         "matmuls": {"bf16": 1, "fp32": 1, "tf32": 2},
-        "kernels": ["cublas$lt$matmul"],
+        "matmul_results": {"f32": 4},
+        "convolutions": {"bf16": 1, "tf32": 1},
+        "kernels": ["cublas$lt$matmul", "cudnn$convBackwardFilter", "cudnn$convForward"],
     }
