@@ -15,6 +15,8 @@ from pathlib import Path
 
 import psutil
 
+from timetrial.common import patching
+
 #: What `flock` fails with on NFS without its lock daemon, on Lustre without `flock`, and on FUSE.
 _NO_LOCKS = {errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EINVAL}
 #: Another machine's claim counts as dead once it has not been renewed for so long.
@@ -46,6 +48,21 @@ def held(path: Path, on_wait: Callable[[], object]) -> Iterator[None]:
             yield
     finally:
         path.unlink(missing_ok=True)
+
+
+def for_the_hub() -> contextlib.AbstractContextManager[None]:
+    """Hugging Face's client does without locks only if `flock` fails with ENOSYS."""
+    real = fcntl.flock
+
+    def flock(file: int, operation: int) -> None:
+        try:
+            real(file, operation)
+        except OSError as error:
+            if error.errno not in _NO_LOCKS:
+                raise
+            raise OSError(errno.ENOSYS, error.strerror) from error
+
+    return patching.attributes(fcntl, flock=flock)
 
 
 def _flock(file: int, on_wait: Callable[[], object]) -> bool:

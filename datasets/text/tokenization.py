@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from timetrial.common.errors import UsageError, require
-from timetrial.datasets import host
+from timetrial.datasets import host, locks
 from timetrial.datasets.text.manifest import digest, token_dtype
 from timetrial.datasets.text.sources.source import bad_input
 
@@ -99,7 +99,8 @@ def encode_batch(library: Any, texts: Sequence[str]) -> list[Any]:
 def _download(repository: str) -> Path:
     hub = require("huggingface_hub", "data")
     try:
-        return Path(hub.hf_hub_download(repository, "tokenizer.json"))
+        with locks.for_the_hub():
+            return Path(hub.hf_hub_download(repository, "tokenizer.json"))
     except Exception as error:  # Which errors the client raises depends on its HTTP library.
         cause = bad_input(f"can't get the tokenizer {repository!r} from the hub", error)
         raise UsageError(

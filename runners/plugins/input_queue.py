@@ -25,18 +25,21 @@ class InputQueue:
     about the place in the data and the tokens used. `wait_sec` is all the time spent in drawing,
     and `take_stall_sec` gives the part in which the device had no step left and a batch was late.
 
+    `send` starts a batch's copy a draw ahead, and `receive` makes the batch of its result.
     With `overlaps`, two reads run at once, so that workers go straight from one to the next.
     """
 
     def __init__(
         self,
         read: Callable[[int], Batch],
-        to_device: Callable[[Batch], Any],
+        send: Callable[[Batch], Any],
         reads_ahead: bool = True,
         overlaps: bool = False,
         is_device_busy: Callable[[], bool] = lambda: False,
+        receive: Callable[[Any], Any] = lambda sent: sent,
     ) -> None:
-        self._read, self._to_device, self._reads_ahead = read, to_device, reads_ahead
+        self._read, self._reads_ahead = read, reads_ahead
+        self._send, self._receive = send, receive
         self._overlaps, self._is_device_busy = overlaps, is_device_busy
         self._reader = concurrent.futures.ThreadPoolExecutor(1 + overlaps, "timetrial-data")
         self._reading = collections.deque["concurrent.futures.Future[list[Batch]]"]()
@@ -52,7 +55,7 @@ class InputQueue:
         half = min(max(MAX_QUEUED_BYTES // (2 * size), 1), _MOST_PER_READ)
         self._per_read, reads = (1, 2 * half) if self._overlaps else (half, 1)
         self._on_host = collections.deque[Batch]()
-        self._placed, self._unread = self._to_device(first), position + 1
+        self._placed, self._unread = self._send(first), position + 1
         for _ in range(reads if self._reads_ahead else 0):
             self._start_reading()
 
@@ -63,7 +66,7 @@ class InputQueue:
         if self._is_closed:
             raise SystemExit  # Ends a plug-in's thread in silence.
         start, self._drawer = time.perf_counter(), threading.current_thread()
-        batch = self._placed
+        batch = self._receive(self._placed)
         self.position += 1
         self._placed = self._place(self.position)
         self.wait_sec += time.perf_counter() - start
@@ -85,13 +88,13 @@ class InputQueue:
         if not self._reads_ahead:
             start, batch = time.perf_counter(), self._read(position)
             self._stall_sec += 0 if self._is_device_busy() else time.perf_counter() - start
-            return self._to_device(batch)
+            return self._send(batch)
         if not self._on_host:
             self._wait_for(self._reading[0])
             self._on_host.extend(self._reading[0].result())
             self._reading.popleft()
             self._start_reading()
-        return self._to_device(self._on_host.popleft())
+        return self._send(self._on_host.popleft())
 
     def _wait_for(self, read: "concurrent.futures.Future[list[Batch]]") -> None:
         """The host runs ahead of the device, so its waiting costs nothing until that is idle."""

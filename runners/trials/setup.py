@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import operator
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -22,6 +23,7 @@ from timetrial.runners.plugins.compat import pmap_source
 from timetrial.runners.plugins.input_queue import InputQueue
 from timetrial.runners.plugins.plugin_files import Sources
 from timetrial.runners.plugins.plugin_metrics import PluginMetrics
+from timetrial.runners.records import documents, ownership
 from timetrial.runners.trials import provenance, rules
 from timetrial.runners.trials.checks import idle_gpu, model_check, precision_check
 from timetrial.runners.trials.checks.referee import Referee
@@ -118,17 +120,18 @@ class Setup:
         workload, seed = self.workload, self.job.trial_seed
         batches = TrainBatches(self.data.train, self.batch_size, seeds.derive(seed, "data"))
         rows, kind = workload.local_rows(self.batch_size), Algorithm
-        to_device: Callable[[Batch], Any] = workload.to_device
+        send: Callable[[Batch], Any] = workload.send
         if with_device_axis:
             from timetrial.runners.plugins.compat import pmap_adapter
 
-            kind, to_device = pmap_adapter.PmapAlgorithm, pmap_adapter.placer(workload)
+            kind, send = pmap_adapter.PmapAlgorithm, pmap_adapter.placer(workload)
         queue = InputQueue(
             lambda number: batches.batch(number, rows, workload.device_count),
-            to_device,
+            send,
             self.data.train.can_read_ahead,
             self.data.train.reads_in_parallel,
             self.backend.is_busy,
+            (lambda placed: placed) if with_device_axis else operator.call,
         )
         note = self.referee.note_initial_weights
         return kind(self.plugin, workload, self.backend, queue, self.job.point, seed, note)
@@ -169,13 +172,23 @@ class Setup:
 
     def _build_workload(self, variant: str | None) -> Adapter:
         options, definition = self.job.options, self.job.definition
-        workload = registry.build(
-            definition, options.framework, options.execution, self.data, variant
-        )
+        execution = options.execution
+        if options.resume_last_run and options.torch_compile is None:
+            was_compiled = self.backend.ranks.from_leader(self._was_compiled)
+            execution = dataclasses.replace(execution, torch_compile=was_compiled)
+        workload = registry.build(definition, options.framework, execution, self.data, variant)
         _check_memory(workload)
         workload.eval_period_time_sec = self.rules.eval_period_sec
         self.backend.attach(workload)
         return workload
+
+    def _was_compiled(self) -> bool | None:
+        """A trial in PyTorch goes on as it began, whatever the default is now."""
+        with ownership.storage_errors(f"can't read {self.job.folder}"):
+            before = documents.read_provenance(self.job.folder)
+        if before is None or before["framework"] != "pytorch":
+            return None
+        return before["execution"].get("compile")
 
     def _check_device(self) -> None:
         options = self.job.options

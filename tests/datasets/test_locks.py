@@ -119,3 +119,14 @@ def test_volumes_are_read_without_hdf5s_lock(tmp_path, monkeypatch):
     with (path := tmp_path / "train/0.h5").open("rb") as file:
         fcntl.flock(file, fcntl.LOCK_EX)  # So that any attempt at a lock fails.
         np.testing.assert_equal(decoded_samples.mri.Volumes([path], 17).read_fixed([0]), expected)
+
+
+def test_a_download_gets_the_lock_of_the_hubs_cache(tmp_path, monkeypatch):
+    hub = pytest.importorskip("huggingface_hub")
+
+    def download(repository, name):
+        with hub.utils.WeakFileLock(tmp_path / "blob.lock", timeout=30):
+            return data_samples.write(tmp_path / name, "{}")
+
+    monkeypatch.setattr(hub, "hf_hub_download", download)
+    assert data_samples.tokenization._download("some/one") == tmp_path / "tokenizer.json"

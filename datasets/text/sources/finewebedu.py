@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import quote
 
 from timetrial.common.errors import CommandError, UsageError, require
-from timetrial.datasets import host
+from timetrial.datasets import host, locks
 from timetrial.datasets.text.sources import listing, parquet
 from timetrial.datasets.text.sources.source import Part, Source, bad_input
 
@@ -76,7 +76,8 @@ def _hub_part(hub: Any, entry: Any, revision: str) -> Part:
 
     def read() -> Iterator[str]:
         try:
-            path = hub.hf_hub_download(_REPOSITORY, **address)
+            with locks.for_the_hub():
+                path = hub.hf_hub_download(_REPOSITORY, **address)
         except Exception as error:
             cause = bad_input(f"can't download {entry.path}", error)
             raise CommandError(f"{cause} The same command will continue.") from None

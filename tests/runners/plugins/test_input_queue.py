@@ -65,3 +65,14 @@ def test_a_late_batch_is_a_stall_only_while_the_device_is_idle(is_busy):
         next(queue)
     assert queue.wait_sec >= 0.2
     assert (queue.take_stall_sec() == 0) == is_busy and queue.take_stall_sec() == 0
+
+
+def test_a_batch_is_sent_a_draw_before_it_is_received():
+    sent = []
+    queue = InputQueue(
+        lambda number: {"inputs": np.array([number])},
+        lambda batch: sent.append(batch) or len(sent) - 1,
+        receive=lambda place: (sent[place]["inputs"][0], len(sent)),
+    )
+    with contextlib.closing(queue):
+        assert [next(queue) for _ in range(3)] == [(0, 1), (1, 2), (2, 3)]
