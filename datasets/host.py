@@ -26,6 +26,12 @@ def file_version(path: Path) -> str:
     return f"{status.st_size} {status.st_mtime_ns}"
 
 
+def read_at_random(descriptor: int) -> None:
+    """Stops the system from reading ahead in that open file, which may be many times a record."""
+    if hasattr(os, "posix_fadvise"):
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_RANDOM)
+
+
 def cache_dir() -> Path:
     return absolute(os.environ.get("TIMETRIAL_CACHE_DIR") or "~/.cache/timetrial")
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from timetrial.common.errors import UsageError, require
+from timetrial.datasets import host
 
 _SHARD = re.compile(r"\.tfrecord-(\d+)-of-(\d+)")
 _LISTS = (("Bytes", "TYPE_BYTES"), ("Float", "TYPE_FLOAT"), ("Int64", "TYPE_INT64"))
@@ -51,6 +52,7 @@ def offsets(path: Path) -> list[int]:
 
 def read_at(path: Path, offset: int) -> bytes:
     with path.open("rb") as file:
+        host.read_at_random(file.fileno())
         file.seek(offset)
         return _checked(file, _length(file))
 

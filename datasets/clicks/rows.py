@@ -97,8 +97,7 @@ def _fill(requests: Sequence[tuple[Path, int, memoryview]]) -> None:
         try:
             file = os.open(path, os.O_RDONLY)
             try:
-                if hasattr(os, "posix_fadvise"):
-                    os.posix_fadvise(file, 0, 0, os.POSIX_FADV_RANDOM)
+                host.read_at_random(file)
                 while buffer and (count := os.preadv(file, [buffer], offset)):
                     offset, buffer = offset + count, buffer[count:]
             finally:

@@ -10,6 +10,7 @@ import sys
 import family_samples as samples
 import laid_out
 import numpy as np
+import psutil
 import pytest
 import trials
 from family_samples import picture, write
@@ -18,6 +19,7 @@ from PIL import Image
 from trials import FRAMEWORKS
 
 from timetrial.common.errors import UsageError
+from timetrial.datasets import tfrecords
 from timetrial.datasets.images import pixels, randaugment
 from timetrial.datasets.loader import TrainBatches
 from timetrial.workloads.vision.task import MEAN, STD
@@ -88,6 +90,19 @@ def test_a_bad_record_file_is_named(tmp_path, harm, message):
     harm(as_tfds(tmp_path / "data") / "imagenet2012-train.tfrecord-00001-of-00002")
     with pytest.raises(UsageError, match=message):
         official(tmp_path, tmp_path / "data")
+
+
+def test_a_cold_record_reads_little_more_than_itself_from_the_disk(tmp_path):
+    path = samples.write_records(tmp_path / "records", [{"image": [b"x" * 110_000]}] * 40)
+    offsets, process = tfrecords.offsets(path)[3::10], psutil.Process()
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    before = process.io_counters().read_bytes
+    size = sum(len(tfrecords.read_at(path, offset)) for offset in offsets)
+    if not (read := process.io_counters().read_bytes - before):
+        pytest.skip("needs a temporary folder on a disk")
+    assert read < 1.2 * size
 
 
 def test_odd_images_are_read_properly(tmp_path):
