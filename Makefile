@@ -49,7 +49,8 @@ test-gpu: .venv/.has-all
 # It installs nothing, so it finds the checkout under its import name, as mypy does.
 gpu-check:
 	$(WITH_IMPORT_NAME) && PYTHONPATH="$$scratch$${PYTHONPATH:+:$$PYTHONPATH}" \
-		$(CHECK_PYTHON) -P -m timetrial.benchmarks.gpu_check '$(OUTPUT_DIR)'
+		$(CHECK_PYTHON) -P -m timetrial.benchmarks.gpu_check '$(OUTPUT_DIR)' \
+		$(if $(PART),--part='$(PART)') --only='$(ONLY)' $(if $(filter-out 0,$(REHEARSE)),--rehearse)
 
 lint: .venv/.has-all
 	$(BIN)/ruff check .

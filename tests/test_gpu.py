@@ -22,7 +22,8 @@ def framework(request):
 
 
 def gradients(framework, **execution):
-    workload = models.build(framework, SHAPE, **execution)
+    is_tuned = execution.get("attention") != "reference"
+    workload = models.build(framework, SHAPE, torch_compile=is_tuned, **execution)
     params = workload.model.place(models.reference_weights(SHAPE, 0))
     batch = workload.to_device(models.batch(SHAPE, 8, 0))
     _, logits, by_name = models.forward_and_backward(workload, params, batch)
@@ -32,7 +33,9 @@ def gradients(framework, **execution):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_the_measured_error_is_in_the_modes_band(framework, mode):
-    measured = precision_check.measure(models.build(framework, SHAPE, precision=mode))
+    workload = models.build(framework, SHAPE, precision=mode)
+    precision_check.audit_model(workload)
+    measured = precision_check.measure(workload)
     assert measured["in_band"], measured
     if mode == "bf16":
         assert measured["attention_kernel"] in ("sdpa_flash", "sdpa_cudnn", "cudnn")
@@ -48,7 +51,7 @@ def test_the_tuned_path_gives_the_reference_paths_gradients(framework, mode, tol
 @pytest.mark.parametrize("mode", MODES)
 def test_the_baseline_reaches_the_target_compiled(lab, sotu_data, framework, mode):
     flags = {"workload": "sotu_lm", "batch_size": None, "max_global_steps": None}
-    flags["data_dir"] = sotu_data
+    flags |= {"data_dir": sotu_data, "torch_compile": True}
     assert lab.run(framework, precision=mode, eval_every_steps=20, **flags) == 0
     result = trials.result(lab.trial(framework, workload="sotu_lm"))
     assert result["status"] == "reached"
@@ -73,13 +76,16 @@ def test_a_deterministic_run_resumes_exactly(lab, framework):
     assert run("resumed", 15) == run("whole", 15)
 
 
-def test_ddp_over_nccl_gives_one_gpus_losses(lab):
+@pytest.mark.parametrize("baseline", ["adamw", "muon"])
+def test_ddp_over_nccl_gives_one_gpus_losses(lab, baseline):
     import torch
 
     ranks = min(2, torch.cuda.device_count())
     torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc_per_node={ranks}"]
+    torchrun += ["--standalone", "--local-addr=127.0.0.1"]
     script = trials.ROOT / "runners" / "submission_runner.py"
-    subprocess.run([*torchrun, script, *lab.flags("pytorch", experiment_name="ddp")], check=True)
-    assert lab.run("pytorch") == 0
+    flags = lab.flags("pytorch", submission_path=baseline, experiment_name="ddp")
+    subprocess.run([*torchrun, script, *flags], check=True)
+    assert lab.run("pytorch", submission_path=baseline) == 0
     alone = trials.losses(lab.trial("pytorch"))
     assert trials.losses(lab.trial("pytorch", "ddp")) == pytest.approx(alone, abs=1e-3)

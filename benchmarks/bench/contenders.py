@@ -42,7 +42,9 @@ def flops_per_token(setup: Setup) -> float:
     if workload.task.is_users:
         return setup.provenance["precision"]["flops_per_example"]
     # A fused attention kernel hides its products, or repeats some.
-    execution = dataclasses.replace(workload.execution, attention="reference", remat=False)
+    execution = dataclasses.replace(
+        workload.execution, attention="reference", remat=False, torch_compile=False
+    )
     own = registry.build(workload.definition, setup.job.options.framework, execution, setup.data)
     return audit.summarise(own.operators(), own.precision.mode, own.audited_rows)[
         "flops_per_example"

@@ -1,1 +1,1 @@
-"""`make gpu-check`: all that only a GPU can show, in one call."""
+"""`make gpu-check`: all that only a GPU can show, in one command."""

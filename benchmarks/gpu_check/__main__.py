@@ -1,52 +1,70 @@
 """`python -m timetrial.benchmarks.gpu_check [FOLDER]`, from a checkout."""
 
-import concurrent.futures
+import argparse
+import fnmatch
 import importlib.util
+import math
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
 
-_NEEDED = ("absl", "fsspec", "hypothesis", "numpy", "psutil", "pytest", "scipy", "tomli_w", "tqdm")
-_MODULES = {"pytorch": "torch", "jax": "jax"}
-#: The checks of correctness share the GPU for this long. `bench` then has it alone.
-_CHECKS_SEC = 270
+_NEEDED = ("absl", "fsspec", "numpy", "psutil", "scipy", "tqdm")
 #: Leaves time to end a process that overruns, within ten minutes.
-_TOTAL_SEC = 560
+_PART_SEC = 550
 
 
 def main(arguments: list[str], now: Callable[[], float] = time.monotonic) -> int:
     start = now()
-    frameworks = [name for name, module in _MODULES.items() if importlib.util.find_spec(module)]
     missing = [name for name in _NEEDED if importlib.util.find_spec(name) is None]
-    if missing := missing + ["torch or jax"] * (not frameworks):
-        print(f"error: {sys.executable} lacks {', '.join(missing)}. Set PYTHON.", file=sys.stderr)
-        return 2
-    from timetrial.benchmarks.gpu_check import checks, verdict
+    if missing := missing + ["torch or jax"] * (
+        not any(map(importlib.util.find_spec, ("torch", "jax")))
+    ):
+        return _refuse(f"{sys.executable} lacks {', '.join(missing)}. Set PYTHON.")
+    from timetrial.benchmarks.gpu_check import checks, parts, verdict
+    from timetrial.benchmarks.gpu_check.bed import Bed
     from timetrial.common import processes
 
+    every = parts.all_parts()
+    parser = argparse.ArgumentParser("gpu-check")
+    parser.add_argument("folder", nargs="?", default="experiments/gpu_check")
+    parser.add_argument("--part", type=int, choices=range(1, len(every) + 1))
+    parser.add_argument("--only", default="*", help="checks' names or patterns, between spaces")
+    parser.add_argument("--rehearse", action="store_true", help="on the CPU, with no time limit")
+    given = parser.parse_args(arguments)
+    asked = [every[given.part - 1]] if given.part else every
+    names, chosen = [check.name for part in asked for check in part], set[str]()
+    for pattern in given.only.split() or ["*"]:
+        if not (matches := fnmatch.filter(names, pattern)):
+            return _refuse(f"no check matches {pattern!r}. Choose from: {' '.join(names)}")
+        chosen.update(matches)
+
     stamp = time.strftime("%Y%m%d-%H%M%S", time.gmtime())
-    folder = Path(*arguments[:1] or ["experiments", "gpu_check"], stamp).expanduser().resolve()
+    folder = Path(given.folder, stamp).expanduser().resolve()
     try:
         folder.mkdir(parents=True)
     except OSError as error:
-        print(f"error: can't make {folder}: {error.strerror}.", file=sys.stderr)
-        return 2
-    stop = processes.Stop()
-    bed = checks.Bed(folder, lambda: start + _CHECKS_SEC - now(), stop)
-    outcomes = [checks.gpu()]
-    if outcomes[0].passed:
-        print("Checking. This takes up to ten minutes.", flush=True)
-        with stop.listening(), concurrent.futures.ThreadPoolExecutor(5) as pool:
-            running = [pool.submit(checks.tests, bed)]
-            for check in (checks.probe, checks.kill_and_resume):
-                running += [pool.submit(check, bed, framework) for framework in frameworks]
-            outcomes += [each.result() for each in running]
-            outcomes.append(
-                checks.bench(checks.Bed(folder, lambda: start + _TOTAL_SEC - now(), stop))
-            )
-    print(verdict.write(folder, outcomes, now() - start))
-    return 128 + stop.signal if stop.signal else int(not all(each.passed for each in outcomes))
+        return _refuse(f"can't make {folder}: {error.strerror}.")
+    outcomes, stop = {}, processes.Stop()
+    if not given.rehearse:
+        outcomes["GPU"] = checks.gpu()
+        print(outcomes["GPU"].line("GPU"), flush=True)
+    if given.rehearse or outcomes["GPU"].status == "passed":
+        platform, limit_sec = ("cpu", math.inf) if given.rehearse else ("gpu", _PART_SEC)
+        with stop.listening(), tempfile.TemporaryDirectory(prefix="timetrial-") as scratch:
+            for part in asked:
+                end = now() + limit_sec
+                bed = Bed(folder, Path(scratch), platform, lambda end=end: end - now(), stop)
+                outcomes |= parts.run([check for check in part if check.name in chosen], bed)
+    unasked = sum(map(len, every)) - len(chosen)
+    print(f"\n{verdict.write(folder, outcomes, unasked, given.rehearse, now() - start)}")
+    return 128 + stop.signal if stop.signal else int(not verdict.is_good(outcomes))
+
+
+def _refuse(message: str) -> int:
+    print(f"error: {message}", file=sys.stderr)
+    return 2
 
 
 if __name__ == "__main__":

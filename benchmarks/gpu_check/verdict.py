@@ -1,34 +1,68 @@
 """How each check ended, as a record and for people."""
 
+import collections
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Literal
 
 from timetrial.benchmarks import result_files
 from timetrial.common.storage import Folder
 from timetrial.runners.trials import provenance
 
+_LABELS = {"passed": "ok", "failed": "FAILED", "skipped": "skipped", "not_run": "NOT RUN"}
+
 
 @dataclasses.dataclass(frozen=True)
 class Outcome:
-    check: str
-    passed: bool
+    #: A check is `skipped` if this environment can't run it, and `not_run` if time ran out.
+    status: Literal["passed", "failed", "skipped", "not_run"]
     detail: str
+    #: The pieces of a check that were skipped, each with the reason.
+    left_out: tuple[str, ...] = ()
+
+    def line(self, name: str) -> str:
+        notes = "".join(f"\n{'':<9}skipped in it: {piece}" for piece in self.left_out)
+        return f"{_LABELS[self.status]:<9}{name:<36} {self.detail}{notes}"
 
 
-def write(folder: Path, outcomes: Sequence[Outcome], seconds: float) -> str:
-    """Returns the text of verdict.txt."""
-    failed = [each.check for each in outcomes if not each.passed]
-    lines = [f"{'ok' if o.passed else 'FAILED':<8}{o.check:<16}{o.detail}" for o in outcomes]
-    ending = f"FAILED: {', '.join(failed)}" if failed else "Passed"
-    text = "\n".join([*lines, "", f"{ending}, in {seconds:.0f} s. Records: {folder}"])
+def is_good(outcomes: Mapping[str, Outcome]) -> bool:
+    """Whether all that could run here has, and passed. Seeing a GPU is not enough."""
+    statuses = {each.status for name, each in outcomes.items() if name != "GPU"}
+    return "passed" in statuses and statuses <= {"passed", "skipped"}
+
+
+def write(
+    folder: Path, outcomes: Mapping[str, Outcome], unasked: int, is_rehearsal: bool, seconds: float
+) -> str:
+    """Returns the summary, which ends verdict.txt."""
+    counts = collections.Counter(each.status for each in outcomes.values())
+    failed, not_run = (
+        [name for name, each in outcomes.items() if each.status == status]
+        for status in ("failed", "not_run")
+    )
+    word = "passed" if is_good(outcomes) else "FAILED" if failed else "INCOMPLETE"
+    title = "Rehearsal" if is_rehearsal else "GPU check"
+    tally = [
+        f"{counts[status]} {label.lower()}" for status, label in _LABELS.items() if counts[status]
+    ]
+    tally += [f"{unasked} not asked for"] * bool(unasked)
+    lines = [f"{title} {word}: {', '.join(tally)}, in {seconds:.0f} s. Records: {folder}"]
+    lines += [f"Failed: {' '.join(failed)}"] * bool(failed)
+    lines += [f"To run the rest: make gpu-check ONLY='{' '.join(not_run)}'"] * bool(not_run)
+    if is_rehearsal:
+        lines.append("This was only a rehearsal on the CPU. It shows nothing about a GPU.")
     record = result_files.make(
-        "gpu_check",
-        dimensions={},
-        metrics={"passed": int(not failed), "wall_time_sec": seconds},
-        checks=[dataclasses.asdict(each) for each in outcomes],
+        "gpu_check_rehearsal" if is_rehearsal else "gpu_check",
+        dimensions={"is_whole": not unasked},
+        metrics={"passed": int(is_good(outcomes)), "wall_time_sec": seconds},
+        checks=[
+            {"check": name, "passed": each.status == "passed", **dataclasses.asdict(each)}
+            for name, each in outcomes.items()
+        ],
         provenance=provenance.of_machine(),
     )
     result_files.write(Folder.at(folder), "verdict", record)
-    (folder / "verdict.txt").write_text(text + "\n")
-    return text
+    each = [outcome.line(name) for name, outcome in outcomes.items()]
+    (folder / "verdict.txt").write_text("\n".join([*each, "", *lines, ""]))
+    return "\n".join(lines)

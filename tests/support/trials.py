@@ -4,28 +4,18 @@ import csv
 import dataclasses
 import json
 import os
+import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
-
-import tomli_w
 
 from timetrial.runners import dispatch
 
 ROOT = Path(__file__).resolve().parents[2]
 FRAMEWORKS = ("pytorch", "jax")
-TINY = {
-    "base": "sotu_lm",
-    "name": "tiny",
-    "budget_sec": 600,
-    "eval_every_steps": 5,
-    "step_hint": 100,
-    "batch_size": 8,
-    "eval_batch_size": 8,
-    "num_validation_examples": 13,
-    "num_eval_train_examples": 4,
-    "model": {"width": 16, "heads": 2, "layers": 1, "mlp_width": 32, "context": 16},
-}
+_TINY_FILE = Path(__file__).with_name("tiny.toml")
+TINY = tomllib.loads(_TINY_FILE.read_text())
 
 
 @dataclasses.dataclass
@@ -37,6 +27,8 @@ class Lab:
 
     def workload(self, name="tiny", model=(), **changes):
         """Writes a variant of the tiny workload. A None takes a key out."""
+        import tomli_w  # A GPU machine may lack it, so the GPU tests take the workload as it is.
+
         table = TINY | changes | {"name": name, "model": TINY["model"] | dict(model)}
         file = self.path / f"{name}.toml"
         file.write_text(tomli_w.dumps({k: v for k, v in table.items() if v is not None}))
@@ -46,7 +38,7 @@ class Lab:
         """The flags of `timetrial run`. A None takes one out."""
         flags = {
             "framework": framework,
-            "workload": changes.get("workload") or self.workload(),
+            "workload": changes.get("workload") or shutil.copy(_TINY_FILE, self.path),
             "submission_path": "adamw",
             "tuning_ruleset": "self",
             "data_dir": self.data_dir,

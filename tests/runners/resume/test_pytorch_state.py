@@ -443,4 +443,5 @@ def test_checkpoints_do_not_keep_replaced_state_in_memory(lab):
 @pytest.mark.parametrize("precision", ["tf32", "bf16"])
 def test_a_gpu_resumes_bit_for_bit_with_deterministic_kernels(lab, precision):
     flags = {"precision": precision, "deterministic": True, "submission_path": "muon"}
+    flags["torch_compile"] = True
     resume_kit.assert_resumes_exactly(lab, "pytorch", from_steps=[5], **flags)

@@ -1,0 +1,95 @@
+"""All the checks, with the most valuable first, in parts that each get ten minutes."""
+
+import concurrent.futures
+import dataclasses
+import functools
+import importlib.util
+import traceback
+from collections.abc import Callable, Sequence
+
+import psutil
+
+from timetrial.benchmarks.gpu_check import cases, checks
+from timetrial.benchmarks.gpu_check.bed import Bed, Unfinished
+from timetrial.benchmarks.gpu_check.cases import Case
+from timetrial.benchmarks.gpu_check.training import Training
+from timetrial.benchmarks.gpu_check.verdict import Outcome
+from timetrial.common import machine
+from timetrial.workloads.execution import FRAMEWORKS
+
+_MODULES = {"pytorch": ("torch",), "jax": ("jax", "flax", "optax")}
+_OTHER_BASELINES = ("nadamw", "muon", "schedule_free_adamw")
+_BYTES_EACH = 4 * 2**30
+#: Each has a CUDA context of its own, on one GPU.
+_MOST_AT_ONCE = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Check:
+    name: str
+    run: Callable[[Bed], Outcome]
+    #: The modules without which it is skipped.
+    needs: Sequence[str] = ()
+
+
+def all_parts() -> list[list[Check]]:
+    training = Training()
+
+    def trials(
+        families: Sequence[str], mode: str, *rest: str, dropout: bool = False
+    ) -> list[Check]:
+        each = (
+            Case(f, framework, mode, *rest, dropout=dropout)
+            for f in families
+            for framework in FRAMEWORKS
+        )
+        return [
+            Check(case.name, functools.partial(training.check, case=case), _MODULES[case.framework])
+            for case in each
+        ]
+
+    def in_both(name: str, check: Callable[..., Outcome]) -> list[Check]:
+        return [
+            Check(f"{name}-{each}", functools.partial(check, framework=each), _MODULES[each])
+            for each in FRAMEWORKS
+        ]
+
+    families = list(cases.MODELS)
+    tests = [
+        Check(file.stem, functools.partial(checks.tests, file=file), checks.modules_of(file))
+        for file in checks.test_files()
+    ]
+    return [
+        [*in_both("probe", checks.probe), *trials(families, "bf16"), *trials(families, "tf32")],
+        [
+            *in_both("kill", checks.kill_and_resume),
+            *tests,
+            *trials(cases.WITH_DROPOUT, "bf16", dropout=True),
+            *(check for name in _OTHER_BASELINES for check in trials(["lm"], "fp32", name)),
+            *trials(families, "fp32"),
+        ],
+        [Check("bench", checks.bench)],  # Alone, since it measures.
+    ]
+
+
+def run(part: Sequence[Check], bed: Bed) -> dict[str, Outcome]:
+    """Starts them in order, one on each core, and prints each outcome as it comes."""
+    room = psutil.virtual_memory().available // _BYTES_EACH
+    workers = max(1, min(machine.usable_cores(), room, _MOST_AT_ONCE))
+    with concurrent.futures.ThreadPoolExecutor(workers) as pool:
+        names = {pool.submit(_outcome, check, bed): check.name for check in part}
+        for future in concurrent.futures.as_completed(names):
+            print(future.result().line(names[future]), flush=True)
+    return {name: future.result() for future, name in names.items()}
+
+
+def _outcome(check: Check, bed: Bed) -> Outcome:
+    if missing := [name for name in check.needs if importlib.util.find_spec(name) is None]:
+        return Outcome("skipped", f"needs {', '.join(missing)}")
+    try:
+        return check.run(bed)
+    except Unfinished as reason:
+        return Outcome("not_run", str(reason))
+    except Exception as error:  # The other checks' outcomes must not be lost with it.
+        traceback.print_exception(error)
+        return Outcome("failed", repr(error))
