@@ -1,6 +1,7 @@
 """What any data looks like to a trial: examples that can be read in any order."""
 
 import abc
+import copy
 import dataclasses
 import hashlib
 from collections.abc import Callable, Iterable
@@ -15,6 +16,9 @@ from timetrial.datasets.workers import Workers
 #: NumPy arrays with a row for each example, under `targets` and usually `inputs`. They may be
 #: nested in dicts and tuples.
 Batch = dict[str, Any]
+#: Raised when a seed comes to give other training batches. A resumed trial keeps its revision.
+#: In revision 1, RandAugment's cutout is clipped at the top and left edges too.
+REVISION = 2
 
 
 class Examples(abc.ABC):
@@ -43,6 +47,10 @@ class Examples(abc.ABC):
 
     def use_workers(self, workers: Workers) -> None:  # noqa: B027
         """Moves slow decoding into the workers, until they are closed. No batch changes."""
+
+    def of_revision(self, revision: int) -> "Examples":
+        """These examples as an earlier `REVISION` read them."""
+        return self
 
     @abc.abstractmethod
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> Batch:
@@ -92,6 +100,11 @@ class Wrapped(Shared):
     def use_workers(self, workers: Workers) -> None:
         self._examples.use_workers(workers)
 
+    def of_revision(self, revision: int) -> Examples:
+        wrapped = copy.copy(self)
+        wrapped._examples = self._examples.of_revision(revision)
+        return wrapped
+
 
 class Reordered(Wrapped):
     """Other examples in a fixed random order, so that the first of them are a fair sample.
@@ -130,6 +143,12 @@ class Data:
     eval_train: Examples | None = None
     #: The text of a list of ids, for the metrics that compare texts.
     detokenize: Callable[[list[int]], str] | None = None
+    revision: int = REVISION
+
+    def of_revision(self, revision: int) -> "Data":
+        if revision == self.revision:
+            return self
+        return dataclasses.replace(self, train=self.train.of_revision(revision), revision=revision)
 
     def use_workers(self, workers: Workers) -> None:
         for split in filter(None, (self.train, self.eval_train, self.validation, self.test)):

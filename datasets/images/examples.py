@@ -26,8 +26,8 @@ _HASHED_IMAGES, _CHECKED_AT_ONCE = 64, 1024
 
 
 class Images(Decoded):
-    def __init__(self, source: Source, recipe: Recipe) -> None:
-        self._source, self._recipe = source, recipe
+    def __init__(self, source: Source, recipe: Recipe, revision: int = examples.REVISION) -> None:
+        self._source, self._recipe, self._revision = source, recipe, revision
 
     def __len__(self) -> int:
         return len(self._source)
@@ -41,6 +41,9 @@ class Images(Decoded):
             image = self._source.read(index)
             hashed.update(f"{image.label} ".encode() + image.content)
         return hashed.hexdigest()
+
+    def of_revision(self, revision: int) -> "Images":
+        return Images(self._source, self._recipe, revision)
 
     def decode(self, index: int, seed: int) -> Batch:
         encoded, recipe, draws = self._source.read(index), self._recipe, random.Random(seed)
@@ -64,7 +67,7 @@ class Images(Decoded):
         if is_random and draws.random() < 0.5:
             image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
         if recipe.randaugment:
-            image = randaugment.apply(image, draws)
+            image = randaugment.apply(image, draws, self._revision)
         return {"inputs": np.asarray(image), "targets": np.int64(encoded.label)}
 
 

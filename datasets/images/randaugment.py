@@ -1,5 +1,6 @@
 """RandAugment as AlgoPerf's ViT has it: two of 16 operations, at a fixed strength."""
 
+import functools
 import random
 from collections.abc import Callable
 
@@ -24,8 +25,11 @@ def _shift(image: Image.Image, draws: random.Random) -> float:
     return _either(draws, round(_SHIFT * image.width))
 
 
-def _cutout(image: Image.Image, draws: random.Random) -> Image.Image:
+def _cutout(image: Image.Image, draws: random.Random, slides: bool = True) -> Image.Image:
+    """As in AlgoPerf's PyTorch, the square slides in from the top and left edges."""
     half, (x, y) = round(_HALF_CUTOUT * image.width), (int(draws.random() * n) for n in image.size)
+    if slides:
+        x, y = max(x, half), max(y, half)
     image.paste(_GREY, (x - half, y - half, x + half, y + half))
     return image
 
@@ -48,10 +52,14 @@ OPERATIONS: dict[str, Callable[[Image.Image, random.Random], Image.Image]] = {
     "equalize": lambda image, _: ImageOps.equalize(image),
     "invert": lambda image, _: ImageOps.invert(image),
 }
-_IN_ORDER = tuple(OPERATIONS.values())
+_BY_REVISION = {
+    1: tuple((OPERATIONS | {"cutout": functools.partial(_cutout, slides=False)}).values()),
+    2: tuple(OPERATIONS.values()),
+}
 
 
-def apply(image: Image.Image, draws: random.Random) -> Image.Image:
+def apply(image: Image.Image, draws: random.Random, revision: int) -> Image.Image:
+    operations = _BY_REVISION[revision]
     for _ in range(2):
-        image = _IN_ORDER[int(draws.random() * len(_IN_ORDER))](image, draws)
+        image = operations[int(draws.random() * len(operations))](image, draws)
     return image

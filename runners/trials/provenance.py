@@ -40,7 +40,9 @@ def of_run(
         "framework": framework,
         "workload": dataclasses.asdict(workload.definition) | {"step_hint": workload.step_hint},
         "data": data
-        and {name: getattr(data, name) for name in ("fingerprint", "source", "tokenizer")},
+        and {
+            name: getattr(data, name) for name in ("fingerprint", "source", "tokenizer", "revision")
+        },
         "seed": seed,
         "precision": precision,
         "devices": devices,

@@ -45,15 +45,19 @@ class Setup:
         self, job: Job, backend: Backend, clock: Clock, data: Data, variant: str | None = None
     ) -> None:
         """`variant` names another model of the family, for a benchmark."""
-        self.job, self.backend, self.clock, self.data = job, backend, clock, data
         options, definition = job.options, job.definition
+        # A resumed trial goes on as it began, whatever the defaults are now.
+        before = backend.ranks.from_leader(lambda: _provenance_to_resume(job))
+        if before:
+            data = data.of_revision(before["data"].get("revision", 1))
+        self.job, self.backend, self.clock, self.data = job, backend, clock, data
         self.workers = Workers()
         if len(set(backend.ranks.gather(data.fingerprint))) > 1:
             raise UsageError("the ranks have different data. Give them all the same.")
         self.rules = rules.in_force(definition, options)
         self.non_standard = rules.departures(self.rules, definition, options)
         self.non_standard += data.departures
-        self.workload = self._build_workload(variant)
+        self.workload = self._build_workload(variant, before)
         self._check_device()
         self.metrics = PluginMetrics(backend.hold)
         self.workload.metrics_logger = self.metrics if backend.ranks.is_leader else None
@@ -170,25 +174,17 @@ class Setup:
             self._load_plugin()
         return None
 
-    def _build_workload(self, variant: str | None) -> Adapter:
+    def _build_workload(self, variant: str | None, before: dict[str, Any] | None) -> Adapter:
         options, definition = self.job.options, self.job.definition
         execution = options.execution
-        if options.resume_last_run and options.torch_compile is None:
-            was_compiled = self.backend.ranks.from_leader(self._was_compiled)
+        if before and before["framework"] == "pytorch" and options.torch_compile is None:
+            was_compiled = before["execution"].get("compile")
             execution = dataclasses.replace(execution, torch_compile=was_compiled)
         workload = registry.build(definition, options.framework, execution, self.data, variant)
         _check_memory(workload)
         workload.eval_period_time_sec = self.rules.eval_period_sec
         self.backend.attach(workload)
         return workload
-
-    def _was_compiled(self) -> bool | None:
-        """A trial in PyTorch goes on as it began, whatever the default is now."""
-        with ownership.storage_errors(f"can't read {self.job.folder}"):
-            before = documents.read_provenance(self.job.folder)
-        if before is None or before["framework"] != "pytorch":
-            return None
-        return before["execution"].get("compile")
 
     def _check_device(self) -> None:
         options = self.job.options
@@ -234,6 +230,13 @@ class Setup:
     def warn(self, message: str) -> None:
         if self.backend.ranks.is_leader:
             console.warn(message)
+
+
+def _provenance_to_resume(job: Job) -> dict[str, Any] | None:
+    if not job.options.resume_last_run:
+        return None
+    with ownership.storage_errors(f"can't read {job.folder}"):
+        return documents.read_provenance(job.folder)
 
 
 def _check_memory(workload: Adapter) -> None:

@@ -6,6 +6,7 @@ import os
 import random
 import subprocess
 import sys
+import types
 
 import family_samples as samples
 import laid_out
@@ -203,6 +204,16 @@ def test_randaugment_has_sixteen_operations_at_their_strength():
     assert (after("translate_x")[0] == 128).sum() == 100
     assert max((after("cutout", seed) == 128).sum(1)[:100].max() for seed in range(9)) == 80
     assert len({after("rotate", seed).tobytes() for seed in range(9)}) == 2
+
+
+@pytest.mark.parametrize(
+    ("revision", "centre", "side"), [(2, 0.0, 80), (2, 0.5, 80), (2, 0.999, 41), (1, 0.0, 40)]
+)
+def test_cutout_stays_whole_at_the_top_and_left_except_in_revision_1(revision, centre, side):
+    twice = iter(2 * [list(randaugment.OPERATIONS).index("cutout") / 16, centre, centre])
+    draws = types.SimpleNamespace(random=lambda: next(twice))
+    image = randaugment.apply(Image.new("RGB", (224, 224)), draws, revision)
+    assert np.count_nonzero(np.asarray(image)[..., 0]) == side**2
 
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)
