@@ -16,7 +16,13 @@ from timetrial.workloads.jax.layers import Params, Pass
 from timetrial.workloads.speech import jax as speech
 
 
-def lstm(p: Params, x_BTD: jax.Array, real_BT1: jax.Array) -> jax.Array:
+def _advance(gates: jax.Array, cell_2BS: jax.Array, is_real: jax.Array) -> tuple[jax.Array, ...]:
+    enter, keep, new, show = jnp.split(gates, len(GATES), axis=-1)
+    cell_2BS = (jax.nn.sigmoid(keep) * cell_2BS + jax.nn.sigmoid(enter) * jnp.tanh(new)) * is_real
+    return jax.nn.sigmoid(show) * jnp.tanh(cell_2BS), cell_2BS
+
+
+def lstm(run: Pass, p: Params, x_BTD: jax.Array, real_BT1: jax.Array) -> jax.Array:
     """Both directions in one loop. The cell state is fp32 in every mode, and zero on padding."""
     cells = [p[f"LSTMSequenceEncoder_{n}"]["cell"] for n in range(2)]
 
@@ -28,12 +34,8 @@ def lstm(p: Params, x_BTD: jax.Array, real_BT1: jax.Array) -> jax.Array:
 
     def step(state: Any, frame: Any) -> tuple[Any, jax.Array]:
         (hidden_2BS, cell_2BS), (given, is_real) = state, frame
-        enter, keep, new, show = jnp.split(given + hidden_2BS @ recurrent, len(GATES), axis=-1)
-        cell_2BS = (
-            jax.nn.sigmoid(keep) * cell_2BS + jax.nn.sigmoid(enter) * jnp.tanh(new)
-        ) * is_real
-        hidden_2BS = jax.nn.sigmoid(show) * jnp.tanh(cell_2BS)
-        return (hidden_2BS, cell_2BS), hidden_2BS
+        state = run.unsaved(_advance, given + hidden_2BS @ recurrent, cell_2BS, is_real)
+        return state, state[0]
 
     recurrent = jnp.stack([joined(cell, "h", "kernel") for cell in cells])
     given = (x_BTD @ joined(cell, "i", "kernel") + joined(cell, "h", "bias") for cell in cells)
@@ -50,7 +52,7 @@ class Model(speech.Model):
         x_BTD = run.drop(x_BTD)
         for path in (f"BatchRNN_{n}" for n in range(self.shape.lstm_layers)):
             normed_BTD = speech.batch_norm(run, self.shape, path, params[path], x_BTD, real_BT1)
-            x_BTD += lstm(params[path]["LSTM_0"]["LSTM"], normed_BTD, real_BT1)
+            x_BTD += lstm(run, params[path]["LSTM_0"]["LSTM"], normed_BTD, real_BT1)
         for path in (f"FeedForwardModule_{n}" for n in range(self.shape.ffn_layers)):
             normed_BTD = speech.batch_norm(run, self.shape, path, params[path], x_BTD, real_BT1)
             hidden_BTD = jax.nn.relu(layers.dense(params[path]["Dense_0"], normed_BTD))

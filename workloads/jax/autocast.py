@@ -22,7 +22,6 @@ _EXACT = frozenset(
     (
         *("reshape", "squeeze", "transpose", "slice", "split", "concatenate", "rev", "copy"),
         *("select_n", "max", "min", "neg", "abs", "reduce_window_max", "stop_gradient", "name"),
-        "optimization_barrier",
     )
 )
 #: These compute in fp32, and round their result.
@@ -110,6 +109,8 @@ def _apply(equation: core.JaxprEqn, values: list[Value], replacement: Replacemen
         return _run(params["jaxpr"], values, replacement)
     if name.startswith("remat"):
         return _checkpointed(params, values, replacement)
+    if name == "optimization_barrier":
+        return _holding(values, _bind(equation, list(map(_array, values)), params))
 
     of_batch, wide = any(each.of_batch for each in values), [each.wide for each in values]
     if _is_replaced(equation):
@@ -165,13 +166,16 @@ def _checkpointed(params: Any, values: list[Value], replacement: Replacement) ->
     found: list[Value] = []
 
     def block(*arrays: Any) -> list[jax.Array]:
-        given = [dataclasses.replace(v, array=x) for v, x in zip(values, arrays, strict=True)]
-        found[:] = _run(params["jaxpr"], given, replacement)
+        found[:] = _run(params["jaxpr"], _holding(values, arrays), replacement)
         return [each.array for each in found]
 
     options = {key: params[key] for key in ("policy", "prevent_cse")}
     arrays = jax.checkpoint(block, **options)(*map(_array, values))
-    return [dataclasses.replace(v, array=x) for v, x in zip(found, arrays, strict=True)]
+    return _holding(found, arrays)
+
+
+def _holding(values: list[Value], arrays: Sequence[Any]) -> list[Value]:
+    return [dataclasses.replace(v, array=x) for v, x in zip(values, arrays, strict=True)]
 
 
 def _replaced(part: Any, values: list[Value], replacement: Replacement) -> Any:

@@ -84,7 +84,9 @@ class Model(laid_out.Model, model.Model):
             statistics = traverse_util.flatten_dict(state[_STATISTICS], sep="/") if state else {}
             rate = fixed_rate if rate is None else rate
             kernel = functools.partial(self._fused_attention, policy, rng is not None)
-            run = Pass(rng, rate, statistics, by_batch, remat, kernel, saves_memory)
+            run = Pass(
+                rng, rate, statistics, by_batch, remat, kernel, saves_memory, self.workload.mesh
+            )
             outputs = self.apply(run, params, batch)
             return outputs, {_STATISTICS: _nest(run.statistics)} if state else None
 

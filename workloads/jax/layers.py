@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.sharding import Mesh
 
 from timetrial.workloads.jax.autocast import typed_like, widened
 
@@ -33,6 +34,7 @@ class Pass:
     kernel: Callable[..., jax.Array | None] | None = None
     #: Whether `unsaved` recomputes, which pays where memory is scarcer than arithmetic.
     saves_memory: bool = False
+    mesh: Mesh | None = None
 
     @property
     def drops(self) -> bool:
@@ -59,7 +61,7 @@ class Pass:
         mixed_BTHK = self.unsaved(mix, q, k, v).swapaxes(1, 2)
         return mixed_BTHK.reshape(*mixed_BTHK.shape[:2], -1)
 
-    def unsaved(self, function: Callable[..., jax.Array], *inputs: Any) -> jax.Array:
+    def unsaved(self, function: Callable[..., Any], *inputs: Any) -> Any:
         """Calls a function that draws nothing. Only its inputs and its result need be kept."""
         if not self.saves_memory:
             return function(*inputs)

@@ -11,7 +11,7 @@ import numpy as np
 import optax
 from jax import lax
 
-from timetrial.workloads.jax import laid_out, layers
+from timetrial.workloads.jax import kernels, laid_out, layers
 from timetrial.workloads.jax.autocast import widened
 from timetrial.workloads.jax.layers import Params, Pass
 from timetrial.workloads.speech import features
@@ -39,13 +39,19 @@ def batch_norm(
     return ((x_BTD - mean) * gain + p["bias"]) * real_BT1
 
 
+def _log_mel(audio: jax.Array) -> jax.Array:
+    starts = features.HOP * jnp.arange(features.count_frames(audio.shape[1]))
+    frames = audio[:, starts[:, None] + np.arange(features.WINDOW)]
+    return features.log_mel(frames, features.tables(), jnp)
+
+
 def front_end(run: Pass, shape: Shape, x: jax.Array, paddings: jax.Array) -> tuple[Any, Any]:
     """Log-mel frames in fp32, which SpecAugment masks in training."""
     real_BT = paddings == 0
     if not shape.features:
-        starts = features.HOP * jnp.arange(features.count_frames(x.shape[1]))
-        frames = (x * real_BT)[:, starts[:, None] + np.arange(features.WINDOW)]
-        x = features.log_mel(frames, features.tables(), jnp)
+        # The compiler would give every device the whole batch's FFT.
+        log_mel = kernels.on_each_device(_log_mel, len(x), run.mesh) if run.mesh else _log_mel
+        x = log_mel(x * real_BT)
         real_BT = real_BT[:, :: features.HOP][:, : x.shape[1]]
     if run.rng is not None and (masks := shape.time_mask_count + shape.freq_mask_count):
         draws, axes = (
@@ -71,8 +77,10 @@ def subsample(run: Pass, p: Params, x_BTF: jax.Array, real_BT1: jax.Array) -> tu
         """It makes the model's largest tensors, from a single channel."""
         return _padded(_halve(p["Conv2dSubsampling_0"], _padded(x_BTFD), real_BT1[:, ::2]))
 
-    x_BTFD = run.unsaved(first, x_BTF[..., None])
-    x_BTFD = _halve(p["Conv2dSubsampling_1"], x_BTFD, real_BT1[:, ::4])
+    x_BTFD, second = run.unsaved(first, x_BTF[..., None]), p["Conv2dSubsampling_1"]
+    if run.saves_memory:  # Both gradients then come first, and free the tensor.
+        x_BTFD, second = lax.optimization_barrier((x_BTFD, second))
+    x_BTFD = _halve(second, x_BTFD, real_BT1[:, ::4])
     x_BTD = layers.dense(p["Dense_0"], x_BTFD.reshape(*x_BTFD.shape[:2], -1))
     return widened(x_BTD), real_BT1[:, ::4]
 

@@ -1,5 +1,7 @@
 """What must survive bf16, each on inputs that would show the loss of its bits."""
 
+import functools
+
 import jax
 import laid_out
 import numpy as np
@@ -10,6 +12,7 @@ from models import as_numpy
 from timetrial.datasets.graphs import batches
 from timetrial.workloads.deepspeech import jax as deepspeech_in_jax
 from timetrial.workloads.deepspeech import pytorch as deepspeech_in_pytorch
+from timetrial.workloads.jax.layers import Pass
 from timetrial.workloads.pytorch import numerics
 
 pytestmark = pytest.mark.parametrize(
@@ -81,7 +84,8 @@ def test_a_cell_state_adds_up_500_small_steps(framework):
                 "bias": np.full(state, bias),
             }
         p = {f"LSTMSequenceEncoder_{n}": {"cell": cell} for n in range(2)}
-        lstm = jax.jit(workload.model.governed(deepspeech_in_jax.lstm, workload.precision))
+        lstm = functools.partial(deepspeech_in_jax.lstm, Pass(None))
+        lstm = jax.jit(workload.model.governed(lstm, workload.precision))
         hidden = lstm(p, np.zeros((1, 510, 8), np.float32), real)
     else:
         lstm = deepspeech_in_pytorch.Lstm(workload.definition.model).requires_grad_(False)
