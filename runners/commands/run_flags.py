@@ -64,7 +64,7 @@ _FLAGS: dict[str, tuple[Any, str]] = {
     "batch_size": (_Int, "The global batch size. Default: the plug-in's, else the workload's."),
     "micro_batch_size": (_Int, "Examples per device and pass. Needs the gradient helper."),
     "attention": (_Text, "fused, or reference: unfused, with second derivatives."),
-    "torch_compile": (_Bool, "Default: on for a GPU with fused attention, else off."),
+    "torch_compile": (_Bool, "Default: on for a GPU, fused attention and a budget from 900 s."),
     "reuse_compile_cache": (_Bool, "Keep compiled code from earlier runs. Non-standard."),
     "remat": (_Bool, "Recompute each block in the backward pass, to save memory."),
     "sharding": (_Text, "JAX: data (replicated parameters) or fsdp (split parameters)."),
