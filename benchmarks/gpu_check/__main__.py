@@ -2,6 +2,7 @@
 
 import argparse
 import fnmatch
+import functools
 import importlib.util
 import math
 import sys
@@ -54,8 +55,8 @@ def main(arguments: list[str], now: Callable[[], float] = time.monotonic) -> int
         platform, limit_sec = ("cpu", math.inf) if given.rehearse else ("gpu", _PART_SEC)
         with stop.listening(), tempfile.TemporaryDirectory(prefix="timetrial-") as scratch:
             for part in asked:
-                end = now() + limit_sec
-                bed = Bed(folder, Path(scratch), platform, lambda end=end: end - now(), stop)
+                left = functools.partial(lambda end: end - now(), now() + limit_sec)
+                bed = Bed(folder, Path(scratch), platform, left, stop)
                 outcomes |= parts.run([check for check in part if check.name in chosen], bed)
     unasked = sum(map(len, every)) - len(chosen)
     print(f"\n{verdict.write(folder, outcomes, unasked, given.rehearse, now() - start)}")

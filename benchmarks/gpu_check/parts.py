@@ -6,6 +6,7 @@ import functools
 import importlib.util
 import traceback
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import psutil
 
@@ -35,14 +36,8 @@ class Check:
 def all_parts() -> list[list[Check]]:
     training = Training()
 
-    def trials(
-        families: Sequence[str], mode: str, *rest: str, dropout: bool = False
-    ) -> list[Check]:
-        each = (
-            Case(f, framework, mode, *rest, dropout=dropout)
-            for f in families
-            for framework in FRAMEWORKS
-        )
+    def trials(families: Sequence[str], mode: str, **rest: Any) -> list[Check]:
+        each = (Case(f, framework, mode, **rest) for f in families for framework in FRAMEWORKS)
         return [
             Check(case.name, functools.partial(training.check, case=case), _MODULES[case.framework])
             for case in each
@@ -65,7 +60,11 @@ def all_parts() -> list[list[Check]]:
             *in_both("kill", checks.kill_and_resume),
             *tests,
             *trials(cases.WITH_DROPOUT, "bf16", dropout=True),
-            *(check for name in _OTHER_BASELINES for check in trials(["lm"], "fp32", name)),
+            *(
+                check
+                for name in _OTHER_BASELINES
+                for check in trials(["lm"], "fp32", baseline=name)
+            ),
             *trials(families, "fp32"),
         ],
         [Check("bench", checks.bench)],  # Alone, since it measures.

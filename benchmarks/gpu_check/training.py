@@ -28,9 +28,8 @@ class Training:
         shutil.copy(
             folder / "unbroken" / "result.json", bed.folder / "trials" / f"{case.name}.json"
         )
-        found = comparison.judge(
-            case, folder, reference and bed.scratch / reference.name, bed.platform
-        )
+        on_the_cpu = bed.scratch / reference.name if reference else None
+        found = comparison.judge(case, folder, on_the_cpu, bed.platform)
         result = comparison.result(folder / "unbroken")
         precision = result["provenance"]["precision"]
         facts = [f"{name} {distance:.0e}" for name, distance in found.distances.items()]

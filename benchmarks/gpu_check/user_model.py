@@ -56,6 +56,7 @@ def jax_model(dropout_rate: float = 0.0) -> Any:
             x = nn.gelu(nn.BatchNorm(not train, momentum=0.9)(x))
             mixed = nn.MultiHeadDotProductAttention(HEADS)(x)
             x = x + nn.Dropout(dropout_rate, deterministic=not train)(mixed)
-            return nn.Dense(CLASSES)(nn.RNN(nn.OptimizedLSTMCell(STATE))(x)[:, -1])
+            states: Any = nn.RNN(nn.OptimizedLSTMCell(STATE))(x)
+            return nn.Dense(CLASSES)(states[:, -1])
 
     return Model()

@@ -36,7 +36,7 @@ def write(
     folder: Path, outcomes: Mapping[str, Outcome], unasked: int, is_rehearsal: bool, seconds: float
 ) -> str:
     """Returns the summary, which ends verdict.txt."""
-    counts = collections.Counter(each.status for each in outcomes.values())
+    counts = collections.Counter[str](each.status for each in outcomes.values())
     failed, not_run = (
         [name for name, each in outcomes.items() if each.status == status]
         for status in ("failed", "not_run")

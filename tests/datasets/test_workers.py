@@ -62,7 +62,7 @@ def in_pairs(batch):
 
 @pytest.mark.parametrize("kind", RELEASED)
 def test_batches_are_those_of_the_release(tmp_path, pool, kind):
-    examples = kinds.KINDS[kind](tmp_path)
+    examples = kinds.KINDS[kind](tmp_path).of_revision(1)
     for _ in ("on threads", "in workers"):
         batches = kinds.batches(examples, 5000 if kind == "clicks" else 12)
         found = kinds.digest([*map(in_pairs, batches)] if kind == "mixup" else batches)

@@ -41,7 +41,8 @@ class _Shares:
         return self._each(lambda rows, places: rows.at[places].get(mode="fill"), rows, places)
 
     def sums(self, rows: jax.Array, places: jax.Array, count: int) -> jax.Array:
-        return self._each(lambda *both: segment_sum(*both, count // self._count), rows, places)
+        size = count // self._count
+        return self._each(lambda rows, places: segment_sum(rows, places, size), rows, places)
 
     def _each(self, function: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
         return kernels.on_each_device(function, self._graphs, self._mesh)(*arrays)

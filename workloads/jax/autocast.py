@@ -105,7 +105,7 @@ def _run(program: Any, values: Sequence[Value], replacement: Replacement) -> lis
 
 def _apply(equation: core.JaxprEqn, values: list[Value], replacement: Replacement) -> list[Value]:
     name, params = equation.primitive.name, equation.params
-    if name == "jit" and params["name"] != typed_like.__name__:
+    if name == "jit" and params["name"] != "typed_like":
         return _run(params["jaxpr"], values, replacement)
     if name.startswith("remat"):
         return _checkpointed(params, values, replacement)

@@ -41,10 +41,12 @@ class Pass:
         is_zero = isinstance(self.dropout_rate, int | float) and not self.dropout_rate
         return self.rng is not None and not is_zero
 
-    def attend(self, *qkv: jax.Array, visible: Any = None, dropout: bool = False) -> jax.Array:
+    def attend(
+        self, q: Any, k: Any, v: Any, visible: Any = None, dropout: bool = False
+    ) -> jax.Array:
         """For queries that each see a key."""
-        fused = self.kernel(*qkv, visible, dropout and self.drops) if self.kernel else None
-        return self.attend_unfused(*qkv, visible, dropout) if fused is None else fused
+        fused = self.kernel(q, k, v, visible, dropout and self.drops) if self.kernel else None
+        return self.attend_unfused(q, k, v, visible, dropout) if fused is None else fused
 
     def attend_unfused(self, q: Any, k: Any, v: Any, visible: Any, dropout: bool) -> jax.Array:
         """Returns (B, T, D). A query that sees no key takes the mean of all values."""

@@ -55,7 +55,7 @@ def _orthogonalised(workload: spec.Workload, momenta: Any) -> Any:
         inputs = _as_matrix(workload, path, leaf).reduction_axis
         rows = math.prod(leaf.shape[: len(inputs)])
         by_shape[rows, leaf.size // rows][path] = leaf.reshape(rows, -1)
-    updates = {}
+    updates: dict[Any, jax.Array] = {}
     for shape, alike in by_shape.items():
         batch = _shared_among_devices(workload, jnp.stack(list(alike.values())))
         updates |= dict(zip(alike, 0.2 * math.sqrt(max(shape)) * batch, strict=True))

@@ -92,7 +92,7 @@ class Muon(torch.optim.Muon):
             torch._foreach_add_(batch, update.float().unbind(), alpha=-rate * scale)
 
 
-def _batches(matrices: list[torch.Tensor], ranks: int) -> list[tuple[int, list[torch.Tensor]]]:
+def _batches(matrices: list[Any], ranks: int) -> list[tuple[int, list[Any]]]:
     """Batches of one shape, each with its rank. The costliest go first, to the least busy rank."""
     by_shape = collections.defaultdict(list)
     for matrix in matrices:

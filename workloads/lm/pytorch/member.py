@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from timetrial.common import generators
 from timetrial.workloads import spec
 from timetrial.workloads.lm import weights
 from timetrial.workloads.lm.pytorch import loss, matmul
@@ -37,9 +38,9 @@ class Model(model.Model):
 
     def specimen(self) -> torch.nn.Module:
         module = self.place(())
-        draws = torch.Generator(self.workload.device).manual_seed(0)
-        for parameter in module.parameters():
-            parameter.detach().uniform_(-0.1, 0.1, generator=draws)
+        with generators.seeded(0):
+            for parameter in module.parameters():
+                parameter.detach().uniform_(-0.1, 0.1)
         return module
 
     def place(self, tensors: Iterable[tuple[str, np.ndarray]]) -> Any:
