@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from timetrial.workloads.execution import Execution
-from timetrial.workloads.pytorch import laid_out, layers, modules, numerics
+from timetrial.workloads.pytorch import internals, laid_out, layers, modules, numerics
 from timetrial.workloads.unet import model as shared
 from timetrial.workloads.unet.shape import EPSILON, SLOPE, Shape
 
@@ -21,11 +21,11 @@ class InstanceNorm(nn.Module):
     """With fp32 statistics. PyTorch's own class would give up the channels-last order."""
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        channels, is_tuned = x.shape[1], x.is_cpu and not modules.is_traced()
+        channels, is_tuned = x.shape[1], x.is_cpu and not internals.functorch_is_active()
         if is_tuned and channels < _FEWEST_CHANNELS_LAST:
             normed = F.group_norm(x.contiguous(), channels, eps=EPSILON)
             return normed.to(x.dtype, memory_format=torch.channels_last)
-        if is_tuned and x.shape[1:].numel() >= _FEWEST_VALUES_APART:
+        if is_tuned and x.shape[1:].numel() >= _FEWEST_VALUES_APART and not modules.is_traced():
             # A CPU's batch norm is the fast kernel for this order. An fp32 gain keeps its sums so.
             gain, options = torch.ones(channels), (None, True, 0.0, EPSILON)
             return torch.cat([F.batch_norm(one, None, None, gain, *options) for one in x.split(1)])

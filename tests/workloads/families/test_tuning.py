@@ -85,6 +85,8 @@ def test_a_model_compiles_to_one_graph_but_for_its_lstms(family, mode, monkeypat
         found, count = laid_out.train_pass(*trial)[1], len(graphs)
         laid_out.train_pass(*trial)
     assert len(graphs) == count
-    assert count == 1 or (family == "deepspeech" and count > 1)
+    # The loss is one graph, but CTC's kernel can't be traced, and breaks it into three.
+    of_model = count - (3 if family in ("conformer", "deepspeech") else 1)
+    assert of_model == 1 or (family == "deepspeech" and of_model > 1)
     assert distance(found, expected) < (1e-5 if mode == "fp32" else 2e-2)
     assert all(np.isfinite(each).all() for each in found.values())
