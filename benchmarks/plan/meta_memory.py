@@ -41,8 +41,6 @@ class Meter(internals.DispatchMode):
                 self.made_up_values = True
                 ones = torch.ones((), dtype=kwargs.get("dtype") or x.dtype, device="cpu")
                 return ones.expand(x.shape).clone() if to_host else ones.item()
-            if func is _aten.is_set_to.default:
-                return _place(x) == _place(args[1])
         return self._count(func(*args, **kwargs))
 
     @contextlib.contextmanager
@@ -107,7 +105,3 @@ def _is_meta(value: Any) -> bool:
     """Not a fake tensor of the compiler's."""
     is_plain = type(value) in (torch.Tensor, torch.nn.Parameter)
     return is_plain and value.is_meta and value.layout == torch.strided
-
-
-def _place(x: torch.Tensor) -> tuple[Any, ...]:
-    return internals.storage_id(x), x.storage_offset(), x.shape, x.stride()

@@ -114,6 +114,27 @@ def optimizers_as_on_a_gpu() -> contextlib.AbstractContextManager[None]:
     )
 
 
+@contextlib.contextmanager
+def composites_as_on_a_gpu() -> Iterator[None]:
+    """An operator that is made of others, such as `nll_loss`, may also have a meta kernel of its
+    own. The compiler would trace that one, which has no gradient."""
+    keys, tables = torch._C.DispatchKey, importlib.import_module("torch._decomp")
+    kernels = {
+        op: op.py_kernels.pop(keys.Meta)
+        for table in tables.global_decomposition_table.values()
+        for op in table
+        if keys.Meta in op.py_kernels
+        and torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), "CompositeImplicitAutograd")
+    }
+    for op in kernels:
+        op._dispatch_cache.clear()
+    try:
+        yield
+    finally:
+        for op, kernel in kernels.items():
+            op.py_impl(keys.Meta)(kernel)
+
+
 def store_without_peers() -> Any:
     """Importing it also registers the process group `fake`."""
     return importlib.import_module("torch.testing._internal.distributed.fake_pg").FakeStore()

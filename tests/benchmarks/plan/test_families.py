@@ -29,6 +29,19 @@ def test_pytorch_fits_four_a100s_uncompiled_in_the_mode_that_needs_most(name, tm
     assert record["dimensions"]["batch_size"] == families.built_in()[name].batch_size
 
 
+@pytest.mark.parametrize(
+    "workload",
+    ['base = "mnist_resnet"', 'base = "finewebedu_lm"\nname = "shallow"\n[model]\nlayers = 1'],
+    ids=["with class labels", "with a padded head"],
+)
+def test_pytorch_plans_the_backward_pass_of_a_compiled_loss(workload, tmp_path):
+    (tmp_path / "w.toml").write_text(workload)
+    flags = ("--framework=pytorch", "--topology=a100-40gb:4", "--precision=bf16", "--torch_compile")
+    flags += (f"--workload={tmp_path / 'w.toml'}", f"--output_dir={tmp_path / 'plan'}")
+    done = trials.timetrial("plan", *flags)
+    assert done.returncode == 0 and "autograd kernel" not in done.stderr, done.stderr
+
+
 @pytest.mark.gpu_compiler
 def test_jax_compiles_for_four_a100s_with_cudnns_attention():
     workload = 'base = "digits_conformer"\n[model]\nheads = 2'

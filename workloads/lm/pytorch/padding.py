@@ -52,6 +52,6 @@ class _Trim(torch.autograd.Function):
         may_share = getattr(base, "is_zero_padded", False) and not torch.is_grad_enabled()
         if may_share and base.numel() == ctx.shape.numel():
             padded = base.view(ctx.shape)
-            if gradient.is_set_to(padded[..., : ctx.width]):
+            if gradient.stride() == padded.stride() and gradient.data_ptr() == padded.data_ptr():
                 return padded, None
         return F.pad(gradient, (0, ctx.shape[-1] - ctx.width)), None
