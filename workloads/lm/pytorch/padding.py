@@ -52,6 +52,7 @@ class _Trim(torch.autograd.Function):
         may_share = getattr(base, "is_zero_padded", False) and not torch.is_grad_enabled()
         if may_share and base.numel() == ctx.shape.numel():
             padded = base.view(ctx.shape)
-            if gradient.stride() == padded.stride() and gradient.data_ptr() == padded.data_ptr():
+            starts_alike = gradient.storage_offset() == padded.storage_offset()
+            if starts_alike and gradient.stride() == padded.stride():
                 return padded, None
         return F.pad(gradient, (0, ctx.shape[-1] - ctx.width)), None
