@@ -44,7 +44,7 @@ def stock_image(tmp_path, monkeypatch):
 
 
 def make(*arguments, cwd=ROOT):
-    env = {k: v for k, v in os.environ.items() if not k.startswith(("MAKE", "PYTEST_"))}
+    env = {k: v for k, v in os.environ.items() if not k.startswith(("MAKE", "PYTEST_XDIST"))}
     return subprocess.run(["make", *arguments], cwd=cwd, env=env, capture_output=True, text=True)
 
 
