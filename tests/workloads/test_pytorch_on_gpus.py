@@ -22,7 +22,7 @@ from timetrial.runners.trials.checks import precision_check
 from timetrial.workloads import families, registry
 from timetrial.workloads.execution import Execution
 from timetrial.workloads.precision import MODES, Policy
-from timetrial.workloads.pytorch import audit, internals, numerics
+from timetrial.workloads.pytorch import audit, internals, numerics, rounding
 
 
 @pytest.fixture(autouse=True)
@@ -56,6 +56,26 @@ def test_the_audit_is_of_the_compiled_graphs_and_an_fp32_part_has_an_fp32_backwa
     torch.compiler.reset()
     with torch._functorch.config.patch(backward_pass_autocast="same_as_forward"):  # The default.
         assert precision_check.audit_model(workload)["share_in_mode"] == pytest.approx(144 / 168)
+
+
+class EndsInPlace(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone().round_())
+    backward = staticmethod(lambda ctx, gradient: gradient)
+
+
+@pytest.mark.parametrize("function", [EndsInPlace.apply, lambda x: rounding.operand(x, 10)])
+def test_a_compiled_autograd_function_keeps_its_gradient(function):
+    """Left to itself, PyTorch 2.11 gives zeros."""
+    internals.configure_compiler(split_for_ddp=True)
+    x = torch.ones(2, requires_grad=True)
+    with torch.compiler.set_stance("default"):
+        torch.compile(lambda x: 2 * function(3 * x), backend="aot_eager")(x).sum().backward()
+    assert x.grad.tolist() == [6, 6]
+
+
+def test_the_audit_views_a_tensor_whose_strides_are_not_the_traced_ones():
+    with audit.Watch(Policy("fp32", "ieee_fp32"), has_tf32=False):
+        assert torch.arange(4).view(2, 2).T.view(4).tolist() == [0, 2, 1, 3]
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from timetrial.workloads.precision import MANTISSA_BITS, Policy
 from timetrial.workloads.pytorch import flops, internals, rounding
 
 _TYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float64: "fp64"}
+_VIEWS = (torch.ops.aten.view.default, internals.UNSAFE_VIEW)
 
 
 class Watch(internals.DispatchMode):
@@ -25,6 +26,9 @@ class Watch(internals.DispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.__name__.partition(".")[0]
+        # A kernel may not give the strides that a graph was traced with. Inductor would copy.
+        if func in _VIEWS:
+            return args[0].reshape(args[1])
         count, places = flops.count(name, internals.map_tensors(lambda x: x.shape, args))
         operands = internals.tree_leaves([args[place] for place in places])
         if count and operands[0].is_floating_point():

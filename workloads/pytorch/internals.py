@@ -6,6 +6,7 @@ When a new release of PyTorch breaks something, look here first.
 import contextlib
 import functools
 import importlib
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -27,8 +28,17 @@ functorch_is_active = torch._C._are_functorch_transforms_active
 has_storage = torch._C._has_storage
 # Zeros where all scores are -inf. SDPA's math kernel uses it, so the audit knows attention by it.
 safe_softmax = torch.ops.aten._safe_softmax.default
+UNSAFE_VIEW = torch.ops.aten._unsafe_view.default
 # Hooks have no public listing.
 GLOBAL_FORWARD_HOOKS = (_all_modules._global_forward_hooks, _all_modules._global_forward_pre_hooks)
+# It doesn't hand itself to the active mode, which then sees the products inside it.
+# `torch.overrides.redispatch_function` would do that too, but PyTorch 2.11 lacks it.
+_attention = nn.functional.multi_head_attention_forward
+multi_head_attention_in_parts = types.FunctionType(
+    _attention.__code__,
+    _attention.__globals__ | {"has_torch_function": lambda tensors: False},
+    argdefs=_attention.__defaults__,
+)
 
 
 def count_forward_hooks(module: nn.Module) -> int:
@@ -81,6 +91,23 @@ def configure_compiler(split_for_ddp: bool) -> None:
     config.optimize_ddp = split_for_ddp
     # Each shape and precision is a graph of its own, and past the limit a block runs eagerly.
     config.recompile_limit = 64
+    if torch.__version__ < "2.13":
+        _leave_foreign_functions_uncompiled()
+
+
+@functools.cache
+def _leave_foreign_functions_uncompiled() -> None:
+    """PyTorch 2.11 compiles an `autograd.Function` to a gradient of zero if its last operation is
+    in place or does nothing. timetrial's own end otherwise, and the graph breaks at all others."""
+    variable = importlib.import_module("torch._dynamo.variables.misc").AutogradFunctionVariable
+    stock = variable.call_apply
+
+    def call_apply(self: Any, *arguments: Any) -> Any:
+        if not self.fn_cls.__module__.startswith("timetrial.workloads."):
+            raise importlib.import_module("torch._dynamo.exc").Unsupported("autograd.Function")
+        return stock(self, *arguments)
+
+    variable.call_apply = call_apply
 
 
 @contextlib.contextmanager

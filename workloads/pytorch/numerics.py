@@ -141,7 +141,7 @@ class _Mode(TorchFunctionMode):
                 return unfused_attention(*args, **kwargs)
         if name == "multi_head_attention_forward" and (self._emulates or not args[0].is_cuda):
             with self:
-                return torch.overrides.redispatch_function(func, types, args, kwargs)
+                return internals.multi_head_attention_in_parts(*args, **kwargs)
         return func(*args, **kwargs)
 
     def _product(

@@ -25,7 +25,7 @@ def to_bits(x: torch.Tensor, kept_bits: int) -> torch.Tensor:
     rounded = (bits >> dropped).bitwise_and_(1).add_(bits).add_(2 ** (dropped - 1) - 1)
     value = rounded.bitwise_and_(-(2**dropped)).view(torch.float32)
     # The carry can turn a NaN into a zero. Adding x's own zero, or NaN, keeps it.
-    return value.add_(x.clamp(0.0, 0.0))
+    return value + x.clamp(0.0, 0.0)  # In place, PyTorch 2.11 would compile a zero gradient.
 
 
 class _RoundValue(torch.autograd.Function):

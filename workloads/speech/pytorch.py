@@ -34,7 +34,7 @@ class _SumOverRanks(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor) -> torch.Tensor:
         dist.all_reduce(total := x.clone())
-        return total
+        return total.clone()  # Or PyTorch 2.11 would compile a zero gradient.
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
