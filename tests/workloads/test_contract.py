@@ -93,6 +93,12 @@ def init_optimizer_state(workload, model_params, model_state, hyperparameters, r
             layer.eval().train = lambda mode=True: None
     return _init(workload, model_params, model_state, hyperparameters, rng)
 """
+#: Sums over two ranks round differently. DeepSpeech has so many ReLUs behind its batch norms that
+#: one's input then changes sign, which moves the gradient by far more. So they get no kink.
+SMOOTH = {
+    "pytorch": "torch.Tensor.relu = torch.Tensor.relu_ = lambda x: x * x.sigmoid()",
+    "jax": "jax.nn.relu = jax.nn.silu; jax.clear_caches()",
+}
 
 
 def build(lab, family, framework, file=None, **execution):
@@ -179,17 +185,21 @@ def on_two(framework, flags):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("framework", FRAMEWORKS)
-def test_two_ranks_match_one(lab, family, framework):
+def test_two_ranks_match_one(lab, family, framework, monkeypatch):
     plugin = lab.path / "frozen.py"
     template = trials.ROOT / "submissions" / "template" / framework / "submission.py"
-    plugin.write_text(template.read_text() + FROZEN)
     flags = {"workload": family.without_batch_effects(lab), "submission_path": plugin}
+    definition = registry.find_definition(str(flags["workload"]))
+    for owner, name in ((torch.Tensor, "relu"), (torch.Tensor, "relu_"), (jax.nn, "relu")):
+        monkeypatch.setattr(owner, name, getattr(owner, name))  # To be put back.
+    smooth = SMOOTH[framework] if definition.family == "deepspeech" else ""
+    plugin.write_text(template.read_text() + FROZEN + smooth)
     assert lab.run(framework, experiment_name="one", **flags) == 0
     on_two(framework, lab.flags(framework, **flags))
     alone = trials.losses(lab.trial(framework, "one"))
     assert trials.losses(lab.trial(framework)) == pytest.approx(alone, rel=1e-5)
     assert alone[10] < alone[1]
-    metric = registry.find_definition(str(flags["workload"])).metric.column
+    metric = definition.metric.column
     one, two = (
         [float(row[metric]) for row in trials.rows(lab.trial(framework, n))] for n in ("one", "run")
     )
