@@ -11,7 +11,7 @@ import trials
 
 pytestmark = pytest.mark.slow
 
-#: Prints each family's errors in the loss's gradient, as arranged for a GPU, against the CPU's.
+#: Prints a gradient's errors against the CPU's in fp32, as arranged for a GPU and for a CPU.
 ON_TWO_DEVICES = """
 import json, sys
 import jax, laid_out, models
@@ -32,22 +32,24 @@ def gradients(name, mode, for_gpu):
     return jax.device_get(laid_out.flat(step(*model, batch))), step.as_text()
 
 name, mode = sys.argv[1:]
-(found, text), (exact, _) = gradients(name, mode, True), gradients(name, mode, False)
-print(json.dumps({"error": float(models.distance(found, exact)), "gathers": "all-gather" in text}))
+(found, text), (exact, _) = gradients(name, mode, True), gradients(name, "fp32", False)
+on_cpu = exact if mode == "fp32" else gradients(name, mode, False)[0]
+errors = [float(models.distance(each, exact)) for each in (found, on_cpu)]
+print(json.dumps({"errors": errors, "gathers": "all-gather" in text}))
 """
 
 
 @pytest.mark.parametrize(
-    ("name", "mode", "tolerance"),
+    ("name", "mode"),
     [
-        ("mnist_vit", "fp32", 1e-5),
-        ("digits_deepspeech", "fp32", 1e-5),
-        ("b3db_gnn", "fp32", 1e-5),
-        ("mni_unet", "bf16", 2e-2),
+        ("mnist_vit", "fp32"),
+        ("digits_deepspeech", "fp32"),
+        ("b3db_gnn", "fp32"),
+        ("mni_unet", "bf16"),
     ],
 )
 @pytest.mark.usefixtures("quick_compiles")
-def test_the_gpus_arrangement_has_the_same_gradients_and_gathers_nothing(name, mode, tolerance):
+def test_the_gpus_arrangement_has_the_same_gradients_and_gathers_nothing(name, mode):
     support = str(trials.ROOT / "tests" / "support")
     path = os.pathsep.join(filter(None, (support, os.environ.get("PYTHONPATH"))))
     env = os.environ | {"JAX_NUM_CPU_DEVICES": "2", "PYTHONPATH": path}
@@ -55,7 +57,8 @@ def test_the_gpus_arrangement_has_the_same_gradients_and_gathers_nothing(name, m
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     found = json.loads(done.stdout)
-    assert found["error"] < tolerance and not found["gathers"]
+    for_gpu, for_cpu = found["errors"]
+    assert for_gpu < 1e-5 + 1.5 * for_cpu and not found["gathers"]
 
 
 def planned(workload, *flags):

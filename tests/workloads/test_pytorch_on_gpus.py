@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import gc
 import types
 
 import laid_out
@@ -19,6 +20,7 @@ from timetrial.benchmarks.plan import meta_gpus
 from timetrial.benchmarks.plan.topology import Gpus
 from timetrial.common import patching
 from timetrial.runners.trials.checks import precision_check
+from timetrial.runners.trials.checks.originals import Originals
 from timetrial.workloads import families, registry
 from timetrial.workloads.execution import Execution
 from timetrial.workloads.precision import MODES, Policy
@@ -56,6 +58,17 @@ def test_the_audit_is_of_the_compiled_graphs_and_an_fp32_part_has_an_fp32_backwa
     torch.compiler.reset()
     with torch._functorch.config.patch(backward_pass_autocast="same_as_forward"):  # The default.
         assert precision_check.audit_model(workload)["share_in_mode"] == pytest.approx(144 / 168)
+
+
+def test_the_audits_graphs_dont_make_the_referee_suspect_a_plugin(tmp_path):
+    """It would evaluate twice, and run the step after each eval uncompiled."""
+    path = own_workloads.write(tmp_path, "pytorch", PARTLY_EXACT)
+    workload = own_workloads.build(path, "pytorch", torch_compile=True)
+    precision_check.audit_model(workload)
+    originals = Originals([])
+    torch.compiler.reset()
+    gc.collect()
+    assert originals.replaced() == []
 
 
 class EndsInPlace(torch.autograd.Function):

@@ -24,7 +24,11 @@ class Originals:
             for value in (*values, *libraries)
             if isinstance(value, type) and (value in libraries or "timetrial" in value.__module__)
         ]
-        self._homes: dict[Any, dict[str, Any]] = {module: dict(vars(module)) for module in own}
+        # PyTorch's compiler adds and removes globals whose names start with two underscores.
+        self._homes: dict[Any, dict[str, Any]] = {
+            module: {name: v for name, v in vars(module).items() if not name.startswith("__")}
+            for module in own
+        }
         for home in (*libraries, *(base for cls in classes for base in cls.__mro__[:-1])):
             self._homes[home] = {name: v for name, v in vars(home).items() if _is_code(v)}
 
