@@ -89,7 +89,7 @@ class Encoder:
         return node | ({"attributes": self._each(extra, path, lenient=True)} if extra else {})
 
     def _numpy(self, value: Any, path: str) -> Node:
-        order: Any = "F" if np.isfortran(np.asarray(value)) else "C"
+        order: Any = "F" if np.asarray(value).flags.fnc else "C"
         return {
             "dtype": str(value.dtype),
             "shape": value.shape if isinstance(value, np.ndarray) else None,
