@@ -4,7 +4,7 @@ import abc
 import copy
 import dataclasses
 import hashlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,9 +16,12 @@ from timetrial.datasets.workers import Workers
 #: NumPy arrays with a row for each example, under `targets` and usually `inputs`. They may be
 #: nested in dicts and tuples.
 Batch = dict[str, Any]
-#: Raised when a seed comes to give other training batches. A resumed trial keeps its revision.
-#: In revision 1, RandAugment's cutout is clipped at the top and left edges too.
-REVISION = 2
+#: Raised when the same data comes to be read in another way. A resumed trial keeps its revision.
+#: In revision 1, RandAugment's cutout is clipped at the top and left edges too. Up to revision 2,
+#: the fingerprint is the sampled one, and a part of the validation split is its first rows.
+REVISION = 3
+LAST_SAMPLED_REVISION = 2
+SPLITS = ("train", "validation", "test")
 
 
 class Examples(abc.ABC):
@@ -33,7 +36,21 @@ class Examples(abc.ABC):
     @property
     @abc.abstractmethod
     def fingerprint(self) -> str:
-        """The same for the same data anywhere."""
+        """A hash of every value that is read: the same for the same data anywhere."""
+
+    @property
+    def sampled_fingerprint(self) -> str:
+        """The fingerprint that trials and workload files up to revision 2 have stored."""
+        return self.fingerprint
+
+    @property
+    def keys(self) -> np.ndarray | None:
+        """Each example's `key`, if they are at hand, to find examples that two splits share."""
+        return None
+
+    def place(self, index: int) -> str:
+        """Where a user finds an example, such as `train.csv, line 12`."""
+        return f"row {index}"
 
     @property
     def can_read_ahead(self) -> bool:
@@ -94,6 +111,10 @@ class Wrapped(Shared):
         return self._examples.fingerprint
 
     @property
+    def sampled_fingerprint(self) -> str:
+        return self._examples.sampled_fingerprint
+
+    @property
     def reads_in_parallel(self) -> bool:
         return self._examples.reads_in_parallel
 
@@ -144,11 +165,22 @@ class Data:
     #: The text of a list of ids, for the metrics that compare texts.
     detokenize: Callable[[list[int]], str] | None = None
     revision: int = REVISION
+    #: What `fingerprint` was up to revision 2, if it was another.
+    sampled_fingerprint: str | None = None
+    #: Whether an eval gives what it did in revision 2, so that those trials may be pooled.
+    scores_as_before: bool = True
+    #: For each split, its files and classes, as `prepare` shows them.
+    contents: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    #: A sentence for each kind of file or row that isn't used, which counts and names them.
+    left_out: tuple[str, ...] = ()
 
     def of_revision(self, revision: int) -> "Data":
         if revision == self.revision:
             return self
-        return dataclasses.replace(self, train=self.train.of_revision(revision), revision=revision)
+        splits = {name: getattr(self, name) for name in (*SPLITS, "eval_train")}
+        earlier = {name: each.of_revision(revision) for name, each in splits.items() if each}
+        fingerprint = self.sampled_fingerprint or self.fingerprint
+        return dataclasses.replace(self, **earlier, fingerprint=fingerprint, revision=revision)
 
     def use_workers(self, workers: Workers) -> None:
         for split in filter(None, (self.train, self.eval_train, self.validation, self.test)):
@@ -162,6 +194,21 @@ def digest(count: int, batch: Batch) -> str:
         hashed.update(f"{name} {array.shape} {array.dtype}".encode())
         hashed.update(np.ascontiguousarray(array).data)
     return hashed.hexdigest()
+
+
+def key(*parts: bytes | np.ndarray) -> int:
+    """A 64-bit hash of one example's inputs and targets as they are stored."""
+    hashed = hashlib.sha256()
+    for part in parts:
+        content = part if isinstance(part, bytes) else np.ascontiguousarray(part).data
+        hashed.update(memoryview(content).nbytes.to_bytes(8))
+        hashed.update(content)
+    return int.from_bytes(hashed.digest()[:8])
+
+
+def joined(fingerprints: Iterable[str]) -> str:
+    """The fingerprint of data, from those of its splits."""
+    return hashlib.sha256(" ".join(fingerprints).encode()).hexdigest()
 
 
 def spread(count: int, most: int) -> np.ndarray:

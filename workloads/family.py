@@ -103,6 +103,8 @@ class Model(abc.ABC):
     width: int
     #: The attention kernel in training, for the record.
     attention_kernel: str | None = None
+    #: A hash of the model as it was built, if the workload's definition doesn't settle that.
+    structure: str | None = None
     #: The classes of the framework's layers in it, whose code the referee watches.
     layer_types: frozenset[type] = frozenset()
 

@@ -2,7 +2,6 @@
 
 import abc
 import dataclasses
-import hashlib
 import importlib.metadata
 import re
 from collections.abc import Callable, Mapping
@@ -11,7 +10,7 @@ from typing import Any, ClassVar
 
 from timetrial.common.errors import UsageError, check_installed
 from timetrial.datasets import host
-from timetrial.datasets.examples import Data, Examples, Reordered
+from timetrial.datasets.examples import Data, Examples, Reordered, joined
 from timetrial.workloads import family, settings
 from timetrial.workloads.definition import Definition
 
@@ -26,6 +25,9 @@ class Splits:
     #: As in `Data`.
     eval_train: Examples | None = None
     detokenize: Callable[[list[int]], str] | None = None
+    scores_as_before: bool = True
+    contents: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    left_out: tuple[str, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -137,15 +139,19 @@ class Task(family.Task):
         parts = {name: getattr(splits, name) for name in ("train", "validation", "test")}
         for name in (name for name, part in parts.items() if part is not None and not len(part)):
             raise UsageError(f"the data in {location} has no examples for the split {name!r}.")
-        each = " ".join(part.fingerprint for part in parts.values() if part)
-        fingerprint = hashlib.sha256(each.encode()).hexdigest()
+        fingerprint = joined(part.fingerprint for part in parts.values() if part)
+        sampled = joined(part.sampled_fingerprint for part in parts.values() if part)
         return Data(
             **parts,
             eval_train=Reordered(splits.eval_train or splits.train),
             detokenize=splits.detokenize,
             fingerprint=fingerprint,
             source=self.definition.data.source or "files",
-            departures=self._departures(splits, fingerprint),
+            departures=self._departures(splits, (fingerprint, sampled)),
+            sampled_fingerprint=sampled,
+            scores_as_before=splits.scores_as_before,
+            contents=splits.contents,
+            left_out=splits.left_out,
         )
 
     def synthetic(self, examples: int) -> Data:
@@ -172,7 +178,7 @@ class Task(family.Task):
             "timetrial's 'laptop' extra: pip install '.[laptop]' in its checkout."
         )
 
-    def _departures(self, splits: Splits, fingerprint: str) -> tuple[str, ...]:
+    def _departures(self, splits: Splits, fingerprints: tuple[str, str]) -> tuple[str, ...]:
         definition, name = self.definition, self.definition.name
         train, validation = len(splits.eval_train or splits.train), len(splits.validation)
         if self.is_official:
@@ -187,7 +193,7 @@ class Task(family.Task):
             for key, count in held.items():
                 if (needed := getattr(definition, key) or 0) > count:
                     raise UsageError(f"`{key}` is {needed:,}, and the data has {count:,}.")
-        is_same = definition.data.fingerprint in (None, fingerprint)
+        is_same = definition.data.fingerprint in (None, *fingerprints)
         return () if is_same else (f"not the data that {name} was calibrated on",)
 
 

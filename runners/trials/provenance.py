@@ -9,6 +9,7 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
+from timetrial.datasets.examples import Data
 from timetrial.runners.plugins.loading import Plugin
 from timetrial.workloads.adapter import Adapter
 
@@ -39,10 +40,8 @@ def of_run(
     return {
         "framework": framework,
         "workload": dataclasses.asdict(workload.definition) | {"step_hint": workload.step_hint},
-        "data": data
-        and {
-            name: getattr(data, name) for name in ("fingerprint", "source", "tokenizer", "revision")
-        },
+        "model_structure": workload.model.structure,
+        "data": data and _of_data(data),
         "seed": seed,
         "precision": precision,
         "devices": devices,
@@ -59,6 +58,12 @@ def of_run(
         "submission": plugin and {"path": str(plugin.files[0]), "sha256": plugin.sha256},
         **of_machine(),
     }
+
+
+def _of_data(data: Data) -> dict[str, Any]:
+    names = ("fingerprint", "source", "tokenizer", "revision", "left_out")
+    sampled = data.sampled_fingerprint if data.scores_as_before else None
+    return {name: getattr(data, name) for name in names} | {"sampled_fingerprint": sampled}
 
 
 def _packages() -> dict[str, str]:

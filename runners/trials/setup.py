@@ -62,7 +62,12 @@ class Setup:
         self.metrics = PluginMetrics(backend.hold)
         self.workload.metrics_logger = self.metrics if backend.ranks.is_leader else None
         self.evaluator = Evaluator(self.workload, data, backend.ranks)
-        self.eval_columns = model_check.eval_columns(self.workload, data, self.evaluator)
+        self.eval_columns, notes, marks = model_check.inspect(
+            self.workload, data, self.evaluator, is_resumed=bool(before)
+        )
+        self.non_standard += marks
+        for note in notes:
+            self.warn(note)
         audit = {} if variant else precision_check.audit_model(self.workload)
         own = self.workload.task.sources()
         self.workload_sources = {f"workload/{name}": content for name, content in own.items()}

@@ -13,6 +13,13 @@ from timetrial.workloads.adapter import Adapter
 _TOLERANCE = {"fp32": 1e-4, "tf32": 2e-3, "bf16": 2e-2}
 
 
+def inspect(
+    workload: Adapter, data: Data, evaluator: Evaluator, is_resumed: bool = False
+) -> tuple[list[str], list[str], list[str]]:
+    """The figures that each eval gives, what to warn of, and why the run is non-standard."""
+    return eval_columns(workload, data, evaluator), list(data.left_out), []
+
+
 def eval_columns(workload: Adapter, data: Data, evaluator: Evaluator) -> list[str]:
     """The figures that each eval gives."""
     metric = workload.definition.metric
