@@ -25,6 +25,7 @@ class Arrays(Examples):
 
     def __init__(self, **columns: Any) -> None:
         self._columns = as_arrays(columns)
+        self._bytes = sum(array.nbytes for array in trees.leaves(self._columns))
         lengths = {name: a.shape[:1] for name, a in trees.named_leaves(self._columns)}
         if len(set(lengths.values())) != 1 or () in lengths.values():
             raise UsageError(
@@ -37,7 +38,16 @@ class Arrays(Examples):
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        size = sum(array.nbytes for array in trees.leaves(self._columns))
+        """Of large arrays it covers evenly spaced rows, and of the others, such as labels, all."""
+        if self._bytes <= _MOST_HASHED_BYTES:
+            return self.sampled_fingerprint
+        leaves = trees.named_leaves(self._columns)
+        small = {name: array for name, array in leaves if array.nbytes <= _MOST_HASHED_BYTES}
+        return examples.joined([self.sampled_fingerprint, examples.digest(len(self), small)])
+
+    @functools.cached_property
+    def sampled_fingerprint(self) -> str:
+        size = self._bytes
         if size <= _MOST_HASHED_BYTES:
             return examples.digest(len(self), self._columns)
         rows = max(2, len(self) * _MOST_HASHED_BYTES // size)

@@ -48,6 +48,10 @@ class Examples(abc.ABC):
         """Each example's `key`, if they are at hand, to find examples that two splits share."""
         return None
 
+    def keys_before_transform(self, indices: np.ndarray) -> np.ndarray | None:
+        """`survey.row_keys` of these examples as they are stored, if reading changes them."""
+        return None
+
     def place(self, index: int) -> str:
         """Where a user finds an example, such as `train.csv, line 12`."""
         return f"row {index}"
@@ -148,6 +152,15 @@ class Reordered(Wrapped):
         return inner.read_share(chosen, seeds, rows, devices)
 
 
+class _Sampled(Reordered):
+    """A split of which evals take a part."""
+
+    def of_revision(self, revision: int) -> Examples:
+        if revision > LAST_SAMPLED_REVISION:
+            return super().of_revision(revision)
+        return self._examples.of_revision(revision)
+
+
 @dataclasses.dataclass(frozen=True)
 class Data:
     """A workload's splits, and what a record says of them."""
@@ -173,6 +186,21 @@ class Data:
     contents: Mapping[str, str] = dataclasses.field(default_factory=dict)
     #: A sentence for each kind of file or row that isn't used, which counts and names them.
     left_out: tuple[str, ...] = ()
+    #: What a survey found that a user should know.
+    remarks: tuple[str, ...] = ()
+    #: A hash of every example, if `fingerprint` may be of a sample and a survey read them all.
+    checksum: str | None = None
+    #: What else the task's survey found, for its `check`.
+    values: Any = None
+
+    def with_fair_parts(self, validation_examples: int | None) -> "Data":
+        """Evals take a split's first examples, so one that they take a part of is reordered."""
+        data = dataclasses.replace(self, eval_train=self.eval_train or _Sampled(self.train))
+        is_whole = (validation_examples or len(self.validation)) >= len(self.validation)
+        if is_whole or isinstance(self.validation, Reordered):
+            return data
+        validation = _Sampled(self.validation)
+        return dataclasses.replace(data, validation=validation, scores_as_before=False)
 
     def of_revision(self, revision: int) -> "Data":
         if revision == self.revision:
@@ -185,6 +213,12 @@ class Data:
     def use_workers(self, workers: Workers) -> None:
         for split in filter(None, (self.train, self.eval_train, self.validation, self.test)):
             split.use_workers(workers)
+
+
+def in_stored_order(examples: Examples) -> Examples:
+    while isinstance(examples, Reordered):
+        examples = examples._examples
+    return examples
 
 
 def digest(count: int, batch: Batch) -> str:

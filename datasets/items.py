@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import psutil
 
-from timetrial.common import generators, machine
+from timetrial.common import generators, machine, trees
 from timetrial.common.errors import UsageError
-from timetrial.datasets import examples, host
+from timetrial.datasets import examples, host, survey
 from timetrial.datasets.arrays import as_arrays
 from timetrial.datasets.decoded import Decoded
 from timetrial.datasets.examples import Batch
@@ -79,6 +79,23 @@ class Items(Decoded):
                 "resumed. Draw random numbers from the `rng` of Items' `transform(item, rng)`."
             )
         return first
+
+    def keys_before_transform(self, indices: np.ndarray) -> np.ndarray | None:
+        """Only if the source holds the data itself: two splits may both have a row number 0."""
+        if self._transform is None:
+            return None
+        keys = []
+        for index in indices.tolist():
+            with generators.seeded(index) if self.draws_globally else contextlib.nullcontext():
+                item = self._source[index]
+            try:
+                stored = as_arrays(survey.without_weights(self._named(item)))
+            except (UsageError, TypeError):  # It may be anything that the transform takes.
+                return None
+            if all(array.size <= 1 for array in trees.leaves(stored)):
+                return None
+            keys.append(survey.row_keys(trees.apply(lambda array: array[None], stored)))
+        return np.concatenate(keys)
 
     @property
     def can_read_ahead(self) -> bool:

@@ -38,17 +38,17 @@ def permute_runs(positions: np.ndarray, size: int, run: int, seed: int, epoch: i
 def seeds(positions: np.ndarray, seed: int, epoch: int) -> np.ndarray:
     """An unrelated uint64 for each position of this seed's epoch."""
     key = np.frombuffer(hashlib.sha512(f"seeds {seed} {epoch}".encode()).digest(), "<u8")[0]
-    return _mix(_mix(positions.astype(np.uint64)) + key)
+    return mix(mix(positions.astype(np.uint64)) + key)
 
 
 def _feistel(values: np.ndarray, side: np.uint64, round_keys: np.ndarray) -> np.ndarray:
     left, right = np.divmod(values, side)
     for key in round_keys:
-        left, right = right, (left + (_mix(right + key) >> np.uint64(1))) % side
+        left, right = right, (left + (mix(right + key) >> np.uint64(1))) % side
     return left * side + right
 
 
-def _mix(values: np.ndarray) -> np.ndarray:
+def mix(values: np.ndarray) -> np.ndarray:
     """SplitMix64's output function."""
     values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)

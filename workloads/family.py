@@ -68,6 +68,9 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def open(self, location: str) -> Data: ...
 
+    def check(self, data: Data, classes: int | None = None) -> None:  # noqa: B027
+        """Refuses data that opens, but that no new trial should train a model of `classes` on."""
+
     def synthetic(self, examples: int) -> Data | None:
         """At least that many made-up examples, if their shapes are known without real ones."""
         return None

@@ -17,7 +17,11 @@ TYPES = {
     "absolute_error": LossType.MEAN_ABSOLUTE_ERROR,
 }
 CLASSIFYING = ("cross_entropy", "binary_cross_entropy")
-HIGHER_IS_BETTER = {"loss": False, "accuracy": True, "error_rate": False, "ppl": False}
+_FALLING = "loss error error_rate ppl perplexity nll mse rmse mae mape rmsle wer cer fid brier"
+_RISING = "accuracy acc f1 auc auroc roc_auc precision recall r2 bleu ssim psnr iou miou dice ndcg"
+#: For the metrics whose usual names leave no doubt.
+HIGHER_IS_BETTER = dict.fromkeys(_FALLING.split(), False) | dict.fromkeys(_RISING.split(), True)
+_DOUBT = 1e-4
 
 
 def predictions(outputs: Any) -> Any:
@@ -50,6 +54,17 @@ def fitted(kind: str, outputs: Any, targets: Any) -> Any:
         f"{kind} needs {need}. The model returns {trees.describe(found)}, and the targets are "
         f"{trees.describe(targets)}."
     )
+
+
+def perfect(kind: str, outputs: np.ndarray, targets: np.ndarray) -> np.ndarray:
+    """Predictions like `outputs` that are right, and sure, about every target."""
+    if kind == "cross_entropy" and targets.dtype.kind != "f":
+        targets = targets[..., None] == np.arange(outputs.shape[-1])
+    best = targets.astype(outputs.dtype).reshape(outputs.shape)
+    if kind not in CLASSIFYING:
+        return best
+    sure = best.clip(_DOUBT, 1 - _DOUBT)
+    return np.log(sure if kind == "cross_entropy" else sure / (1 - sure))
 
 
 def check_per_example(name: str, losses: Any, targets: Any) -> None:

@@ -44,7 +44,8 @@ class Definition:
         eval_period_sec: the training time between evals. The default is 1/50 of the budget.
         eval_every_steps: evaluates by steps instead.
         eval_batch_size: the default is `batch_size`. It doesn't change a result.
-        num_validation_examples: how many an eval scores, from the first. The default is all.
+        num_validation_examples: how many an eval scores, as a fixed random sample. The default
+            is all.
         num_eval_train_examples: the same for the training split. The default is as many again.
         reference_precision: that of evals, and the default for training.
     """
@@ -72,5 +73,5 @@ class Definition:
         if not (self.step_hint or self.budget_steps or self.budget_tokens):
             raise UsageError("DEFINITION needs a `step_hint`, `budget_steps` or `budget_tokens`.")
         name, rises = self.metric.name, self.metric.higher_is_better
-        if losses.HIGHER_IS_BETTER.get(name, rises) != rises:
+        if losses.HIGHER_IS_BETTER.get(name.lower(), rises) != rises:
             raise UsageError(f"the metric {name!r} needs higher_is_better={not rises}.")

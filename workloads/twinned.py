@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from timetrial.common.errors import UsageError, check_installed
-from timetrial.datasets import host
+from timetrial.datasets import host, survey
 from timetrial.datasets.examples import Data, Examples, Reordered, joined
 from timetrial.workloads import family, settings
 from timetrial.workloads.definition import Definition
@@ -141,7 +141,7 @@ class Task(family.Task):
             raise UsageError(f"the data in {location} has no examples for the split {name!r}.")
         fingerprint = joined(part.fingerprint for part in parts.values() if part)
         sampled = joined(part.sampled_fingerprint for part in parts.values() if part)
-        return Data(
+        data = Data(
             **parts,
             eval_train=Reordered(splits.eval_train or splits.train),
             detokenize=splits.detokenize,
@@ -153,6 +153,9 @@ class Task(family.Task):
             contents=splits.contents,
             left_out=splits.left_out,
         )
+        if not (self.is_official or self.is_twin):
+            data = survey.surveyed(data)
+        return data.with_fair_parts(self.definition.num_validation_examples)
 
     def synthetic(self, examples: int) -> Data:
         splits = self.made_up(examples)

@@ -45,8 +45,15 @@ def main(argv: list[str]) -> int:
 def _prepare(workload: str, options: Options) -> None:
     task = families.task_for(registry.find_definition(workload), options.data_paths)
     data = task.open(task.locate(options.data_dir))
-    splits = {"train": data.train, "validation": data.validation, "test": data.test}
-    sizes = ", ".join(f"{name} {len(each):,}" for name, each in splits.items() if each)
+    task.check(data)
+    # Evals take examples one by one, where training may pack several into a row.
+    splits = {"train": data.eval_train or data.train, "validation": data.validation}
+    splits |= {"test": data.test} if data.test else {}
+    sizes = ", ".join(f"{name} {len(each):,}" for name, each in splits.items())
     console.say(f"{task.definition.name}: {sizes}. Fingerprint {data.fingerprint[:16]}.")
+    for name in (name for name in splits if name in data.contents):
+        console.say(f"  {name}: {data.contents[name]}")
+    for note in (*data.left_out, *data.remarks):
+        console.warn(note)
     for reason in data.departures:
         console.warn(f"runs will be marked: {reason}.")

@@ -1,6 +1,6 @@
 """Scores fixed sets of examples, each exactly once, on any number of devices."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from timetrial.workloads.adapter import Adapter
 
 class Evaluator:
     def __init__(self, workload: Adapter, data: Data, ranks: Ranks) -> None:
-        self._workload, self._ranks = workload, ranks
+        self._workload, self.ranks = workload, ranks
         self._splits = {
             "train": (data.eval_train or data.train, workload.num_eval_train_examples),
             "validation": (data.validation, workload.num_validation_examples),
@@ -22,16 +22,29 @@ class Evaluator:
         }
 
     def __call__(
-        self, model: spec.ModelInitState, between_passes: Callable[[], None]
+        self,
+        model: spec.ModelInitState,
+        between_passes: Callable[[], None],
+        known: Mapping[str, dict[str, Any]] | None = None,
     ) -> dict[str, Any]:
-        """`between_passes` is called equally often on every rank, and may raise to give up."""
+        """`between_passes` is called equally often on every rank, and may raise to give up.
+        `known` has any `split_scores` that the caller took already."""
         row = dict[str, Any]()
-        for split, (examples, count) in self._splits.items():
-            scores = self.scores(model, examples, np.arange(count), between_passes)
+        for split in self._splits:
+            scores = (known or {}).get(split) or self.split_scores(model, split, between_passes)
             row |= {f"{split}/{k}": v for k, v in self._workload.task.figures(scores).items()}
             if split != "train":
                 row[f"{split}/num_examples"] = len(scores["loss"])
         return row
+
+    def split_scores(
+        self,
+        model: spec.ModelInitState,
+        split: str,
+        between_passes: Callable[[], None] = lambda: None,
+    ) -> dict[str, Any]:
+        examples, count = self._splits[split]
+        return self.scores(model, examples, np.arange(count), between_passes)
 
     def scores(
         self,
@@ -57,7 +70,7 @@ class Evaluator:
                 while len(queued) > (first + size < count):
                     passes.append(trees.apply(workload.to_host, queued.pop(0)))
         by_pass = trees.apply(lambda *arrays: np.stack(arrays), *passes)
-        places, shares = zip(*self._ranks.gather((rows, by_pass)), strict=True)
+        places, shares = zip(*self.ranks.gather((rows, by_pass)), strict=True)
         order = np.argsort(np.concatenate(places))
 
         def in_order(*by_rank: np.ndarray) -> np.ndarray:

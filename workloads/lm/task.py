@@ -13,7 +13,7 @@ from timetrial.common import processes
 from timetrial.common.errors import UsageError
 from timetrial.common.metrics import perplexity
 from timetrial.common.storage import Folder
-from timetrial.datasets import conversions, host
+from timetrial.datasets import conversions, host, survey
 from timetrial.datasets.examples import Data
 from timetrial.datasets.text import shards
 from timetrial.datasets.text.windows import TokenWindows
@@ -25,6 +25,8 @@ from timetrial.workloads.lm.shape import ModelShape
 MAX_LAYERS = 100_000
 # An eval pass holds at most this many logits on a device: 2 GiB in fp32.
 _MAX_EVAL_LOGITS = 2**29
+# Their validation documents are in a random order, and the targets are set on the first of them.
+_SHUFFLED_SOURCES = ("sotu", "finewebedu", "algoperf")
 _SNAPSHOTS = "fineweb_edu_10B"
 
 
@@ -90,7 +92,7 @@ class Task(family.Task):
         _check_fit(self.definition, dataset)
         context, fingerprint = self._shape.context, dataset.fingerprint
         other_data = (f"not the full data that {self.definition.name} is defined on",)
-        return Data(
+        data = Data(
             TokenWindows(dataset.train, context, fingerprint),
             TokenWindows(dataset.validation, context, fingerprint),
             fingerprint,
@@ -98,6 +100,9 @@ class Task(family.Task):
             dataset.tokenizer,
             departures=() if is_standard(self.definition, dataset) else other_data,
         )
+        if dataset.source in _SHUFFLED_SOURCES:
+            return data
+        return survey.surveyed(data).with_fair_parts(self.definition.num_validation_examples)
 
     def synthetic(self, examples: int) -> Data:
         size = examples * (self._shape.context + 1)

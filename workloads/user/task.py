@@ -1,7 +1,7 @@
 """The data and the metrics of a user's .py file."""
 
+import dataclasses
 import functools
-import hashlib
 import importlib
 import inspect
 import os
@@ -16,15 +16,16 @@ import psutil
 
 from timetrial.common import generators, trees
 from timetrial.common.errors import UsageError, unknown
-from timetrial.datasets.examples import Data, Examples
+from timetrial.datasets import survey
+from timetrial.datasets.examples import SPLITS, Data, Examples, joined
 from timetrial.datasets.items import Items
 from timetrial.workloads import family, losses
 from timetrial.workloads.definition import Definition
 from timetrial.workloads.execution import FRAMEWORKS
 from timetrial.workloads.user import source
+from timetrial.workloads.user.values import Values
 
-_SPLITS = ("train", "validation", "test")
-_in_worker: list[Data] = []
+_in_worker: list[Mapping[str, Any]] = []
 
 
 class Task(family.Task):
@@ -55,24 +56,46 @@ class Task(family.Task):
         return os.path.expanduser(self.definition.data.dir or data_dir)
 
     def open(self, location: str) -> Data:
+        splits, definition = self.splits(location), self.definition
+        in_order = [splits[name] for name in SPLITS if name in splits]
+        fingerprint = joined(split.fingerprint for split in in_order)
+        sampled = joined(split.sampled_fingerprint for split in in_order)
+        departures = {
+            f"not the data that {definition.name} was calibrated on": definition.data.fingerprint
+            not in (None, fingerprint, sampled),
+            f"{Path(self._file.path).name} has changed since {definition.name} was calibrated": (
+                self._file.calibrated_sha256 is not None
+            ),
+        }
+        data = Data(
+            **splits,
+            fingerprint=fingerprint,
+            sampled_fingerprint=sampled,
+            source="file",
+            departures=tuple(reason for reason, applies in departures.items() if applies),
+        )
+        values = Values(self.find("DEFINITION").loss)
+        with self.explaining("reading the data"):
+            data = survey.surveyed(data, values.look)
+        remarks = (*data.remarks, *values.remarks())
+        contents = {name: trees.describe(_first_row(split)) for name, split in splits.items()}
+        data = dataclasses.replace(data, remarks=remarks, contents=contents, values=values)
+        return data.with_fair_parts(definition.num_validation_examples)
+
+    def check(self, data: Data, classes: int | None = None) -> None:
+        with self.explaining("reading the data"):
+            if fault := data.values.fault(classes):
+                raise UsageError(fault)
+
+    def splits(self, location: str) -> Mapping[str, Any]:
         # Seeded, so that a random split is the same in every trial and on every rank.
         with self.explaining("data()"), generators.seeded(0):
             function, start = self.find("data"), generators.position()
             splits = function(location) if inspect.signature(function).parameters else function()
             _check_splits(splits, self.definition)
-            names = [name for name in _SPLITS if name in splits]
-            each = " ".join(splits[name].fingerprint for name in names)
+            joined(split.fingerprint for split in splits.values())  # Here, as it may fail or draw.
             self._offer_to_workers(splits, location, has_drawn=generators.position() != start)
-        fingerprint, name = hashlib.sha256(each.encode()).hexdigest(), self.definition.name
-        departures = {
-            f"not the data that {name} was calibrated on": self.definition.data.fingerprint
-            not in (None, fingerprint),
-            f"{Path(self._file.path).name} has changed since {name} was calibrated": (
-                self._file.calibrated_sha256 is not None
-            ),
-        }
-        found = tuple(reason for reason, applies in departures.items() if applies)
-        return Data(**splits, fingerprint=fingerprint, source="file", departures=found)
+        return splits
 
     def _offer_to_workers(self, splits: Mapping[str, Any], location: str, has_drawn: bool) -> None:
         items = {name: split for name, split in splits.items() if isinstance(split, Items)}
@@ -95,6 +118,21 @@ class Task(family.Task):
         extra = {"weights": whole["weights"]} if takes(function, "weights") else {}
         return found | _numbers(function(whole["outputs"], whole["targets"], **extra))
 
+    def best_figures(self, scores: Mapping[str, Any]) -> dict[str, float]:
+        """Those of `metrics` if the model predicted every target, where a ready-made loss tells
+        what outputs that takes."""
+        if "whole" not in scores or not (kind := self.find("DEFINITION").loss):
+            return {}
+        whole = scores["whole"]
+        outputs = losses.perfect(kind, losses.predictions(whole["outputs"]), whole["targets"])
+        if isinstance(whole["outputs"], Mapping):
+            outputs = {**whole["outputs"], "logits": outputs}
+        try:
+            with np.errstate(all="ignore"):
+                return self.figures({**scores, "whole": whole | {"outputs": outputs}})
+        except Exception:  # A metric needn't be defined for outputs that no model gives.
+            return {}
+
 
 def takes(function: Callable[..., Any], name: str) -> bool:
     return name in inspect.signature(function).parameters
@@ -105,8 +143,8 @@ def _reopened(definition: Definition, location: str, needs_torch: bool, split: s
     if needs_torch:
         importlib.import_module("torch")
     if not _in_worker:
-        _in_worker.append(Task(definition).open(location))
-    return getattr(_in_worker[0], split)
+        _in_worker.append(Task(definition).splits(location))
+    return _in_worker[0][split]
 
 
 def _check_splits(splits: Any, definition: Definition) -> None:
@@ -114,10 +152,10 @@ def _check_splits(splits: Any, definition: Definition) -> None:
         raise UsageError(
             f"data() must return a dict of `train` and `validation`, not a {type(splits).__name__}."
         )
-    for name in splits.keys() - set(_SPLITS):
-        raise UsageError(f"data() returns an {unknown('split', name, _SPLITS)}")
+    for name in splits.keys() - set(SPLITS):
+        raise UsageError(f"data() returns an {unknown('split', name, SPLITS)}")
     rows = {}
-    for name in dict.fromkeys((*_SPLITS[:2], *splits)):
+    for name in dict.fromkeys((*SPLITS[:2], *splits)):
         if not isinstance(splits.get(name), Examples):
             found = f"a {type(splits[name]).__name__}" if name in splits else "nothing"
             raise UsageError(
@@ -139,6 +177,10 @@ def _check_splits(splits: Any, definition: Definition) -> None:
     ):
         if (needed := getattr(definition, key) or 0) > len(splits[name]):
             raise UsageError(f"`{key}` is {needed:,}, and {name!r} has {len(splits[name]):,}.")
+
+
+def _first_row(split: Examples) -> Any:
+    return trees.apply(lambda array: array[0, ...], split.read_fixed([0]))
 
 
 def _outline(batch: Any) -> dict[str, Any]:
