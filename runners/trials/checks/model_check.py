@@ -157,13 +157,15 @@ def _check_alone(workload: Adapter, data: Data, evaluator: Evaluator, model: Any
     )
     if not _is_near(first, again, workload):
         raise UsageError(
-            "the model's outputs differ from one eval to the next. Is dropout on in eval mode?"
+            "the model's outputs differ from one eval to the next, so no figure would repeat. Is "
+            "dropout on in eval mode? Noise, as in diffusion, belongs in the data's `transform`."
         )
     if not _is_near(first[:1], alone, workload):
         raise UsageError(
             "in an eval, an example's loss depends on the others in its batch, so the result "
-            "would depend on the batch size. Does a norm use batch statistics in eval mode, or "
-            "does a layer take the batch for a sequence (batch_first)?"
+            "would depend on the batch size. A contrastive loss and a term for the whole batch do "
+            "that. So do a norm with batch statistics in eval mode, and a layer that takes the "
+            "batch for a sequence (batch_first)."
         )
 
 
