@@ -1,4 +1,4 @@
-"""Locks among the processes that fill one folder, also on a mount that has no file locks."""
+"""Locks among the processes that fill or use one folder, also on a mount without file locks."""
 
 import contextlib
 import errno
@@ -10,6 +10,7 @@ import socket
 import threading
 import time
 import uuid
+import weakref
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -22,6 +23,9 @@ _NO_LOCKS = {errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP, errno.
 #: Another machine's claim counts as dead once it has not been renewed for so long.
 STALE_SEC = 120.0
 _RENEWAL_SEC, _POLL_SEC = 5.0, 0.25
+#: Whether another machine's process has been killed can't be told, so its use counts for so long.
+USE_SEC = 30 * 86_400
+_USE = ".use-"
 
 
 @contextlib.contextmanager
@@ -48,6 +52,35 @@ def held(path: Path, on_wait: Callable[[], object]) -> Iterator[None]:
             yield
     finally:
         path.unlink(missing_ok=True)
+
+
+class Use:
+    """Says that this process reads a folder, until it drops this object or ends."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, claim = folder, folder / f"{_USE}{_new_name()}"
+        claim.touch()
+        weakref.finalize(self, _release, claim, os.getpid())
+
+
+def is_in_use(folder: Path) -> bool:
+    """It removes what dead users left. Call it, and make a `Use`, under one lock."""
+    for claim in list(folder.glob(f"{_USE}*")):
+        machine, process, _ = claim.name.removeprefix(_USE).split("-")
+        with contextlib.suppress(FileNotFoundError):
+            if machine == _machine():
+                is_live = psutil.pid_exists(int(process))
+            else:
+                is_live = time.time() - claim.stat().st_mtime < USE_SEC
+            if not is_live:
+                claim.unlink()
+    return any(folder.glob(f"{_USE}*"))
+
+
+def _release(claim: Path, owner: int) -> None:
+    if os.getpid() == owner:  # Not a fork of it.
+        with contextlib.suppress(OSError):
+            claim.unlink()
 
 
 def for_the_hub() -> contextlib.AbstractContextManager[None]:
@@ -88,7 +121,7 @@ def _claimed(path: Path, on_wait: Callable[[], object]) -> Iterator[None]:
     """
     rivals, has_waited = _Rivals(path), False
     while True:
-        own = path.with_name(f"{rivals.prefix}{_machine()}-{os.getpid()}-{uuid.uuid4().hex[:8]}")
+        own = path.with_name(rivals.prefix + _new_name())
         if not rivals.besides(own):
             own.touch()
             if not rivals.besides(own):
@@ -145,6 +178,10 @@ class _Rivals:
         if not is_live:
             claim.unlink(missing_ok=True)
         return is_live
+
+
+def _new_name() -> str:
+    return f"{_machine()}-{os.getpid()}-{uuid.uuid4().hex[:8]}"
 
 
 def _machine() -> str:
