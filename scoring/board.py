@@ -4,14 +4,15 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
-from timetrial.scoring import text
+from timetrial.scoring import studies, text
 from timetrial.scoring.results import Result
+from timetrial.scoring.trial_facts import PLUGINS, STRUCTURE
 from timetrial.scoring.trials import Trial
 
 NOT_RECORDED = "not recorded"
 PROBLEM_FACTS = (
     *("target", "metric", "file", "data", "model"),
-    *("validation windows", "validation examples"),
+    *("validation windows", "validation examples", STRUCTURE),
 )
 
 # These hold for a whole entry. Others, such as the batch size, may differ between its workloads.
@@ -30,8 +31,21 @@ class Entry:
     def is_standard(self) -> bool:
         return all(result.is_standard for result in self.results.values())
 
+    @property
+    def is_emulated(self) -> bool:
+        return any(result.is_emulated for result in self.results.values())
+
+    @property
+    def facts(self) -> dict[str, str]:
+        return next(iter(self.results.values())).facts
+
+    @property
+    def libraries(self) -> dict[str, str]:
+        """The versions of what the plug-in imported."""
+        return {key: value for key, value in self.facts.items() if key.startswith(PLUGINS)}
+
     def fact(self, key: str) -> str:
-        return next(iter(self.results.values())).facts.get(key, NOT_RECORDED)
+        return self.facts.get(key, NOT_RECORDED)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +78,7 @@ class Board:
 
 def build_board(trials: Sequence[Trial], base_workloads: Sequence[str] | None) -> Board:
     """Runs without a target are named apart, so that they change no name in AlgoPerf's files."""
+    trials = studies.with_choices(trials)
     timed = _board([trial for trial in trials if trial.target], base_workloads)
     rest = _board([trial for trial in trials if not trial.target], None)
     taken = {column.name for column in timed.columns} | {c.workload for c in timed.columns}
@@ -71,7 +86,8 @@ def build_board(trials: Sequence[Trial], base_workloads: Sequence[str] | None) -
     entries = {entry.name: entry for entry in timed.entries}
     for entry in rest.entries:
         name, results = entry.name, {names[key]: one for key, one in entry.results.items()}
-        if name in entries and any(entries[name].fact(f) != entry.fact(f) for f in _ENTRY_FACTS):
+        facts = (*_ENTRY_FACTS, *entry.libraries)
+        if name in entries and any(entries[name].fact(f) != entry.fact(f) for f in facts):
             name += " [no target]"
         earlier = entries[name].results if name in entries else {}
         entries[name] = Entry(name, entry.submission, earlier | results)
@@ -122,21 +138,20 @@ def _split(trials: list[Trial], fact: str) -> dict[str, list[Trial]]:
     """Trials by their label for one fact, which is empty where the fact doesn't vary."""
 
     def scope(trial: Trial) -> str:
-        return "" if fact in _ENTRY_FACTS else trial.workload
+        return "" if fact in _ENTRY_FACTS or fact.startswith(PLUGINS) else trial.workload
 
+    # A record from before a setting existed is like one in which it is unset.
+    absent = "none" if any(trial.facts.get(fact) == "none" for trial in trials) else NOT_RECORDED
     values = defaultdict(set)
     for trial in trials:
-        values[scope(trial)].add(trial.facts.get(fact, NOT_RECORDED))
+        values[scope(trial)].add(trial.facts.get(fact, absent))
 
     def label(trial: Trial) -> str:
-        value, among = trial.facts.get(fact, NOT_RECORDED), values[scope(trial)]
+        value, among = trial.facts.get(fact, absent), values[scope(trial)]
         return f"{fact}: {text.distinctive(value, among)}" if len(among) > 1 else ""
 
     return _group(trials, label)
 
 
 def _group(trials: Iterable[Trial], key: Callable[[Trial], str]) -> dict[str, list[Trial]]:
-    groups = defaultdict(list)
-    for trial in trials:
-        groups[key(trial)].append(trial)
-    return dict(sorted(groups.items()))
+    return dict(sorted(studies.grouped(trials, key).items()))

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 
 from timetrial.common import stalls
 from timetrial.common.trial_folders import EVAL_LOG
-from timetrial.scoring import text
+from timetrial.scoring import studies, text
 from timetrial.scoring.board import Board, Column
 from timetrial.scoring.results import Result
-from timetrial.scoring.trial_facts import FINAL_STATUSES
+from timetrial.scoring.trial_facts import FINAL_STATUSES, WORKLOADS
 from timetrial.scoring.trials import INCOMPLETE
 
 # A ranking across any of these is not a ranking of algorithms.
@@ -62,7 +62,8 @@ def _about_column(board: Board, column: Column) -> Iterator[str]:
         yield f"No entry ran {column.name}, which counts as a miss for all."
     elif absent := [e.name for e in board.timed.entries if column.name not in e.results]:
         yield f"{', '.join(absent)} didn't run {column.name}, which the score counts as a miss."
-    for fact in _UNEVEN_FACTS:
+    libraries = {fact for _, result in ran for fact in result.facts if fact.startswith(WORKLOADS)}
+    for fact in (*_UNEVEN_FACTS, *sorted(libraries)):
         values = sorted({result.facts[fact] for _, result in ran if fact in result.facts})
         if len(values) > 1:
             yield f"The entries on {column.name} differ in {fact}: {', '.join(values)}."
@@ -76,7 +77,7 @@ def _about_column(board: Board, column: Column) -> Iterator[str]:
     if len(counts) > 1:
         yield (
             f"The entries on {column.name} had from {counts[0]} to {counts[-1]} trials per study. "
-            "A study keeps its best, so more trials are an advantage."
+            "A study keeps its best, so a verdict is given only against the entry with more."
         )
 
 
@@ -105,10 +106,13 @@ def _about_result(result: Result) -> Iterator[str]:
                 f"line {trial.log.cut_line} of {trial.place.path}/{EVAL_LOG} looks cut "
                 "short and is left out. If it is whole, end it with a line break."
             )
-    for study in result.repeats:
+    for reason, trials in studies.grouped(result.left_out, result.left_out.__getitem__).items():
+        others = f", like {text.count(len(trials) - 1, 'other trial')}" * (len(trials) > 1)
+        yield f"{trials[0].place.path} {reason} and is not counted{others}."
+    if result.is_emulated:
         yield (
-            f"{study.name or 'the run outside the study folders'} repeats another study's seed "
-            "and is not counted."
+            f"{result.facts['precision']} is only emulated on this device, so its seconds get no "
+            "verdict and no score. Compare it with --metric=steps or --metric=loss."
         )
     if result.has_copied_logs:
         yield "two studies have the same eval times, so one may be a copy. No verdict is given."

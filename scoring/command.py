@@ -7,7 +7,16 @@ from absl import flags
 from timetrial.common import flags as flag_parsing
 from timetrial.common.errors import UsageError, unknown
 from timetrial.common.storage import Folder
-from timetrial.scoring import caveats, discovery, findings, optimizers, targets, text, trials
+from timetrial.scoring import (
+    caveats,
+    discovery,
+    findings,
+    optimizers,
+    output_folder,
+    targets,
+    text,
+    trials,
+)
 from timetrial.scoring.board import build_board
 from timetrial.scoring.verdicts import comparisons, measures
 
@@ -36,15 +45,16 @@ def main(argv: list[str]) -> int:
     # Matplotlib and pandas are slow to import, and neither --help nor a mistake should wait.
     from timetrial.scoring import outputs
 
-    for name, content in outputs.files(found, warnings).items():
-        try:
-            output.write_bytes(name, content)
-        except OSError as error:
-            raise UsageError(f"can't write {output / name}: {error.strerror or error}.") from None
+    written = output_folder.write(output, outputs.files(found, warnings))
+    for name, other in written.items():
+        if other != name:
+            warnings.append(
+                f"{name} is not as score wrote it, so it is kept. The new results are in {other}."
+            )
     print(outputs.printed(found), end="\n\n", flush=True)
     for warning in warnings:
         print(f"warning: {warning}", file=sys.stderr)
-    print(f"Report: {text.printable(str(output / 'report.html'))}")
+    print(f"Report: {text.printable(str(output / written['report.html']))}")
     return 0
 
 

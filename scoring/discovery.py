@@ -26,6 +26,10 @@ class TrialFolder:
     framework: str
     number: int
 
+    @property
+    def order(self) -> tuple[str | int, ...]:
+        return self.submission, len(self.study), self.study, self.workload, self.number
+
 
 def find_trials(root: Folder) -> tuple[list[TrialFolder], list[str]]:
     """The trials at or under `root`, and a warning for each log that is outside the layout."""
@@ -40,7 +44,7 @@ def find_trials(root: Folder) -> tuple[list[TrialFolder], list[str]]:
     if not trials:
         reason = f"has no folders like {_LAYOUT}" if top_names else "is missing, empty or a file"
         raise UsageError(f"no trials to score: {root} {reason}.")
-    trials.sort(key=lambda t: (t.submission, len(t.study), t.study, t.workload, t.number))
+    trials.sort(key=lambda trial: trial.order)
     return trials, warnings
 
 

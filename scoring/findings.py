@@ -36,6 +36,13 @@ class Workload:
     def unit(self) -> str:
         return measures.unit_of(self.trials)
 
+    @property
+    def clock_remarks(self) -> str:
+        """What an axis of seconds must add to its label."""
+        modes = sorted({trial.facts["precision"] for trial in self.trials if trial.is_emulated})
+        shared = ", shared between trials" * any(trial.shares_seconds for trial in self.trials)
+        return shared + f", {' and '.join(modes)} emulated" * bool(modes)
+
     def label(self, key: str) -> str:
         """The measure's name, and where it was read if that is one place for all entries."""
         found = {sample.measure for sample in self.samples[key].values()}
@@ -56,6 +63,16 @@ class Findings:
     profiles: dict[str, scores.Profile]
     score_intervals: dict[str, Interval]
     means: dict[str, overall.MeanSpeedup]
+
+    @property
+    def ranked(self) -> list[Entry]:
+        """The entries that ran with a target, the highest score first and those with none last."""
+        order = {name: place for place, name in enumerate(self.profiles)}
+        return sorted(self.board.timed.entries, key=lambda e: order.get(e.name, len(order)))
+
+    @property
+    def is_tuned_unequally(self) -> bool:
+        return _is_tuned_unequally(self.board)
 
 
 def find(board: Board, baseline: Entry, key: str | None, margin: float | None = None) -> Findings:
@@ -79,8 +96,9 @@ def find(board: Board, baseline: Entry, key: str | None, margin: float | None = 
     if len(scored) > 1:
         intervals = _score_intervals(board, scored, profiles)
         if key in measures.TO_TARGET:
-            others = (name for name in profiles if name != baseline.name)
-            means = {name: _mean(scored, key, name, baseline.name) for name in others}
+            samples = [workload.samples[key] for workload in scored]
+            others = (e.name for e in board.timed.entries if e.name != baseline.name)
+            means = {name: overall.mean_speedup(samples, name, baseline.name) for name in others}
     return Findings(board, key, baseline, optimizers, workloads, profiles, intervals, means)
 
 
@@ -114,25 +132,28 @@ def _workload(
     return Workload(column, key, entries, samples, compared, effects)
 
 
-def _mean(scored: list[Workload], key: str, name: str, baseline: str) -> overall.MeanSpeedup:
-    found = (workload.samples[key] for workload in scored)
-    return overall.mean_speedup([(s[name], s[baseline]) for s in found if {name, baseline} <= {*s}])
+def _is_tuned_unequally(board: Board) -> bool:
+    scored = (board.on(column) for column in board.columns if column.scored)
+    return any(len({one.tuning for e, one in ran if not e.is_emulated}) > 1 for ran in scored)
 
 
 def _score_intervals(
     board: Board, scored: list[Workload], profiles: Mapping[str, scores.Profile]
 ) -> dict[str, Interval]:
     """A doubt about an entry leaves it no interval, and all if it may have set a fastest time."""
-    samples = [workload.samples["seconds"] for workload in scored]
+    samples = [{n: s for n, s in one.samples["seconds"].items() if n in profiles} for one in scored]
+    if not any(samples) or _is_tuned_unequally(board):
+        return {}
     for found in samples:
-        fastest = min(sample.median for sample in found.values())
+        fastest = min((sample.median for sample in found.values()), default=0)
         if any(
             s.doubt and s.finite_count and s.studies[:, 0].min() <= fastest for s in found.values()
         ):
             return {}
     doubted = {name for found in samples for name, sample in found.items() if sample.doubt}
     studies = [
-        {name: overall.as_scored(sample) for name, sample in found.items()} for found in samples
+        {name: overall.as_scored(sample.against(*found.values())) for name, sample in found.items()}
+        for found in samples
     ]
     studies += [{} for column in board.columns if column.scored and not board.on(column)]
     return overall.score_intervals(

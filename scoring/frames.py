@@ -27,6 +27,9 @@ _TRIAL_COLUMNS = {
     "metric": "string",
     **dict.fromkeys(("final_validation_metric", "best_validation_metric"), "float64"),
     **dict.fromkeys(("non_standard", "folder"), "string"),
+    "interpolated_time_sec": "float64",
+    "replicate": "Int64",
+    "emulated": "bool",
 }
 # Each with its field of `Eval`.
 _CURVE_COLUMNS = {
@@ -46,7 +49,8 @@ class Runs:
     Attributes:
         trials: a row for each trial, with a column for each hyperparameter. One whose name is
             taken gets the prefix `hparam_`. A miss is infinite, a run that diverged has the worst
-            final figures there are, and one that was cut short has none.
+            final figures there are, and one that was cut short has none. `replicate` numbers
+            the studies as `score` counts them, and is missing for a trial that it leaves out.
         curves: a row for each eval.
     """
 
@@ -102,34 +106,38 @@ def _frame(rows: list[dict[str, Any]], types: dict[str, str]) -> pd.DataFrame:
 def _keyed_trials(board: Board) -> Iterator[tuple[dict[str, Any], Trial]]:
     for entry in board.entries:
         for workload, result in entry.results.items():
-            for study in (*result.studies, *result.repeats):
-                number = int(study.name.rpartition("_")[2]) if study.name else None
-                for trial in study.trials:
-                    key = (entry.name, workload, number, trial.place.number)
-                    yield dict(zip(_KEYS, key, strict=True)), trial
+            replicates = {t: k for k, study in enumerate(result.studies) for t in study.trials}
+            trials = (*replicates, *result.left_out)
+            for trial in sorted(trials, key=lambda trial: trial.place.order):
+                folder = trial.place.study
+                study = int(folder.rpartition("_")[2]) if folder else None
+                key = zip(_KEYS, (entry.name, workload, study, trial.place.number), strict=True)
+                yield dict(key, replicate=replicates.get(trial)), trial
 
 
 def _row(trial: Trial) -> dict[str, Any]:
-    record, evals = trial.record, trial.log.evals
+    evals = trial.log.evals
     row = {
         "precision": trial.facts.get("precision"),
         "framework": trial.place.framework,
-        "seed": record.seed if record else None,
+        "seed": trial.seed,
         "status": _status(trial),
         "best_validation_loss": min((r.loss for r in evals if math.isfinite(r.loss)), default=None),
         "metric": trial.metric.name,
         "best_validation_metric": trial.best_value,
         "non_standard": "; ".join(trial.non_standard) or None,
         "folder": str(trial.place.folder),
+        "emulated": trial.is_emulated,
     }
     if evals:
         row |= {"time_sec": evals[-1].time_sec, "steps": evals[-1].step, "tokens": evals[-1].tokens}
     if trial.target:
         row["time_to_target_sec"] = trial.time_sec
+        row["interpolated_time_sec"] = readings.to_target(trial, "time_sec").value
         hit = next((r for r in evals if trial.target.shortfall(r.value) <= 0), None)
         for name, axis in (("steps", "step"), ("tokens", "tokens")):
             row[f"{name}_to_target"] = getattr(hit, axis) if hit else math.inf
-            row[f"interpolated_{name}"] = readings.work_to_target(trial, axis).value
+            row[f"interpolated_{name}"] = readings.to_target(trial, axis).value
     if trial.diverged:
         worst = -math.inf if trial.metric.higher_is_better else math.inf
         row |= {"final_validation_loss": math.inf, "final_validation_metric": worst}

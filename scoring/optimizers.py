@@ -44,6 +44,8 @@ def _fits(entry: Entry, group: list[Entry]) -> bool:
     own, theirs = _points(entry), _points(group[0])
     # Each study may draw its own points, so an entry with fewer studies has only some of them.
     alike = own <= theirs or theirs <= own
+    if any(group[0].facts.get(name, one) != one for name, one in entry.libraries.items()):
+        return False
     return alike and all(entry.fact(key) == group[0].fact(key) for key in _IDENTITY)
 
 
@@ -52,8 +54,7 @@ def _points(entry: Entry) -> set[str]:
 
 
 def _distance(entry: Entry, other: Entry) -> tuple[int, int, bool]:
-    facts = next(iter(entry.results.values())).facts
-    unlike = sum(other.fact(key) != value for key, value in facts.items())
+    unlike = sum(other.fact(key) != value for key, value in entry.facts.items())
     return len(_points(entry) ^ _points(other)), unlike, _stem(entry) != _stem(other)
 
 

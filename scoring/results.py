@@ -7,48 +7,20 @@ from collections import Counter
 from collections.abc import Sequence
 
 from timetrial.scoring import intervals
-from timetrial.scoring.trials import INCOMPLETE, SHARED_SECONDS, Trial
-
-
-@dataclasses.dataclass(frozen=True)
-class Study:
-    name: str
-    trials: tuple[Trial, ...]
-
-    @property
-    def best(self) -> Trial:
-        """The fastest trial or, if all missed, the one that came closest."""
-        return min(self.trials, key=lambda t: (t.time_sec, t.metric.shortfall(t.best_value, 0)))
-
-    @property
-    def seeds(self) -> set[str]:
-        return {t.record.seed for t in self.trials if t.record and t.record.seed is not None}
-
-    @property
-    def is_complete(self) -> bool:
-        return not any(trial.outcome in INCOMPLETE for trial in self.trials)
+from timetrial.scoring.studies import Study, arrange
+from timetrial.scoring.trials import CHOSEN, SHARED_SECONDS, Trial
 
 
 @dataclasses.dataclass(frozen=True)
 class Result:
-    """One entry on one workload. `repeats` reuse a seed of `studies`, and don't count."""
+    """One entry on one workload. `left_out` has the trials that don't count, and why."""
 
-    studies: tuple[Study, ...]
-    repeats: tuple[Study, ...]
+    studies: list[Study]
+    left_out: dict[Trial, str]
 
     @classmethod
     def of(cls, trials: Sequence[Trial]) -> "Result":
-        names = dict.fromkeys(trial.place.study for trial in trials)
-        found = [Study(n, tuple(t for t in trials if t.place.study == n)) for n in names]
-        # Which repeat counts must not depend on its time, or repeating would buy a better one.
-        seeds: set[str] = set()
-        repeats = []
-        for study in sorted(found, key=lambda study: not study.is_complete):
-            if study.seeds & seeds:
-                repeats.append(study)
-            else:
-                seeds |= study.seeds
-        return cls(tuple(study for study in found if study not in repeats), tuple(repeats))
+        return cls(*arrange(trials))
 
     @property
     def trials(self) -> list[Trial]:
@@ -96,6 +68,25 @@ class Result:
         return sorted({len(study.trials) for study in self.studies})
 
     @property
+    def tuning(self) -> float:
+        """The trials that a study has to choose from, on average."""
+        return len(self.trials) / len(self.studies)
+
+    @property
+    def is_emulated(self) -> bool:
+        return self.trials[0].is_emulated
+
+    @property
+    def budget(self) -> tuple[str, ...]:
+        """As a reader is told it: in steps, which count batches, and in tokens. "" for none."""
+        calls, tokens = self.trials[0].budget
+        ended = [t for t in self.trials if t.ran_to_its_end and not t.diverged] or self.trials
+        rates = sorted(trial.batches_per_call for trial in ended if trial.log.evals) or [1.0]
+        steps = [] if calls == "none" else [float(calls) * rates[0], float(calls) * rates[-1]]
+        sizes = (steps, [] if tokens == "none" else [float(tokens)])
+        return tuple(" to ".join(dict.fromkeys(f"{n:,.0f}" for n in ends)) for ends in sizes)
+
+    @property
     def has_copied_logs(self) -> bool:
         """Without a recorded seed, equal clock readings are the only sign of a copied study."""
         clocks = [
@@ -108,6 +99,8 @@ class Result:
     @property
     def doubt(self) -> str:
         """Why the interval comes with no confidence, or "" if it has one."""
+        if any(trial.chosen_in for trial in self.trials):
+            return CHOSEN
         if len(self.studies) < intervals.MIN_STUDIES:
             return f"under {intervals.MIN_STUDIES} studies"
         return "copied logs" if self.has_copied_logs else ""

@@ -32,8 +32,11 @@ def scores_of(ratios: np.ndarray) -> np.ndarray:
 
 
 def profiles(board: Board) -> dict[str, Profile]:
-    """The profile of each entry that ran with a target, the highest score first."""
-    board = board.timed
+    """The profile of each entry that ran with a target, the highest score first.
+
+    An emulated mode has none, and sets no fastest time: its seconds are those of the emulation.
+    """
+    board = Board([e for e in board.timed.entries if not e.is_emulated], board.timed.columns)
     ratios: dict[str, list[float]] = {entry.name: [] for entry in board.entries}
     for column in board.columns:
         if column.scored:

@@ -19,8 +19,14 @@ FINAL_STATUSES = ("reached", "completed", "out_of_time", "stopped", "diverged")
 NUDGED = "nudged"
 #: A setting that follows a hyperparameter, and so may differ within an entry.
 TUNED = "tuned"
+STRUCTURE = "model structure"
+#: Ends a fingerprint that covers only a sample of the data.
+SAMPLED = ", sampled"
+#: These start the conditions that are the versions of imported libraries.
+PLUGINS, WORKLOADS = "plug-in's ", "workload's "
 
 _STATUSES = (*FINAL_STATUSES, "interrupted", "failed")
+_FIRST_WHOLE_REVISION = 3
 _STARTED = "started.json"
 _FRAMEWORK_PACKAGES = {"pytorch": "torch", "jax": "jax"}
 
@@ -52,7 +58,12 @@ class Record:
     software: dict[str, str]
     #: The digests of the files that the plug-in imported after it had loaded.
     helpers: dict[str, str]
+    #: The fingerprint that an earlier release gave the data, unless its evals were unlike these.
+    sampled_data: str | None
     seed: str | None
+    #: The command's --rng_seed, from which `seed` is derived.
+    rng_seed: str | None
+    tokens_per_batch: float | None
     hyperparameters: dict[str, Any]
     final_step: float | None
     time_to_target_sec: float | None
@@ -135,6 +146,11 @@ def _record(status: str, content: dict[str, Any], provenance: dict[str, Any]) ->
     validation = "validation windows" if is_lm else "validation examples"
     by_caller = content.get("stopped_by_caller") is True
     cut_off = status == "stopped" and content.get("completed_by_plugin") is False
+    data, structure = provenance["data"], provenance.get("model_structure")
+    is_sampled = (_number(data, "revision") or 0) < _FIRST_WHOLE_REVISION
+    sampled = data["fingerprint"] if is_sampled else data.get("sampled_fingerprint")
+    batch_size = _number(provenance["execution"], "batch_size")
+    context = _number(workload["model"], "context") if is_lm else 1
     return Record(
         status=status,
         hit_step_limit=cut_off and not by_caller,
@@ -152,9 +168,10 @@ def _record(status: str, content: dict[str, Any], provenance: dict[str, Any]) ->
         problem={
             "metric": f"{'rising' if metric.higher_is_better else 'falling'} {metric.name}",
             **({"file": spelled(workload["file"]["sha256"])} if workload.get("file") else {}),
-            "data": spelled(provenance["data"]["fingerprint"]),
+            "data": spelled(data["fingerprint"]) + SAMPLED * is_sampled,
             **({"model": spelled(workload["model"])} if workload["model"] else {}),
             validation: spelled(workload["num_validation_examples"]),
+            **({STRUCTURE: spelled(structure)} if structure else {}),
         },
         conditions=_conditions(provenance),
         software={
@@ -164,7 +181,10 @@ def _record(status: str, content: dict[str, Any], provenance: dict[str, Any]) ->
             "git commit": spelled(git.get("commit")) + (" (dirty)" if git.get("dirty") else ""),
         },
         helpers=dict(provenance["submission"].get("helpers") or {}),
+        sampled_data=None if sampled is None else spelled(sampled),
         seed=None if seed is None else spelled(seed),
+        rng_seed=spelled(provenance["seed"].get("rng_seed", seed)),
+        tokens_per_batch=batch_size and context and batch_size * context,
         hyperparameters={**(provenance.get("hyperparameters") or {})},
         final_step=_number(content.get("final") or {}, "global_step"),
         time_to_target_sec=_number(content, "time_to_target_sec"),
@@ -201,6 +221,11 @@ def _conditions(provenance: dict[str, Any]) -> dict[str, str]:
         "attention_kernel": precision.get("attention_kernel"),
         "version": provenance["packages"].get(_FRAMEWORK_PACKAGES.get(framework)),
     }
+    for owner, packages in (
+        (PLUGINS, provenance["submission"].get("packages")),
+        (WORKLOADS, provenance.get("workload_packages")),
+    ):
+        values |= {owner + name: version for name, version in (packages or {}).items()}
     values.pop("parallel_trials", None)  # It bears only on seconds, which are then marked.
     if values.pop("nudged", False):
         values["precision"] = (

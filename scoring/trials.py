@@ -10,7 +10,7 @@ from typing import Any
 from timetrial.common.errors import UsageError, unknown
 from timetrial.common.metrics import Metric
 from timetrial.common.trial_folders import EVAL_LOG
-from timetrial.scoring import eval_log, files, trial_facts
+from timetrial.scoring import eval_log, files, pooling, trial_facts
 from timetrial.scoring.discovery import TrialFolder
 from timetrial.scoring.eval_log import Eval, EvalLog
 from timetrial.scoring.targets import Target, TargetsFile
@@ -29,13 +29,15 @@ PRUNED = "pruned"
 NO_TARGET = "none"
 #: How the non-standard reason starts that concerns only seconds.
 SHARED_SECONDS = "seconds are shared"
+CHOSEN = "its seed chose its point"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Trial:
     """`hit` is the first eval that met the target, and `last_miss` the last one before any hit.
 
-    `facts` holds the target, and the record's problem and conditions.
+    `facts` holds the target, and the record's problem and conditions. A step in `log` is a batch,
+    of which one call of the plug-in may draw several.
     """
 
     place: TrialFolder
@@ -48,17 +50,17 @@ class Trial:
     outcome: str
     hit: Eval | None
     last_miss: Eval | None
+    batches_per_call: float
+    #: The experiment whose sweep picked this point, on this seed.
+    chosen_in: str | None = None
 
     @property
     def time_sec(self) -> float:
         return self.hit.time_sec if self.hit else math.inf
 
     @property
-    def earliest_sec(self) -> float:
-        """The time up to which the target is known not to have been met."""
-        if self.outcome == "diverged" and self.record and self.record.budget_sec:
-            return self.record.budget_sec
-        return self.last_miss.time_sec if self.last_miss else 0.0
+    def seed(self) -> str | None:
+        return self.record.seed if self.record else None
 
     @property
     def best_value(self) -> float:
@@ -84,7 +86,7 @@ class Trial:
 
     @property
     def budget(self) -> tuple[str, str]:
-        """In steps and in tokens, each "none" if there is none."""
+        """In calls of the plug-in and in tokens, each "none" if there is none."""
         return self.facts.get("budget_steps", "none"), self.facts.get("budget_tokens", "none")
 
     @property
@@ -92,7 +94,12 @@ class Trial:
         if not self.record:
             return []
         replaced = ["scored against the given target, not the run's own"]
-        return [*self.record.non_standard, *replaced * (self.target != self.record.target)]
+        reasons = [*self.record.non_standard, *replaced * (self.target != self.record.target)]
+        return reasons + [f"{CHOSEN}, in {self.chosen_in}"] * bool(self.chosen_in)
+
+    @property
+    def is_emulated(self) -> bool:
+        return self.facts.get("realisation", "").startswith("emulated")
 
     @property
     def shares_seconds(self) -> bool:
@@ -122,7 +129,9 @@ def load_trials(
 
     With `need_targets`, a log that doesn't say whether it had a target must be given one.
     """
-    found = [(place, trial_facts.read_record(place.folder, place.file_names)) for place in places]
+    read = {place: trial_facts.read_record(place.folder, place.file_names) for place in places}
+    known = pooling.reconciled({place: record for place, record in read.items() if record})
+    found = [(place, known.get(place)) for place in places]
     records = [record for _, record in found if record]
     trials, warnings = [], []
     for place, record in found:
@@ -184,14 +193,27 @@ def _judge(
     if EVAL_LOG in place.file_names:
         log = eval_log.read_eval_log(place.folder, metric, finished)
     budget_sec = record.budget_sec if record and record.budget_sec else math.inf
+    calls, log = log.evals, _in_batches(log, record)
     in_time = [row for row in log.evals if row.time_sec < budget_sec]
     if record and finished:
-        _check_agreement(place, record, metric, log.evals, in_time)
+        _check_agreement(place, record, metric, calls, in_time)
     hit = _first_hit(in_time, target)
     misses = in_time[: in_time.index(hit)] if hit else in_time
     outcome = "reached" if hit else _why_missed(record, target, log)
     last_miss = misses[-1] if misses else None
-    return Trial(place, record, workload, metric, target, facts, log, outcome, hit, last_miss)
+    per_call = log.evals[-1].step / calls[-1].step if calls and calls[-1].step > 0 else 1.0
+    return Trial(
+        place, record, workload, metric, target, facts, log, outcome, hit, last_miss, per_call
+    )
+
+
+def _in_batches(log: EvalLog, record: Record | None) -> EvalLog:
+    """The log's `global_step` counts calls. One that draws no batch is a step all the same."""
+    size = record.tokens_per_batch if record else None
+    if not size or any(row.tokens % size for row in log.evals):  # No tokens, or no single size.
+        return log
+    rows = (dataclasses.replace(row, step=max(row.step, row.tokens / size)) for row in log.evals)
+    return dataclasses.replace(log, evals=tuple(rows))
 
 
 def _first_hit(evals: Sequence[Eval], target: Target | None) -> Eval | None:

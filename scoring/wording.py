@@ -1,13 +1,17 @@
 """Samples and comparisons in words, the same in the terminal, the report and a paper."""
 
+import itertools
 import math
 from collections.abc import Iterable
 
 from timetrial.scoring import text
-from timetrial.scoring.intervals import Interval
+from timetrial.scoring.findings import Findings
 from timetrial.scoring.verdicts import comparisons, measures
 from timetrial.scoring.verdicts.comparisons import Comparison
 from timetrial.scoring.verdicts.measures import Measure, Sample
+from timetrial.scoring.verdicts.overall import MeanSpeedup
+
+MARKS = ("incomplete", "non-standard", "emulated")
 
 
 def value(measure: Measure, number: float) -> str:
@@ -32,7 +36,8 @@ def marked_median(sample: Sample) -> str:
 
 
 def marks(sample: Sample) -> list[str]:
-    return ["incomplete"] * (not sample.is_complete) + ["non-standard"] * (not sample.is_standard)
+    applies = (not sample.is_complete, not sample.is_standard, sample.is_emulated)
+    return list(itertools.compress(MARKS, applies))
 
 
 def spread(sample: Sample) -> str:
@@ -123,20 +128,38 @@ def summary(found: Comparison) -> str:
     return f"{effect(found)} {verdict(found)} ({'; '.join(filter(None, details))})".lstrip()
 
 
-def score_range(interval: Interval) -> str:
+def score(findings: Findings, name: str) -> str:
+    profile = findings.profiles.get(name)
+    return f"{profile.score:.4f}" if profile else "none: emulated"
+
+
+def score_range(findings: Findings, name: str) -> str:
+    if not (interval := findings.score_intervals.get(name)):
+        is_biased = name in findings.profiles and findings.is_tuned_unequally
+        return comparisons.UNEQUAL_TUNING * is_biased
     low, high = text.outwards(interval.low, interval.high, 2)
-    return f"{low:.2f} to {high:.2f}"
+    return f"{low:.2f} to {high:.2f} ({text.confidence(interval)})"
+
+
+def mean(found: MeanSpeedup) -> tuple[str, str]:
+    """The mean speedup and its interval, or why it has none."""
+    if math.isnan(found.ratio):
+        return f"none: {found.doubt}", ""
+    size, interval = f"{text.ratio(found.ratio)} on {found.count}", found.interval
+    if interval is None:
+        return size, f"not resolved: {found.doubt}"
+    return size, f"{text.ratio_range(interval)} ({text.confidence(interval)})"
 
 
 def notes(samples: Iterable[Sample]) -> list[str]:
     """What a table of these samples leaves unsaid."""
     found = []
     for sample in samples:
-        key, facts = sample.measure.key, sample.result.facts
-        if key in ("steps", "tokens") and facts.get("eval_every_steps", "none") == "none":
+        key, trials = sample.measure.key, sample.result.trials
+        if key in ("steps", "loss") and (most := max(t.batches_per_call for t in trials)) > 1:
             found.append(
-                "Evals came by the clock, at other steps in each run, so interpolation may favour "
-                "one side a little. --eval_every_steps avoids that."
+                f"{trials[0].place.submission} draws up to {most:.3g} batches a call, and each "
+                "counts as a step."
             )
         if key == "loss" and sample.measure.basis.endswith("the first run ended"):
             found.append(

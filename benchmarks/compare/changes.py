@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 Record = Mapping[str, Any]
-_THREADS = "hardware threads"
+# Earlier releases didn't record these.
+_LATER = ("hardware threads", "model structure", "library ")
 
 
 def conditions(record: Record) -> dict[str, Any]:
@@ -13,15 +14,12 @@ def conditions(record: Record) -> dict[str, Any]:
     workload = block["workload"]
     file = workload.get("file") and workload["file"]["sha256"][:12]
     parts = {"hardware": block["devices"], "workload file": file, "model": workload["model"]}
-    return dict(_flat(parts))
+    structure = block.get("model_structure")
+    return dict(_flat(parts | ({"model structure": structure[:12]} if structure else {})))
 
 
 def unlike(a: Record, b: Record) -> list[str]:
-    """Release 0.1.0 didn't record the threads, so their lack is left to `between`."""
-    sides = [conditions(a), conditions(b)]
-    if not all(_THREADS in side for side in sides):
-        sides = [side | {_THREADS: None} for side in sides]
-    return differences(*sides)
+    return _where_recorded(conditions(a), conditions(b))
 
 
 def settings(record: Record) -> dict[str, Any]:
@@ -38,13 +36,24 @@ def settings(record: Record) -> dict[str, Any]:
         "attention kernel": precision["attention_kernel"],
         "matmuls": precision["realisation"],
         "plug-in": block["submission"]["sha256"][:12],
+        "library": (block.get("workload_packages") or {})
+        | (block["submission"].get("packages") or {}),
         "data": block["data"]["fingerprint"][:12],
     }
     return dict(_flat(parts))
 
 
 def between(a: Record, b: Record) -> list[str]:
-    return differences(settings(a), settings(b))
+    sides, data = [settings(a), settings(b)], [one["provenance"]["data"] for one in (a, b)]
+    if not all("sampled_fingerprint" in one for one in data):  # An earlier release had no other.
+        for side, one in zip(sides, data, strict=True):
+            side["data"] = (one.get("sampled_fingerprint") or one["fingerprint"])[:12]
+    return _where_recorded(*sides)
+
+
+def _where_recorded(a: Mapping[str, Any], b: Mapping[str, Any]) -> list[str]:
+    lone = {name for name in a.keys() ^ b.keys() if name.startswith(_LATER)}
+    return differences(*({k: v for k, v in side.items() if k not in lone} for side in (a, b)))
 
 
 def in_costs(a: Record, b: Record) -> list[str] | None:

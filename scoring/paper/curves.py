@@ -68,8 +68,7 @@ def figure(workload: Workload, axis: str, pens: Mapping[str, Pen]) -> Figure:
         "tokens": f"training {workload.unit}",
         "step": "steps",
     }
-    is_shared = axis == "time_sec" and any(trial.shares_seconds for trial in workload.trials)
-    axes.set(xlabel=labels[axis] + ", shared between trials" * is_shared, xlim=(0, None))
+    axes.set(xlabel=labels[axis] + workload.clock_remarks * (axis == "time_sec"), xlim=(0, None))
     axes.set(ylabel=drawing.side_label(f"validation {metric.name}"), ylim=window)
     drawing.round_ticks(axes.xaxis)
     drawing.round_ticks(axes.yaxis)

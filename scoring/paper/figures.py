@@ -149,7 +149,7 @@ def _change(axes: Axes, place: float, found: Comparison, pen: Pen) -> None:
 
 
 def _profile(findings: Findings, pens: Mapping[str, Pen]) -> Figure:
-    standard = {entry.name: entry.is_standard for entry in findings.board.timed.entries}
+    standard = {entry.name: entry.is_standard for entry in findings.ranked if not entry.is_emulated}
     figure = drawing.new_figure(drawing.keys_of(drawing.marked(pens, standard)))
     axes = figure.subplots()
     for name, one in findings.profiles.items():

@@ -48,6 +48,7 @@ def _series(trial: Trial) -> dict[str, pd.Series]:
         raise ValueError(f"it has no column {_STEP!r}.")
     frame = frame.apply(pd.to_numeric, errors="coerce").astype(float)
     frame = frame.where(frame.abs() < 1e100).dropna(subset=_STEP).set_index(_STEP)
+    frame.index = frame.index * trial.batches_per_call
     # An eval's columns are the runner's. AlgoPerf merges the two kinds of row, so go by name.
     prefixes = ("accumulated_", "train/", "validation/", "test/")
     names = [n for n in frame if n not in _RUNNERS_COLUMNS and not n.startswith(prefixes)]

@@ -6,6 +6,7 @@ from timetrial.scoring.paper.formats import Cell, Table
 from timetrial.scoring.verdicts import measures
 
 _WORKLOADS_ACROSS = 3
+_SCORE = "The score is AlgoPerf's, from the seconds of the first eval that met the target."
 
 
 def for_terminal(findings: Findings) -> list[Table]:
@@ -26,7 +27,7 @@ def _in_full(findings: Findings, workload: Workload) -> Table:
     rows = []
     for entry in workload.entries:
         row = [entry.name, *map(entry.fact, facts)]
-        row += [f"{findings.profiles[entry.name].score:.4f}"] if has_score else []
+        row += [wording.score(findings, entry.name)] if has_score else []
         if sample := workload.samples[workload.key].get(entry.name):
             found = workload.compared[workload.key].get(entry.name)
             level = sample.doubt or text.confidence(sample.interval)
@@ -41,7 +42,7 @@ def _in_full(findings: Findings, workload: Workload) -> Table:
     count, name, *metrics, effect = _header(workload)
     header = ["entry", *facts, *["score"] * has_score, count, name, "interval", *metrics, effect]
     rows = [row + ["not logged"] * (len(header) - len(row)) for row in rows]
-    return Table(_title(workload), header, rows, _notes(workload))
+    return Table(_title(workload), header, rows, [_SCORE] * has_score + _notes(workload))
 
 
 def _in_short(findings: Findings, workload: Workload) -> Table:
@@ -59,7 +60,7 @@ def _in_short(findings: Findings, workload: Workload) -> Table:
         rows.append(row)
         if found and (others := [key for key in found.differences if key != "precision"]):
             notes.append(f"{name} also differs in {', '.join(others)}.")
-    for mark in ("incomplete", "non-standard"):
+    for mark in wording.MARKS:
         if marked := [name for name, sample in samples.items() if mark in wording.marks(sample)]:
             names = "all" if len(marked) == len(samples) else ", ".join(marked)
             notes.append(f"{mark.capitalize()}: {names}.")
@@ -71,8 +72,7 @@ def _title(workload: Workload) -> str:
     what = f"validation {workload.label('loss')}"
     if workload.key != "loss":
         name = {"seconds": "time", "steps": "steps", "tokens": workload.unit}[workload.key]
-        what = f"{name} to validation {workload.trials[0].target}"
-        what += ", interpolated between evals" * (workload.key != "seconds")
+        what = f"{name} to validation {workload.trials[0].target}, interpolated between evals"
     return f"{workload.column.name}: {what}, the median over studies"
 
 
@@ -108,7 +108,7 @@ def _matrices(findings: Findings) -> list[Table]:
     """A few workloads in each. The first has the entries' facts, and the last the notes."""
     workloads = {workload.column.name: workload for workload in findings.workloads}
     names = [column.name for column in findings.board.columns]
-    order = {name: place for place, name in enumerate(findings.profiles)}
+    order = {entry.name: place for place, entry in enumerate(findings.ranked)}
     entries = sorted(findings.board.entries, key=lambda e: order.get(e.name, len(order)))
     notes = list(dict.fromkeys(note for one in findings.workloads for note in _notes(one)))
     title = f"The median over studies, against {findings.baseline.name}"
@@ -143,31 +143,20 @@ def _cell(workload: Workload, name: str) -> Cell:
 
 def _overall(findings: Findings) -> list[Table]:
     count = sum(column.scored for column in findings.board.columns)
-    if not findings.profiles or len(findings.board.columns) < 2:
+    if not findings.ranked or len(findings.board.columns) < 2:
         return []
-    entries = {entry.name: entry for entry in findings.board.entries}
     rows = []
-    for name, profile in findings.profiles.items():
-        interval, mean = findings.score_intervals.get(name), findings.means.get(name)
-        row = [name + " (non-standard)" * (not entries[name].is_standard), f"{profile.score:.4f}"]
-        row += [
-            f"{wording.score_range(interval)} ({text.confidence(interval)})" if interval else "-"
-        ]
-        if mean:
-            interval = mean.interval
-            row += [f"{text.ratio(mean.ratio)} on {mean.count}"]
-            row += [
-                f"{text.ratio_range(interval)} ({text.confidence(interval)})" if interval else "-"
-            ]
-        elif findings.means:
-            row += ["baseline", ""]
+    for entry in findings.ranked:
+        name = entry.name
+        row = [name + " (non-standard)" * (not entry.is_standard), wording.score(findings, name)]
+        row += [wording.score_range(findings, name) or "-"]
+        if findings.means:
+            row += wording.mean(mean) if (mean := findings.means.get(name)) else ["baseline", ""]
         rows.append(row)
-    header, notes = ["entry", "score", "interval"], ["The score is AlgoPerf's, from seconds."]
+    header, notes = ["entry", "score", "interval"], [_SCORE]
     if findings.means:
         header += [f"mean speedup in {findings.key}", "interval"]
-        notes += [
-            f"The mean is geometric, on the workloads that {findings.baseline.name} reached too."
-        ]
+        notes += ["The mean is geometric. A miss on either side leaves none: rank by the score."]
     return [Table(f"Over {text.count(count, 'workload')}", header, rows, notes)]
 
 

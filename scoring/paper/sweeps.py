@@ -69,9 +69,7 @@ def figure(workload: Workload, name: str, pens: Mapping[str, Pen]) -> Figure:
         axes.set_xlim(-0.5, len(words) - 0.5)
     label = workload.label(workload.key).split(", where")[0]
     is_timed = any(samples[entry].measure.depends_on_clock for entry in points)
-    label += ", shared between trials" * (
-        is_timed and any(t.shares_seconds for t in workload.trials)
-    )
+    label += workload.clock_remarks * is_timed
     axes.set(xlabel=drawing.drawable(name)[:55], ylabel=drawing.side_label(label))
     drawing.round_ticks(axes.yaxis)
     return result

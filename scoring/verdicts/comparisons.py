@@ -6,13 +6,15 @@ import math
 import numpy as np
 
 from timetrial.scoring.intervals import WANTED_CONFIDENCE, Interval
-from timetrial.scoring.results import Result, Study
+from timetrial.scoring.results import Result
+from timetrial.scoring.studies import Study
 from timetrial.scoring.verdicts import planning, ranks
 from timetrial.scoring.verdicts.measures import Measure, Sample
 
 BETTER, WORSE, SAME, OPEN = "better", "worse", "same", "open"
 #: The largest change that is called "the same" by default, as a share of the reference's figure.
 RATIO_MARGIN, LOSS_MARGIN = 0.05, 0.005
+UNEQUAL_TUNING = "unequal tuning"
 
 _MAIN_FACTS = {"framework", "precision", "device"}
 _FOLLOW_FROM_MAIN = {"platform", "realisation", "attention_kernel", "version", "sharding"}
@@ -47,9 +49,11 @@ class Comparison:
 
 
 def compare(sample: Sample, reference: Sample, margin: float | None = None) -> Comparison:
-    if sample.measure != reference.measure:
+    unfit = [side.doubt for side in (sample, reference) if side.is_emulated]
+    if unfit := unfit + ["different budgets"] * (sample.measure != reference.measure):
         nothing = Interval(-math.inf, math.inf, 0)
-        return Comparison(sample.measure, math.nan, nothing, OPEN, doubt="different budgets")
+        return Comparison(sample.measure, math.nan, nothing, OPEN, doubt=unfit[0])
+    sample, reference = sample.against(reference), reference.against(sample)
     found = judge(
         sample.measure,
         sample.costs,
@@ -59,9 +63,17 @@ def compare(sample: Sample, reference: Sample, margin: float | None = None) -> C
         margin=margin,
         doubt=sample.doubt or reference.doubt,
     )
+    if not (found.doubt or holds(found.verdict, sample, reference)):
+        found = dataclasses.replace(found, verdict=OPEN, doubt=UNEQUAL_TUNING, advice="")
     if found.advice and not (sample.is_complete and reference.is_complete):
         found = dataclasses.replace(found, advice="finish the runs")
     return dataclasses.replace(found, differences=differences(sample.result, reference.result))
+
+
+def holds(verdict: str, sample: Sample, reference: Sample) -> bool:
+    """The best of more trials is ahead by luck alone, so only a verdict against it stands."""
+    lead = sample.result.tuning - reference.result.tuning
+    return not lead or verdict == (WORSE if lead > 0 else BETTER)
 
 
 def judge(
@@ -133,6 +145,6 @@ def differences(a: Result, b: Result) -> tuple[str, ...]:
         keys.remove("plug-in")
     elif a.points != b.points:
         keys.append("hyperparameters")
-    if a.trial_counts != b.trial_counts:
+    if a.tuning != b.tuning:
         keys.append("trials per study")
     return tuple(keys)

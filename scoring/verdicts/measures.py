@@ -10,7 +10,8 @@ import numpy as np
 
 from timetrial.common.metrics import PERPLEXITY
 from timetrial.scoring import intervals
-from timetrial.scoring.results import Result, Study
+from timetrial.scoring.results import Result
+from timetrial.scoring.studies import Study
 from timetrial.scoring.trials import INCOMPLETE, PRUNED, Trial
 from timetrial.scoring.verdicts import ranks, readings
 from timetrial.scoring.verdicts.readings import Reading
@@ -22,7 +23,9 @@ CHOICES = (*TO_TARGET, "loss")
 #: and the seconds that the same amount of training took.
 METRIC, BEST, PACE = "metric", "best", "pace"
 
-_AXES = {"steps": "step", "tokens": "tokens"}
+_AXES = {"seconds": "time_sec", "steps": "step", "tokens": "tokens"}
+# One cadence in seconds gives two runs of one speed gaps that differ by less than this.
+_LIKE_GAPS = 1.25
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +53,22 @@ class Sample:
 
     measure: Measure
     result: Result
-    by_trial: dict[Trial, Reading]
+    read: Callable[..., Reading]
+
+    @functools.cached_property
+    def by_trial(self) -> dict[Trial, Reading]:
+        return {trial: self.read(trial) for trial in self.result.trials}
+
+    @functools.cached_property
+    def eval_gap(self) -> float:
+        return ranks.median(np.array([readings.eval_gap(s.best) for s in self.result.studies]))
+
+    def against(self, *others: "Sample") -> "Sample":
+        """As it must be read beside these: warily, if one of them has closer evals."""
+        is_steady = self.measure.key == PACE  # Time grows with the steps, and has no dips.
+        if is_steady or all(self.eval_gap <= _LIKE_GAPS * other.eval_gap for other in others):
+            return self
+        return dataclasses.replace(self, read=functools.partial(self.read, wary=True))
 
     def best(self, study: Study) -> Trial:
         def cost(trial: Trial) -> tuple[float, float]:
@@ -84,7 +102,14 @@ class Sample:
         return int(np.isfinite(self.studies[:, 0]).sum())
 
     @property
+    def is_emulated(self) -> bool:
+        """Whether its figure times an emulation, and so says nothing of the mode."""
+        return self.measure.depends_on_clock and self.result.is_emulated
+
+    @property
     def doubt(self) -> str:
+        if self.is_emulated:
+            return f"{self.result.facts['precision']} is emulated"
         if self.measure.depends_on_clock and any(t.shares_seconds for t in self.result.trials):
             return "seconds are shared"
         return self.result.doubt
@@ -130,22 +155,21 @@ def take(key: str, results: Mapping[str, Result], same_work: bool = False) -> di
     """
     by_budget = defaultdict(list)
     for name, result in results.items():
-        by_budget[None if key in TO_TARGET else result.trials[0].budget].append(name)
+        by_budget[() if key in TO_TARGET else result.budget].append(name)
     found = {}
-    for names in by_budget.values():
+    for budget, names in by_budget.items():
         trials = [trial for name in names for trial in results[name].trials]
-        measure, read = _reader(key, trials, same_work)
+        measure, read = _reader(key, trials, budget, same_work)
         for name in names:
-            own = results[name].trials
-            if _has_figure(key, own):
-                found[name] = Sample(measure, results[name], {t: read(t) for t in own})
+            if _has_figure(key, results[name].trials):
+                found[name] = Sample(measure, results[name], read)
     return {name: found[name] for name in results if name in found}
 
 
 def _has_figure(key: str, trials: Sequence[Trial]) -> bool:
     rows = [row for trial in trials for row in trial.log.evals]
     if key in TO_TARGET:
-        counted = all(math.isfinite(getattr(row, _AXES.get(key, "time_sec"))) for row in rows)
+        counted = all(math.isfinite(getattr(row, _AXES[key])) for row in rows)
         return bool(trials[0].target) and counted
     if key == "loss" and rows and not any(trial.diverged for trial in trials):
         return not all(math.isnan(row.loss) for row in rows)
@@ -153,20 +177,19 @@ def _has_figure(key: str, trials: Sequence[Trial]) -> bool:
 
 
 def _reader(
-    key: str, trials: Sequence[Trial], same_work: bool
-) -> tuple[Measure, Callable[[Trial], Reading]]:
+    key: str, trials: Sequence[Trial], budget: Sequence[str], same_work: bool
+) -> tuple[Measure, Callable[..., Reading]]:
     unit, metric = unit_of(trials), trials[0].metric
-    if key == "seconds":
-        return Measure(key, key, "to target", depends_on_clock=True), readings.seconds_to_target
     if key in _AXES:
-        measure = Measure(key, unit if key == "tokens" else key, "to target, interpolated")
-        return measure, functools.partial(readings.work_to_target, axis=_AXES[key])
+        name = unit if key == "tokens" else key
+        measure = Measure(key, name, "to target, interpolated", depends_on_clock=key == "seconds")
+        return measure, functools.partial(readings.to_target, axis=_AXES[key])
     if key == PACE:
         work = readings.common_work(trials, unit)
         basis = f"for {work.at:,.0f} {'steps' if work.axis == 'step' else unit}"
         measure = Measure(key, "seconds", basis, depends_on_clock=True)
         return measure, functools.partial(readings.at_point, field="time_sec", point=work)
-    point = readings.common_point(trials, unit, same_work)
+    point = readings.common_point(trials, budget, unit, same_work)
     name = {"loss": "loss", METRIC: metric.name, BEST: f"best {metric.name}"}[key]
     sign = -1 if key != "loss" and metric.higher_is_better else 1
     read = readings.best_until if key == BEST else readings.at_point

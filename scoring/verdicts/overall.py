@@ -13,7 +13,8 @@ import numpy as np
 
 from timetrial.scoring import scores
 from timetrial.scoring.intervals import WANTED_CONFIDENCE, Interval
-from timetrial.scoring.verdicts import ranks
+from timetrial.scoring.verdicts import comparisons, ranks
+from timetrial.scoring.verdicts.comparisons import BETTER, OPEN, WORSE
 from timetrial.scoring.verdicts.measures import Sample
 
 _RESAMPLES = 2000
@@ -22,23 +23,35 @@ _WITH_THREE_STUDIES = 0.9
 
 @dataclasses.dataclass(frozen=True)
 class MeanSpeedup:
-    """The geometric mean over the `count` workloads on which both reached the target."""
+    """The geometric mean over `count` workloads. `doubt` is why it has no interval, or no ratio."""
 
     ratio: float
     count: int
-    interval: Interval | None
+    interval: Interval | None = None
+    doubt: str = ""
 
 
-def mean_speedup(pairs: Sequence[tuple[Sample, Sample]]) -> MeanSpeedup:
-    """`pairs` has the entry's and the baseline's sample on each workload."""
-    both = [pair for pair in pairs if all(0 < side.median < math.inf for side in pair)]
-    if not both:
-        return MeanSpeedup(math.nan, 0, None)
-    ratio = math.exp(np.mean([math.log(b.median / a.median) for a, b in both]))
-    if any(side.doubt for pair in both for side in pair):
-        return MeanSpeedup(ratio, len(both), None)
-    interval = mean_ratio_interval([(b.studies, a.studies) for a, b in both], ratio)
-    return MeanSpeedup(ratio, len(both), interval)
+def mean_speedup(workloads: Sequence[Mapping[str, Sample]], name: str, base: str) -> MeanSpeedup:
+    """A miss has no ratio, and a mean of the rest would reward it, so it leaves no mean."""
+    ran = [one for one in workloads if name in one or base in one]
+    doubts = [
+        one[key].doubt for one in ran for key in (name, base) if key in one and one[key].is_emulated
+    ]
+    for key, who in ((name, ""), (base, "the baseline ")):
+        missed = sum(key in one and not 0 < one[key].median < math.inf for one in ran)
+        for count, what in ((missed, "missed"), (sum(key not in one for one in ran), "lacks")):
+            doubts += [f"{who}{what} {count} of {len(ran)}"] * bool(count)
+    if doubts or not ran:
+        return MeanSpeedup(math.nan, len(ran), doubt=next(iter(doubts), "not run"))
+    pairs = [(one[name].against(one[base]), one[base].against(one[name])) for one in ran]
+    ratio = math.exp(np.mean([math.log(b.median / a.median) for a, b in pairs]))
+    if doubt := next((side.doubt for pair in pairs for side in pair if side.doubt), ""):
+        return MeanSpeedup(ratio, len(ran), doubt=doubt)
+    interval = mean_ratio_interval([(b.studies, a.studies) for a, b in pairs], ratio)
+    verdict = BETTER if interval.low > 1 else WORSE if interval.high < 1 else OPEN
+    if not all(comparisons.holds(verdict, *pair) for pair in pairs):
+        return MeanSpeedup(ratio, len(ran), doubt=comparisons.UNEQUAL_TUNING)
+    return MeanSpeedup(ratio, len(ran), interval)
 
 
 def mean_ratio_interval(pairs: Sequence[tuple[np.ndarray, np.ndarray]], ratio: float) -> Interval:
@@ -52,10 +65,14 @@ def mean_ratio_interval(pairs: Sequence[tuple[np.ndarray, np.ndarray]], ratio: f
 
 
 def as_scored(sample: Sample) -> np.ndarray:
-    """To the score a finished miss is a miss, and not a time that lies after its last eval."""
+    """The score takes the eval that met the target, so a study's bracket reaches up to it.
+
+    To the score a finished miss is a miss, and not a time that lies after its last eval.
+    """
+    scored = np.array([study.best.time_sec for study in sample.result.studies])
     finished = np.array([study.is_complete for study in sample.result.studies])
-    missed = finished & np.isinf(sample.studies[:, 0])
-    return np.where(missed[:, None], math.inf, sample.studies)
+    lows = np.where(finished & np.isinf(scored), math.inf, sample.studies[:, 1])
+    return np.stack([scored, lows, scored], axis=1)
 
 
 def score_intervals(

@@ -79,19 +79,23 @@ def interaction(
     for side in sides:
         if side.measure != sides[0].measure:
             return comparisons.compare(sides[0], side)
+    doubts = [side.doubt for side in sides if side.doubt]
+    if any(mode.result.tuning != highest.result.tuning for mode, highest in (own, theirs)):
+        doubts.append(comparisons.UNEQUAL_TUNING)
     found = comparisons.judge(
         sides[0].measure,
         _changes(*own),
         _changes(*theirs),
         size=theirs[1].median,
         margin=margin,
-        doubt=next((side.doubt for side in sides if side.doubt), ""),
+        doubt=next(iter(doubts), ""),
     )
     return dataclasses.replace(found, effect=comparisons.unless_open(found.effect, found.interval))
 
 
 def _changes(sample: Sample, reference: Sample) -> np.ndarray:
     """By seed. Without shared seeds any fixed order gives independent changes, only noisier."""
+    sample, reference = sample.against(reference), reference.against(sample)
     if (pairs := comparisons.paired_differences(sample, reference)) is not None:
         return pairs
     count = min(len(sample.costs), len(reference.costs))

@@ -1,17 +1,24 @@
-"""One trial's figure on one measure, with the least and the most that its evals allow."""
+"""One trial's figure on one measure, with the least and the most that its evals allow.
+
+Between two evals, a curve is taken to stray from the straight line by as much as it bends at the
+evals nearby. Like runs with like evals err alike, so that is enough for them. Against a run with
+closer evals it isn't, and a `wary` reading allows all of the gap, and dips that no eval saw.
+"""
 
 import dataclasses
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from timetrial.common.metrics import PERPLEXITY
-from timetrial.scoring.eval_log import Eval
 from timetrial.scoring.trial_facts import TUNED
 from timetrial.scoring.trials import Trial
 
-# Evals further apart than this share of the run so far say too little of the curve between.
-_WIDEST_GAP = 1 / 3
+# How many evals before a gap show the curve's bend there, and how many its noise.
+_EVALS_FOR_BEND, _EVALS_FOR_NOISE = 3, 8
+_LEAST_OPEN = 0.1
 
 
 class Reading(NamedTuple):
@@ -35,44 +42,87 @@ class Point:
     label: str
 
 
-def seconds_to_target(trial: Trial) -> Reading:
-    return Reading(trial.time_sec, trial.earliest_sec, trial.time_sec)
-
-
-def work_to_target(trial: Trial, axis: str) -> Reading:
-    """Steps or tokens, interpolated. The time budget plays no part."""
+def to_target(trial: Trial, axis: str, wary: bool = False) -> Reading:
+    """Where a field of `Eval` was when the target was crossed. Only seconds have a time budget."""
     assert trial.target
-    before = None
-    for row in trial.log.evals:
-        if trial.target.shortfall(row.value) <= 0:
-            return _crossing(trial, before, row, axis)
-        before = row
-    if trial.diverged:
-        return WORST
-    return Reading(math.inf, getattr(before, axis) if before else 0.0, math.inf)
+    rows, record = trial.log.evals, trial.record
+    budget = record.budget_sec if axis == "time_sec" and record else None
+    rows = tuple(row for row in rows if row.time_sec < (budget or math.inf))
+    x, behind = [getattr(row, axis) for row in rows], _shortfalls(trial)[: len(rows)]
+    hit = next((index for index, gap in enumerate(behind) if gap <= 0), len(rows))
+    if hit == len(rows) and trial.diverged:
+        return Reading(math.inf, budget, math.inf) if budget else WORST
+    start, end = x[hit - 1] if hit else 0.0, x[hit] if hit < len(rows) else math.inf
+    low = start
+    if wary and (noise := _noise(x, behind, hit)):
+        near = next((index for index in range(hit) if behind[index] <= 2 * noise), hit)
+        low = x[near - 1] if near else 0.0
+    if hit in (0, len(rows)) or math.isinf(behind[hit - 1]):
+        return Reading(end, low, end)
+    fall = behind[hit - 1] - behind[hit]
+    value = start + (end - start) * behind[hit - 1] / fall
+    if wary or start == end:
+        return Reading(value, low, end)
+    error = (end - start) * _bend(x, behind, hit) / fall
+    return Reading(value, max(value - error, start), min(value + error, end))
 
 
-def _crossing(trial: Trial, before: Eval | None, hit: Eval, axis: str) -> Reading:
+def _shortfalls(trial: Trial) -> list[float]:
+    """A perplexity's are in logs, so that its crossing agrees with the loss's."""
     assert trial.target
-    start, end = getattr(before, axis) if before else 0.0, getattr(hit, axis)
-    if not before or not math.isfinite(before.value):
-        return Reading(end, start, end)
-    values = [before.value, trial.target.value, hit.value]
-    if trial.metric == PERPLEXITY and min(values) > 0:  # So that it agrees with the loss.
-        values = [math.log(value) for value in values]
-    share = (values[0] - values[1]) / (values[0] - values[2]) if values[0] != values[2] else 1
-    value = start + share * (end - start)
-    return Reading(value, value, value) if _are_close(start, end) else Reading(value, start, end)
+    values, target = [row.value for row in trial.log.evals], trial.target.value
+    if trial.metric == PERPLEXITY and not any(value <= 0 for value in (*values, target)):
+        return [math.log(v / target) if math.isfinite(v) else math.inf for v in values]
+    return [trial.target.shortfall(value) for value in values]
 
 
-def common_point(trials: Sequence[Trial], unit: str, same_work: bool) -> Point:
+def _turns(x: Sequence[float], y: Sequence[float], end: int, before: int) -> np.ndarray:
+    """The changes of slope at the evals up to the one numbered `end`."""
+    near = slice(max(end - before - 1, 0), end + 2)
+    with np.errstate(all="ignore"):
+        return np.diff(np.diff(y[near]) / np.diff(x[near]))
+
+
+def _bend(x: Sequence[float], y: Sequence[float], end: int) -> float:
+    """How far the curve may stray in the gap that ends at the eval `end`.
+
+    That is four times what a parabola does, and about one standard deviation of white noise.
+    Evals that happen to lie on a line still leave a share of the gap open.
+    """
+    turns = _turns(x, y, end, _EVALS_FOR_BEND)
+    if len(turns) < 2 or not np.isfinite(turns).all():  # One turn may be small by chance.
+        return math.inf
+    bend = float(abs(turns).max()) * (x[end] - x[end - 1]) / 2
+    return max(bend, _LEAST_OPEN * abs(y[end] - y[end - 1]))
+
+
+def _noise(x: Sequence[float], y: Sequence[float], end: int) -> float:
+    """The height of the curve's largest zigzag near the eval `end`. A smooth curve has none."""
+    turns = _turns(x, y, end, _EVALS_FOR_NOISE)
+    gaps = np.diff(x[max(end - _EVALS_FOR_NOISE - 1, 0) : end + 2])[1:-1]
+    with np.errstate(all="ignore"):
+        sizes = np.minimum(abs(turns[:-1]), abs(turns[1:])) * gaps / 2
+        return float(sizes[(turns[:-1] * turns[1:] < 0) & np.isfinite(sizes)].max(initial=0))
+
+
+def eval_gap(trial: Trial) -> float:
+    """The steps between its evals: at the target if it got there, and else as a rule."""
+    rows = trial.log.evals
+    gaps = np.diff([0, *(row.step for row in rows)])
+    if trial.hit:
+        return float(gaps[rows.index(trial.hit)])
+    return float(np.median(gaps)) if rows else math.inf
+
+
+def common_point(
+    trials: Sequence[Trial], budget: Sequence[str], unit: str, same_work: bool
+) -> Point:
     """The latest point at which runs of one budget can be compared. `same_work` rules out a time.
 
     It treats all entries alike, so choosing it from the data doesn't favour one of two equals.
     """
-    steps, tokens = trials[0].budget
-    stated = [(steps, "steps"), (tokens, unit)]
-    if budgets := [f"{float(size):,.0f} {name}" for size, name in stated if size != "none"]:
+    stated = zip(budget, ("steps", unit), strict=True)
+    if budgets := [f"{size} {name}" for size, name in stated if size]:
         return Point("step", math.inf, f"at the budget of {' or '.join(budgets)}")
     limiting = _limiting(trials)
     timed_out = all(t.record and t.record.status == "out_of_time" for t in limiting)
@@ -100,7 +150,7 @@ def _limiting(trials: Sequence[Trial]) -> list[Trial]:
     return [trial for trial in alive if trial.ran_to_its_end] or alive
 
 
-def at_point(trial: Trial, field: str, point: Point, sign: int = 1) -> Reading:
+def at_point(trial: Trial, field: str, point: Point, sign: int = 1, wary: bool = False) -> Reading:
     """A field of `Eval` at the point, times `sign`. A run that diverged at any time is worst."""
     rows = trial.log.evals
     if trial.diverged:
@@ -109,32 +159,31 @@ def at_point(trial: Trial, field: str, point: Point, sign: int = 1) -> Reading:
         return UNKNOWN
     if math.isinf(point.at):
         return _exact(sign * getattr(rows[-1], field)) if trial.ran_to_its_end else UNKNOWN
-    index = next((i for i, row in enumerate(rows) if getattr(row, point.axis) >= point.at), None)
-    if index is None:
+    x, y = [getattr(row, point.axis) for row in rows], [sign * getattr(row, field) for row in rows]
+    end = next((index for index, at in enumerate(x) if at >= point.at), None)
+    if end is not None and x[end] == point.at:
+        return _exact(y[end])
+    if not end:
         return UNKNOWN
-    end, last = getattr(rows[index], point.axis), sign * getattr(rows[index], field)
-    if end == point.at:
-        return _exact(last)
-    if index == 0:
-        return UNKNOWN
-    start, first = getattr(rows[index - 1], point.axis), sign * getattr(rows[index - 1], field)
-    value = first + (last - first) * (point.at - start) / (end - start)
-    if _are_close(start, end) or not math.isfinite(value):
-        return _exact(value)
-    return Reading(value, min(first, last), max(first, last))
+    share = (point.at - x[end - 1]) / (x[end] - x[end - 1])
+    value = y[end - 1] + share * (y[end] - y[end - 1])
+    if not math.isfinite(value):
+        return WORST
+    room = 2 * math.sqrt(share * (1 - share))  # The curve is pinned at both evals.
+    error, noise = math.inf if wary else room * _bend(x, y, end), room * _noise(x, y, end)
+    low, high = sorted(y[end - 1 : end + 1])
+    return Reading(value, max(value - error, low - noise), min(value + error, high + noise))
 
 
-def best_until(trial: Trial, field: str, point: Point, sign: int = 1) -> Reading:
+def best_until(
+    trial: Trial, field: str, point: Point, sign: int = 1, wary: bool = False
+) -> Reading:
     """The best of the evals up to the point, and of the point itself."""
-    there = at_point(trial, field, point, sign)
+    there = at_point(trial, field, point, sign, wary)
     if there == UNKNOWN:
         return UNKNOWN
     rows = (row for row in trial.log.evals if getattr(row, point.axis) <= point.at)
     return min([there, *(_exact(sign * getattr(row, field)) for row in rows)])
-
-
-def _are_close(start: float, end: float) -> bool:
-    return end - start <= _WIDEST_GAP * end
 
 
 def _exact(value: float) -> Reading:

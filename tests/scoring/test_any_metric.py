@@ -29,7 +29,8 @@ def write_curve(folder, higher, target, values):
 def test_the_record_gives_the_direction_and_any_target(tmp_path, higher, target, values):
     write_curve(tmp_path, higher, target, values)
     result = only_result(load(tmp_path))
-    assert (runs.brackets(result), result.is_standard) == ([(2, 3)], True)
+    ((low, high),) = runs.brackets(result)
+    assert 2 <= low < high <= result.time_sec == 3 and result.is_standard
     assert result.trials[0].best_value == values[-1]
 
 

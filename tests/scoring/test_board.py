@@ -74,9 +74,11 @@ def test_like_runs_pool_without_a_warning(tmp_path):
 
 
 def test_lesser_differences_pool_with_a_warning(tmp_path):
-    write_trial(tmp_path / "a", hit_at(10), study=0, packages__numpy="2.0")
+    write_trial(
+        tmp_path / "a", hit_at(10), study=0, packages__numpy="2.0", hyperparameters={"lr": 2}
+    )
     write_trial(tmp_path / "a", hit_at(20), study=1, trial=1, non_standard=["Odd."])
-    write_trial(tmp_path / "a", hit_at(30), study=1, trial=2)
+    write_trial(tmp_path / "a", hit_at(30), study=1, trial=2, hyperparameters={"lr": 1})
     write_trial(tmp_path / "b", hit_at(30), devices__kind="H100")
     warnings = warnings_of(load(tmp_path))
     assert "pooled although they differ in numpy" in warnings

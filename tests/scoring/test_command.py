@@ -76,7 +76,7 @@ def test_three_studies_give_tables_and_a_report(tmp_path, capsys):
         "differs in precision 20.0 19.0 to 21.0 2.50x faster 1.85 to 3.34 (90% confidence)",
         "3 studies; 2 trials out of time miss 90.0 to miss",
         "1 of 3 studies miss over 89.0",
-        "497 397 to 597 baseline 49,650 39,650 to 59,650 baseline",
+        "500 400 to 600 baseline 50,000 40,000 to 60,000 baseline",
         "Steps to target, interpolated",
         "Precision modes",
         "adamw bf16 vs fp32 2.50x (1.85 to 3.34) faster",

@@ -3,15 +3,21 @@
 A rate passes if it is no more than three standard errors above its limit.
 """
 
+import dataclasses
 import itertools
 import math
 import re
 
 import numpy as np
 import pytest
+import synthetic_runs as runs
+from scipy import signal
 
 from timetrial.scoring import scores
-from timetrial.scoring.verdicts import comparisons, overall, planning, ranks
+from timetrial.scoring.eval_log import Eval, EvalLog
+from timetrial.scoring.results import Result
+from timetrial.scoring.studies import Study
+from timetrial.scoring.verdicts import comparisons, measures, overall, planning, ranks
 from timetrial.scoring.verdicts.measures import Measure
 
 STEPS = Measure("steps", "steps", "to target")
@@ -69,6 +75,46 @@ def test_equal_entries_on_shared_seeds_are_seldom_told_apart(no_advice, kind, co
         found.append(comparisons.judge(STEPS, a, b, pairs=ranks.subtract(a, b)))
     assert found[0].is_paired == (count >= 6)
     check(f"shared seeds, {count}, {kind}", [*map(has_direction, found)], 0.05)
+
+
+def noisy_curves(rng, noise, memory):
+    """Six runs' losses at every step. They meet the target near step 300."""
+    steps, crossings = np.arange(1, 1001), 300 * rng.lognormal(0, NOISE, (6, 1))
+    wiggles = signal.lfilter([math.sqrt(1 - memory**2)], [1, -memory], rng.normal(size=(6, 1000)))
+    return math.log(runs.TARGET) + 0.8 * ((crossings / steps) ** 0.3 - 1) + noise * wiggles
+
+
+def evaluated(templates, curves, every):
+    """The templates' result, had they run these curves until an eval met the target."""
+    found = []
+    for trial, losses in zip(templates, curves, strict=True):
+        rows = []
+        for step in (1, *range(every, 1001, every)):
+            loss = losses[step - 1]
+            rows.append(Eval(step / 10, step, step, math.exp(loss), loss, loss))
+            if rows[-1].value <= runs.TARGET:
+                break
+        found.append(Study((dataclasses.replace(trial, log=EvalLog(tuple(rows)), hit=rows[-1]),)))
+    return Result(found, {})
+
+
+@pytest.mark.parametrize(("noise", "memory"), [(0, 0), (0.01, 0), (0.03, 0), (0.03, 0.9)])
+@pytest.mark.parametrize("every", [6, 50])
+def test_two_cadences_are_seldom_told_apart(no_advice, tmp_path, noise, memory, every):
+    """Closer evals catch more of a noisy curve's dips, so they meet a target before a gap does."""
+    runs.write_studies(tmp_path, [10] * 6)
+    rng, templates, errors = (
+        np.random.default_rng(7),
+        runs.only_result(runs.load(tmp_path)).trials,
+        [],
+    )
+    for _ in range(200):
+        curves = noisy_curves(rng, noise, memory)
+        results = {str(gap): evaluated(templates, curves, gap) for gap in (5, every)}
+        found = comparisons.compare(*measures.take("steps", results).values())
+        assert found.is_paired
+        errors.append(has_direction(found))
+    check(f"evals every 5 and {every}, noise {noise}, memory {memory}", errors, 0.05)
 
 
 @pytest.mark.parametrize("count", [6, 9])

@@ -26,6 +26,8 @@ def test_the_columns_are_those_promised(tmp_path):
             **{"precision": "fp32", "framework": "jax", "seed": "0-1", "status": "reached"},
             **{"time_sec": 30, "steps": 300, "tokens": 30_000},
             **{"time_to_target_sec": 20, "steps_to_target": 200, "tokens_to_target": 20_000},
+            **{"replicate": 0, "emulated": False},
+            "interpolated_time_sec": pytest.approx(19.65, abs=0.001),
             "interpolated_steps": pytest.approx(196.5, abs=0.01),
             "interpolated_tokens": pytest.approx(19_650, abs=1),
             **{"final_validation_loss": math.log(9.9), "best_validation_loss": math.log(9.5)},

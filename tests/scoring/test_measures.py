@@ -29,12 +29,13 @@ def losses(root):
     return workload.label("loss"), {n: s.median for n, s in workload.samples["loss"].items()}
 
 
-def test_steps_and_tokens_are_interpolated_in_the_loss(tmp_path):
+def test_seconds_steps_and_tokens_are_interpolated_in_the_loss(tmp_path):
     write_trial(tmp_path, [(1, 200.0), (18, 20.0), (20, 5.0)])
     result = only_result(load(tmp_path))
-    assert list(sample_of(result, "steps").studies[0]) == pytest.approx([190] * 3)
+    assert list(sample_of(result, "steps").studies[0]) == pytest.approx([190, 180, 200])
     assert sample_of(result, "tokens").median == pytest.approx(19_000)
-    assert sample_of(result, "seconds").median == 20
+    assert sample_of(result, "seconds").median == pytest.approx(19)
+    assert result.time_sec == 20
 
 
 def test_a_rising_metric_is_interpolated_too(tmp_path):
@@ -81,7 +82,7 @@ def test_shared_seconds_cost_only_the_verdict_on_seconds(tmp_path):
     runs.write_budget_studies(tmp_path / "base", [300, 305, 310, 315])
     runs.write_budget_studies(tmp_path / "new", [170, 175, 180, 185], **shared)
     assert wording.full_verdict(compare(tmp_path)) == "not resolved: seconds are shared"
-    assert wording.summary(compare(tmp_path, "steps")) == "1.73x faster (1.62 to 1.86, 97%)"
+    assert wording.summary(compare(tmp_path, "steps")) == "1.73x faster (1.61 to 1.86, 97%)"
     samples = find(tmp_path).workloads[0].samples
     assert [samples[key]["new"].is_standard for key in ("seconds", "loss")] == [False, True]
 
@@ -180,7 +181,9 @@ def test_an_accuracy_gets_its_own_verdict_and_its_best(tmp_path):
 
 def test_a_pruned_trial_is_a_finished_miss_with_no_final_loss(tmp_path):
     budget = {"rules__budget_steps": 200}
-    write_trial(tmp_path, of_losses((1, 2.31)), trial=1, **budget, **runs.PRUNED)
+    write_trial(
+        tmp_path, of_losses((1, 2.31)), trial=1, hyperparameters={"lr": 1}, **budget, **runs.PRUNED
+    )
     write_trial(tmp_path, of_losses((9, 3), (10, 2), (20, 2.5)), trial=2, **budget)
     board = load(tmp_path)
     result = only_result(board)

@@ -50,9 +50,9 @@ def test_pairs_go_by_seed_and_not_by_folder(tmp_path):
 def test_the_same_needs_an_interval_inside_the_margin(tmp_path, capsys):
     write_budget_studies(tmp_path / "runs/base", [300, 302, 304, 306])
     write_budget_studies(tmp_path / "runs/new", [301, 303, 305, 307])
-    assert wording.verdict(compare(tmp_path / "runs", "steps")) == "the same within 2.4%"
+    assert wording.verdict(compare(tmp_path / "runs", "steps")) == "the same within 2.7%"
     runs.score(tmp_path / "runs", tmp_path, "--metric=steps", "--same_within=2")
-    assert "not resolved (0.97 to 1.02, 97%; about" in capsys.readouterr().out
+    assert "not resolved (0.97 to 1.03, 97%; about" in capsys.readouterr().out
 
 
 def test_three_studies_are_never_called_the_same(tmp_path):
@@ -76,7 +76,7 @@ def test_the_study_finds_the_cost_the_gain_and_the_interaction(grid):
     assert list(effects) == ["adamw_bf16", "adamw_nudged", "mine_bf16", "mine_nudged"]
     mine = effects["mine_bf16"]
     for found in (mine.changes["steps"], mine.interactions["steps"]):
-        assert 0 < found.interval.low < math.log(1.1) < found.interval.high < 0.12
+        assert 0 < found.interval.low < math.log(1.1) < found.interval.high < 0.125
     assert wording.verdict(mine.interactions["loss"], is_interaction=True) == "costs more"
     assert mine.changes["pace"].speedup == pytest.approx(2)
     for name in ("adamw_bf16", "mine_nudged"):

@@ -19,8 +19,8 @@ def test_the_first_crossing_counts_and_equality_is_one(tmp_path):
 
 
 def test_a_study_needs_one_successful_trial(tmp_path):
-    write_trial(tmp_path, miss_until(99), trial=1)
-    write_trial(tmp_path, [(1, math.nan)], trial=2, status="diverged")
+    write_trial(tmp_path, miss_until(99), trial=1, hyperparameters={"lr": 1})
+    write_trial(tmp_path, [(1, math.nan)], trial=2, status="diverged", hyperparameters={"lr": 2})
     write_trial(tmp_path, hit_at(30), trial=3)
     result = only_result(load(tmp_path))
     assert runs.brackets(result) == [(29, 30)]
@@ -28,7 +28,7 @@ def test_a_study_needs_one_successful_trial(tmp_path):
 
 
 def test_the_fastest_trial_wins_even_with_more_rows(tmp_path):
-    write_trial(tmp_path, [(40, 9.0)], trial=1)
+    write_trial(tmp_path, [(40, 9.0)], trial=1, hyperparameters={"lr": 1})
     write_trial(tmp_path, [(t, 20.0 - t) for t in range(1, 11)], trial=2)
     result = only_result(load(tmp_path))
     assert result.time_sec == 10
@@ -102,7 +102,7 @@ def test_one_seed_counts_once_whatever_its_times(tmp_path):
     runs.write_studies(tmp_path, [30, 10, 20], seed__trial_seed=0)
     board = load(tmp_path)
     assert runs.brackets(only_result(board)) == [(29, 30)]
-    assert warnings_of(board).count("repeats another study's seed") == 2
+    assert "repeats another study's seed and is not counted, like 1 other" in warnings_of(board)
 
 
 def test_a_rerun_stands_in_for_an_incomplete_study_with_its_seed(tmp_path):

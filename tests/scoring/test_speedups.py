@@ -105,20 +105,61 @@ def test_a_speedup_names_what_else_differs(tmp_path):
     assert compare(tmp_path).differences == ("device", "hyperparameters", "trials per study")
 
 
-def test_the_mean_speedup_says_what_it_covers(tmp_path):
-    for workload, seconds in {"a": 20, "b": 5, "c": None}.items():
+def test_the_mean_speedup_allows_for_the_gaps_between_evals(tmp_path):
+    for workload, seconds in {"a": 20, "b": 5}.items():
         write_studies(tmp_path / "base", [40] * 3, workload=workload)
         write_studies(tmp_path / "new", [seconds] * 3, workload=workload)
-    found = runs.find(tmp_path, baseline="base")
-    mean = found.means["new"]
+    mean = runs.find(tmp_path, baseline="base").means["new"]
     assert (mean.ratio, mean.count) == (pytest.approx(4), 2)
     # With equal studies, only the brackets are left.
     ends = (39 / math.sqrt(20 * 5), 40 / math.sqrt(19 * 4))
     assert (mean.interval.low, mean.interval.high) == pytest.approx(ends)
-    verdicts = [wording.verdict(one.compared["seconds"]["new"]) for one in found.workloads]
-    assert verdicts == ["faster", "faster", "slower"]
-    score = found.score_intervals["new"]
-    assert (score.low, score.high, score.confidence) == pytest.approx((2 / 3, 2 / 3, 0.9))
+
+
+@pytest.mark.parametrize(
+    ("base", "new", "shown"),
+    [
+        ([40], [None], "none: missed 1 of 3"),
+        ([None], [None], "none: missed 1 of 3"),
+        ([None], [20], "none: the baseline missed 1 of 3"),
+        ([40], [], "none: lacks 1 of 3"),
+    ],
+)
+def test_a_miss_leaves_no_mean_speedup(tmp_path, base, new, shown):
+    for workload, times in {"a": ([40], [20]), "b": ([40], [5]), "c": (base, new)}.items():
+        for name, seconds in zip(("base", "new"), times, strict=True):
+            write_studies(tmp_path / name, seconds * 3, workload=workload)
+    found = runs.find(tmp_path, baseline="base")
+    assert wording.mean(found.means["new"]) == (shown, "")
+    score, expected = found.score_intervals["new"], 1 if new == [20] else 2 / 3
+    assert (score.low, score.high, score.confidence) == pytest.approx((expected, expected, 0.9))
+
+
+@pytest.mark.parametrize(
+    ("tuned", "baseline", "verdict"),
+    [
+        (20, "single", "not resolved: unequal tuning"),
+        (20, "tuned", "not resolved: unequal tuning"),
+        (40, "single", "not resolved: unequal tuning"),
+        (80, "single", "slower"),
+        (80, "tuned", "faster"),
+    ],
+)
+def test_only_a_verdict_against_the_side_with_more_tuning_stands(
+    tmp_path, tuned, baseline, verdict
+):
+    for workload in "ab":
+        write_studies(tmp_path / "single", [40, 40.1, 40.2, 40.3], workload=workload)
+        for trial in (1, 2):
+            options = {"trial": trial, "hyperparameters": {"lr": trial}, "workload": workload}
+            write_studies(tmp_path / "tuned", [tuned + trial / 10] * 4, **options)
+    found = runs.find(tmp_path, baseline=baseline)
+    for key in ("seconds", "steps", "tokens"):
+        (compared,) = found.workloads[0].compared[key].values()
+        assert wording.full_verdict(compared) == verdict
+    (mean,) = found.means.values()
+    assert (wording.mean(mean)[1] == verdict) == ("unequal" in verdict)
+    assert wording.score_range(found, "tuned") == "unequal tuning"
 
 
 def test_choosing_the_baseline(tmp_path):

@@ -28,7 +28,7 @@ def log_text(evals, steps_per_sec=10, batch_size=16):
 def metric_log_text(evals, name):
     """The log of a user's workload, from (seconds, value) pairs."""
     header = f"global_step,score,validation/loss,validation/{name},tokens\n"
-    return header + "".join(f"{round(t * 10)},{t},1.5,{v},{round(t * 1000)}\n" for t, v in evals)
+    return header + "".join(f"{round(t * 10)},{t},1.5,{v},{round(t * 10) * 16}\n" for t, v in evals)
 
 
 def user_workload(name="accuracy", higher_is_better=True, target=0.9, sha256="f" * 64):
@@ -44,8 +44,8 @@ def user_workload(name="accuracy", higher_is_better=True, target=0.9, sha256="f"
     }
 
 
-def hit_at(seconds, bracket=1.0):
-    return [(0.1, 200.0), (seconds - bracket, 11.0), (seconds, 9.5)]
+def hit_at(seconds, bracket=1.0, value=9.5):
+    return [(0.1, 200.0), (seconds - bracket, 11.0), (seconds, value)]
 
 
 def miss_until(seconds):
@@ -126,9 +126,9 @@ def write_trial(
 
 
 def write_studies(experiment, times, **options):
-    """A study per time. None is a miss."""
+    """A study per time, at which it is just at the target. None is a miss."""
     for study, seconds in enumerate(times):
-        evals = miss_until(99.0) if seconds is None else hit_at(seconds)
+        evals = miss_until(99.0) if seconds is None else hit_at(seconds, value=TARGET)
         write_trial(experiment, evals, study=study, **options)
 
 

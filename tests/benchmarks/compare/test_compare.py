@@ -195,6 +195,19 @@ def test_threads_must_match_only_where_both_sides_record_them(tmp_path, compare)
     assert (status, "hardware threads: 2 -> 4" in text) == (2, True)
 
 
+def test_what_only_one_release_records_is_no_change(tmp_path, compare):
+    write(tmp_path / "a", STEADY)
+    data = {"fingerprint": "whole", "sampled_fingerprint": "synthetic"}
+    for side, model, version in (("b", "narrow", "1"), ("c", "narrow", "2"), ("d", "wide", "1")):
+        changes = {"data": data, "model_structure": model, "workload_packages": {"timm": version}}
+        write(tmp_path / side, STEADY, changes=changes)
+    assert "no version, flag or variable" in compare()[1]
+    assert "library timm: 1 -> 2" in compare(a="b", b="c")[1]
+    assert (
+        "not alike, in jax bf16 ours: model structure: narrow -> wide" in compare(a="b", b="d")[1]
+    )
+
+
 def test_what_is_no_set_of_records_is_refused(tmp_path, compare):
     write(tmp_path / "a", STEADY)
     assert "neither a folder nor" in compare()[1]
