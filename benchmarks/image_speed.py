@@ -20,7 +20,7 @@ from timetrial.benchmarks.figures import Figure, in_child, report, run_script
 from timetrial.common import machine, trees
 from timetrial.common.errors import require
 from timetrial.common.flags import parse
-from timetrial.datasets.images import pixels, sources
+from timetrial.datasets.images import pixels
 from timetrial.datasets.loader import TrainBatches
 from timetrial.datasets.workers import Workers
 from timetrial.runners.plugins.input_queue import InputQueue
@@ -127,7 +127,7 @@ class _Plain:
     """As torchvision's ImageFolder with RandomResizedCrop, a flip, ToTensor and Normalize."""
 
     def __init__(self, folder: Path) -> None:
-        self._paths = sources.class_folders(folder)[1]["train"].paths
+        self._paths = sorted(map(str, folder.glob("train/*/*")))
 
     def __len__(self) -> int:
         return 2**20

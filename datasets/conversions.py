@@ -55,7 +55,8 @@ def made(
     `write` is called again if a source has changed, or what it wrote is damaged. The first source
     decides the place in the cache, and may be a folder, of which only the name counts.
     """
-    home = place(kind, Path(sources[0]), settings)
+    first = Path(sources[0])
+    home = place(kind, first, (first.name, settings))  # Two splits may be links to one file.
     with working_in(home):
         state = _state(sources)
         whole = next(filter(_is_whole, home.glob(f"{state}-*")), None)
@@ -101,14 +102,15 @@ def under(prefix: str, named: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]
     return {key: array for (start, _, key), array in parts if start == prefix}
 
 
-def _state(paths: Sequence[str | Path], folder: Path | None = None) -> str:
-    """A hash of the files' names, from `folder` on, and of what any edit changes."""
+def _state(paths: Sequence[str | Path]) -> str:
+    """A hash of the files' names, from the first one's folder on, and of what any edit changes."""
+    folder = os.fsencode(os.path.dirname(paths[0])) if paths else b""
     is_small = len(paths) <= _MOST_HASHED_FILES and (
         sum(map(os.path.getsize, paths)) <= _MOST_HASHED_BYTES
     )
     hashed = hashlib.sha256()
     for path in paths:
-        hashed.update(os.fsencode(os.path.relpath(path, folder) if folder else path) + b"\0")
+        hashed.update(os.fsencode(path).removeprefix(folder) + b"\0")
         if stat.S_ISDIR((status := os.stat(path)).st_mode):
             continue
         if is_small:
@@ -127,12 +129,12 @@ def _seal(folder: Path) -> None:
     for path in _files_in(folder):
         with path.open("r+b") as file:  # Or a power cut could leave a sealed file of zeros.
             os.fsync(file.fileno())
-    (folder / _SEAL).write_text(_state(_files_in(folder), folder))
+    (folder / _SEAL).write_text(_state(_files_in(folder)))
 
 
 def _is_whole(folder: Path) -> bool:
     try:
-        return (folder / _SEAL).read_bytes() == _state(_files_in(folder), folder).encode()
+        return (folder / _SEAL).read_bytes() == _state(_files_in(folder)).encode()
     except OSError:
         return False
 

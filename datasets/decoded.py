@@ -2,21 +2,26 @@
 
 import abc
 import concurrent.futures
+import contextlib
 import copy
 import functools
+import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+from tqdm import tqdm
 
 from timetrial.common import machine, trees
 from timetrial.common.errors import UsageError
+from timetrial.datasets import host
 from timetrial.datasets.examples import Batch, Examples
-from timetrial.datasets.workers import Workers
+from timetrial.datasets.workers import COUNT_VARIABLE, Workers
 
 #: A smaller split isn't worth starting processes for.
 FEWEST_FOR_WORKERS = 256
 _MOST_THREADS = 32
+_SCANNED_AT_ONCE = 1024
 
 
 class _Loaded(NamedTuple):
@@ -70,6 +75,34 @@ class Decoded(Examples):
 
     def _decode_all(self, pairs: list[tuple[int, int]]) -> list[Batch]:
         return [self.decode(index, seed) for index, seed in pairs]
+
+
+class _Scan(Decoded):
+    fingerprint = ""
+
+    def __init__(self, count: int, look: Callable[[int], Batch]) -> None:
+        self._count, self._look = count, look
+
+    def __len__(self) -> int:
+        return self._count
+
+    def decode(self, index: int, seed: int) -> Batch:
+        return self._look(index)
+
+
+def scan(count: int, look: Callable[[int], Batch], what: str) -> Batch:
+    """What `look`, which must pickle, finds at each index. `what` names the examples."""
+    host.notify(f"Checking {count:,} {what}, once.")
+    examples, parts = _Scan(count, look), []
+    with contextlib.closing(Workers()) as workers, tqdm(total=count, disable=None) as bar:
+        if not os.environ.get(COUNT_VARIABLE):  # The host's other ranks wait for this one.
+            workers.count = min(workers.count * machine.ranks_on_host(), machine.usable_cores())
+        examples.use_workers(workers)
+        for first in range(0, count, _SCANNED_AT_ONCE):
+            indices = range(first, min(first + _SCANNED_AT_ONCE, count))
+            parts.append(trees.apply(np.copy, examples.read_fixed(indices)))
+            bar.update(len(indices))
+    return trees.apply(lambda *arrays: np.concatenate(arrays), *parts)
 
 
 def _stacked(items: list[Batch], indices: np.ndarray) -> Batch:

@@ -59,7 +59,7 @@ _BY_REVISION = {
 
 
 def apply(image: Image.Image, draws: random.Random, revision: int) -> Image.Image:
-    operations = _BY_REVISION[revision]
+    operations = _BY_REVISION[min(revision, max(_BY_REVISION))]
     for _ in range(2):
         image = operations[int(draws.random() * len(operations))](image, draws)
     return image

@@ -14,5 +14,9 @@ class Recipe:
     #: The share of the short side in the central crop. None crops and flips at random.
     central_share: float | None
     randaugment: bool = False
-    #: ImageNet's recipe ignores the EXIF orientation.
+    #: Whether the EXIF orientation is obeyed, and transparent parts are grey. ImageNet's recipe
+    #: ignores both.
     upright: bool = False
+    on_grey: bool = False
+    #: How many of a 16-bit image's bits the data set uses.
+    bits: int = 16

@@ -19,7 +19,7 @@ class Table:
 
     def __init__(self, path):
         self.path, self.conversions = path, 0
-        self.home = conversions.place("digits", path)
+        self.home = conversions.place("digits", path, (path.name, ()))
         path.write_text("123" * 100)
 
     def convert(self):

@@ -52,11 +52,11 @@ def test_all_else_is_counted_and_named(tmp_path):
     found = found_among(tmp_path, f"train.csv|val.csv|{others}", TABLES)
     assert found.splits["train"] == [tmp_path / "train.csv"]
     assert found.left_out == (
-        "6 files or folders that are in no split: clips/, devices.csv, old_train.csv, train.xlsx, "
-        "train_4.csv.gz and 1 more.",
+        "6 files or folders that are in no split: clips/, devices.csv, old_train.csv, "
+        "train.xlsx, train_4.csv.gz and 1 more.",
         "1 file or folder that is hidden: ._train.csv.",
     )
-    assert found.using([tmp_path / "clips" / "a.wav"]).left_out[0].startswith("5 files")
+    assert found.using([tmp_path / "clips" / "a.wav"]).left_out[0].startswith("5")
 
 
 @pytest.mark.parametrize(

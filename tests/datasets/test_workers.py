@@ -27,7 +27,7 @@ RELEASED = {
     "crops": ("f1dc6142ae231aa5", "803b2b0b9805648d"),
     "mixup": ("f1dc6142ae231aa5", "58596a5569aa72f8"),
     "speech": ("3e0ae5ac15f15e3c", "26def09118498a22"),
-    "clicks": ("ff07427ab72842a0", "60cd084de52cacbd"),
+    "clicks": (None, "60cd084de52cacbd"),
 }
 
 
@@ -63,10 +63,12 @@ def in_pairs(batch):
 @pytest.mark.parametrize("kind", RELEASED)
 def test_batches_are_those_of_the_release(tmp_path, pool, kind):
     examples = kinds.KINDS[kind](tmp_path).of_revision(1)
+    # Only converted clicks have a fingerprint.
+    fingerprint = None if kind == "clicks" else examples.sampled_fingerprint[:16]
     for _ in ("on threads", "in workers"):
         batches = kinds.batches(examples, 5000 if kind == "clicks" else 12)
         found = kinds.digest([*map(in_pairs, batches)] if kind == "mixup" else batches)
-        assert (examples.fingerprint[:16], found) == RELEASED[kind]
+        assert (fingerprint, found) == RELEASED[kind]
         assert moved(examples, pool).reads_in_parallel
 
 

@@ -42,26 +42,30 @@ class Task(twinned.Task):
         return (folder / _TRAIN).is_dir() and (folder / _HELD_OUT).is_dir()
 
     def open_official(self, folder: Path) -> twinned.Splits:
-        size, held_out = self.shape.image_size, _volumes(folder / _HELD_OUT)
+        (train, others), (held_out, more) = (_volumes(folder / n) for n in (_TRAIN, _HELD_OUT))
         validation, test = held_out[:_VALIDATION_FILES], held_out[_VALIDATION_FILES:]
-        return twinned.Splits(
-            mri.Volumes(_volumes(folder / _TRAIN), size),
-            mri.Volumes(validation, size, published_draws()),
-            mri.Volumes(test, size, published_draws()) if test else None,
-        )
+        files = {"train": train, "validation": validation} | ({"test": test} if test else {})
+        return self._splits(folder, files, others + more)
 
     def open_own(self, folder: Path) -> twinned.Splits:
-        found = {
-            split: [path for each in folders for path in _volumes(each)]
-            for split, folders in split_files.by_split(folder, None).items()
-        }
-        if not found:  # Whole volumes are held out, since the slices of one are alike.
-            paths = _volumes(folder)
-            found = {"train": [p for n, p in enumerate(paths) if n % 10], "validation": paths[::10]}
-        splits: dict[str, Any] = {
-            n: mri.Volumes(f, self.shape.image_size) for n, f in found.items()
-        }
-        return twinned.Splits(**splits)
+        found = split_files.find(folder, None)
+        if found.splits:
+            files, others = {}, list(found.others)
+            for split, (home,) in found.splits.items():
+                files[split], more = _volumes(home)
+                others += more
+            return self._splits(folder, files, others)
+        paths, others = _volumes(folder)
+        if len(paths) < 2 or len({s for p in paths for s in split_files.splits_in(p.name)}) > 1:
+            raise UsageError(
+                f"{folder} has {split_files.named(paths, folder)}. Put the volumes for training in "
+                "a folder train/, and those for validation in val/."
+            )
+        # Whole volumes are held out, since the slices of one are alike.
+        files = {"train": [p for n, p in enumerate(paths) if n % 10], "validation": paths[::10]}
+        return self._splits(
+            folder, files, others, {"validation": "every tenth volume is held out: "}
+        )
 
     def open_twin(self, file: Path) -> twinned.Splits:
         size = self.shape.image_size
@@ -88,6 +92,31 @@ class Task(twinned.Task):
             "accelerations": (mri.ACCELERATION,),
         }
 
+    def _splits(
+        self,
+        root: Path,
+        files: dict[str, list[Path]],
+        others: list[Path],
+        remarks: Mapping[str, str] = {},
+    ) -> twinned.Splits:
+        splits: dict[str, Any] = {}
+        contents = {}
+        for name, paths in files.items():
+            draws = published_draws() if self.is_official and name != "train" else None
+            splits[name] = mri.Volumes(paths, self.shape.image_size, draws)
+            contents[name] = remarks.get(name, "") + split_files.named(paths, root)
+            if measured := splits[name].measured:
+                contents[name] += (
+                    f"; SSIM's range is that of the values in {split_files.named(measured, root)}, "
+                    "for want of a fitting attribute `max`"
+                )
+        return twinned.Splits(
+            **splits,
+            scores_as_before=all(each.scores_as_before for each in splits.values()),
+            contents=contents,
+            left_out=split_files.passed_over(others, root, "no .h5 file of a split"),
+        )
+
 
 def published_draws() -> np.ndarray:
     """The one mask of all of fastMRI's evals, on which AlgoPerf's target rests.
@@ -103,11 +132,18 @@ def published_draws() -> np.ndarray:
     return draws
 
 
-def _volumes(folder: Path) -> list[Path]:
-    found = [each for each in split_files.listed(folder) if each.suffix.lower() in (".h5", ".hdf5")]
+def _volumes(folder: Path) -> tuple[list[Path], list[Path]]:
+    """The volumes, and all else in the folder."""
+    entries = split_files.listed(folder, hidden_too=True)
+    found = [
+        path
+        for path in entries
+        if path.suffix.lower() in (".h5", ".hdf5") and not split_files.is_hidden(path.name)
+    ]
     if not found:
-        raise UsageError(f"{folder} has no .h5 files.")
-    return found
+        names = split_files.named(entries, folder)
+        raise UsageError(f"{folder} has no .h5 files. It has {names or 'nothing'}.")
+    return found, sorted({*entries} - {*found})
 
 
 def _tiles(file: Path, size: int) -> dict[str, np.ndarray]:

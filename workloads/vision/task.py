@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from timetrial.common.errors import UsageError
-from timetrial.datasets import conversions, host, tfrecords
+from timetrial.datasets import conversions, host, split_files, tfrecords
 from timetrial.datasets.arrays import Arrays
 from timetrial.datasets.examples import Examples, Reordered
 from timetrial.datasets.images import mixup, recipe
@@ -16,7 +16,7 @@ from timetrial.workloads import losses, twinned
 from timetrial.workloads.definition import DataChoice
 
 if TYPE_CHECKING:
-    from timetrial.datasets.images.sources import Source
+    from timetrial.datasets.images.folders import Found
 
 MEAN = (0.485 * 255, 0.456 * 255, 0.406 * 255)
 STD = (0.229 * 255, 0.224 * 255, 0.225 * 255)
@@ -54,7 +54,7 @@ class Task(twinned.Task):
         return (folder / _RECORDS).is_dir() or all((folder / n).is_dir() for n in ("train", "val"))
 
     def open_official(self, folder: Path) -> twinned.Splits:
-        from timetrial.datasets.images import sources
+        from timetrial.datasets.images import folders, scans, sources
 
         given = self.paths.get("imagenet_v2_data_dir")
         home = self._home_of_v2(host.absolute(given)) if given else folder
@@ -64,18 +64,22 @@ class Task(twinned.Task):
                 f"--imagenet_v2_data_dir has no {home / _V2_RECORDS}/imagenet_v2-test.tfrecord-*. "
                 "TFDS builds them, as imagenet_v2. Without the flag, there is no test split."
             )
-        found: dict[str, Source] = {}
-        if (folder / "train").is_dir():
-            found = self._class_folders(folder)
-            found.pop("test", None)  # ImageNet's own has no labels.
-        for split in () if found else ("train", "validation"):
-            if not (files := tfrecords.shards(folder / _RECORDS, f"imagenet2012-{split}")):
+        found, records = folders.Found(), {"test": test} if test else {}
+        if (folder / "train").is_dir():  # ImageNet's own test split has no labels.
+            found = folders.read(folder, self._central, test)
+        for split in () if found.splits else ("train", "validation"):
+            records[split] = tfrecords.shards(folder / _RECORDS, f"imagenet2012-{split}")
+            if not records[split]:
                 raise UsageError(f"{folder / _RECORDS} has no imagenet2012-{split}.tfrecord-*.")
-            found[split] = sources.Records(files)
-        return self._splits(found | ({"test": sources.Records(test)} if test else {}))
+        for split, files in records.items():
+            found.splits[split] = scans.scanned(sources.Records(files), files[0], self._central)
+            found.contents[split] = split_files.named(files, files[0].parent)
+        return self._splits(found)
 
     def open_own(self, folder: Path) -> twinned.Splits:
-        return self._splits(self._class_folders(folder))
+        from timetrial.datasets.images import folders
+
+        return self._splits(folders.read(folder, self._central))
 
     def open_twin(self, file: Path) -> twinned.Splits:
         from timetrial.datasets.images.examples import Shifted
@@ -121,36 +125,30 @@ class Task(twinned.Task):
         homes = (given, *self.official_data.places(given))
         return next((home for home in homes if (home / _V2_RECORDS).is_dir()), given)
 
-    def _class_folders(self, folder: Path) -> dict[str, "Source"]:
-        from timetrial.datasets.images import sources
-
-        classes, found = sources.class_folders(folder)
-        if len(classes) > self.shape.classes:
-            raise UsageError(
-                f"{folder} has {len(classes):,} classes. Set `classes = {len(classes)}` under "
-                "[model] in a workload file."
-            )
-        return found
-
-    def _splits(self, found: dict[str, "Source"]) -> twinned.Splits:
-        from timetrial.datasets.images import examples
-
-        shape = self.shape
+    @property
+    def _central(self) -> recipe.Recipe:
+        shape, is_own = self.shape, not self.is_official
         share = recipe.EVAL_SHARE if shape.augment else 1
-        central = recipe.Recipe(
-            shape.image_size, shape.classes, share, upright=not self.is_official
-        )
+        return recipe.Recipe(shape.image_size, shape.classes, share, upright=is_own, on_grey=is_own)
+
+    def _splits(self, found: "Found") -> twinned.Splits:
+        from timetrial.datasets.images import examples, scans
+
+        central = dataclasses.replace(self._central, bits=scans.bits_in_use(found.splits.values()))
         varied = dataclasses.replace(central, central_share=None, randaugment=self.mixes)
-        for source in found.values():
-            examples.check_once(source, central)
-        train = found.pop("train")
-        # The files are in the order of their classes.
-        held_out = {name: Reordered(examples.Images(each, central)) for name, each in found.items()}
+
+        def images(split: str, how: recipe.Recipe = central) -> Examples:
+            return examples.Images(found.splits[split], (found.splits | found.before)[split], how)
+
+        is_on_grey = any(each.found["is_translucent"].any() for each in found.splits.values())
         return twinned.Splits(
-            self._for_training(examples.Images(train, varied if shape.augment else central)),
-            held_out["validation"],
-            held_out.get("test"),
-            eval_train=examples.Images(train, central),
+            self._for_training(images("train", varied if self.shape.augment else central)),
+            Reordered(images("validation")),  # The files are in the order of their classes.
+            Reordered(images("test")) if "test" in found.splits else None,
+            eval_train=images("train"),
+            scores_as_before=not (found.before or central.bits < 16 or is_on_grey),
+            contents=found.contents,
+            left_out=tuple(found.left_out),
         )
 
     def _for_training(self, images: Examples) -> Examples:

@@ -22,10 +22,12 @@ from trials import FRAMEWORKS
 from timetrial.common.errors import UsageError
 from timetrial.datasets import tfrecords
 from timetrial.datasets.images import pixels, randaugment
+from timetrial.datasets.images.recipe import Recipe
 from timetrial.datasets.loader import TrainBatches
 from timetrial.workloads.vision.task import MEAN, STD
 
 ALL = {"num_validation_examples": None, "num_eval_train_examples": None}
+AT_224 = Recipe(224, 1000, None)
 
 
 def records(path, numbers):
@@ -164,7 +166,7 @@ def test_an_eval_scales_the_short_side_and_takes_the_centre():
     content = picture(1, (500, 375), "PNG")
     scaled = Image.open(io.BytesIO(content)).resize((341, 256), Image.Resampling.BILINEAR)
     found = pixels.square(
-        content, 224, lambda *size: pixels.central_box(224, 0.875, *size), False, False
+        content, AT_224, lambda *size: pixels.central_box(224, 0.875, *size), False
     )
     assert abs(np.int16(found) - np.asarray(scaled.crop((58, 16, 282, 240)))).max() <= 1
 
@@ -188,7 +190,7 @@ def test_the_fast_decoder_sees_what_pillow_does(size):
         plain = (
             Image.open(io.BytesIO(content)).crop(box).resize((224, 224), Image.Resampling.BILINEAR)
         )
-        found = pixels.square(content, 224, lambda *_, box=box: box, False, True)
+        found = pixels.square(content, AT_224, lambda *_, box=box: box, True)
         assert abs(np.int16(found) - np.asarray(plain)).mean() < 1
 
 
