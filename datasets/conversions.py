@@ -37,11 +37,16 @@ def place(kind: str, origin: Path, settings: Any = ()) -> Path:
 def working_in(folder: Path) -> Iterator[None]:
     """Alone, so that of several ranks or trials one converts and the others wait."""
     waiting = f"Waiting for another process that prepares {folder}."
+    with _explained(), host.locked(folder.with_suffix(".lock"), waiting):
+        yield
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
     try:
-        with host.locked(folder.with_suffix(".lock"), waiting):
-            yield
+        yield
     except OSError as error:
-        is_ours = str(error.filename or folder).startswith(str(host.cache_dir()))
+        is_ours = not error.filename or str(error.filename).startswith(str(host.cache_dir()))
         raise UsageError(
             f"can't prepare the data: {error}. {host.CACHE_ADVICE * is_ours}"
         ) from None
@@ -57,8 +62,9 @@ def made(
     """
     first = Path(sources[0])
     home = place(kind, first, (first.name, settings))  # Two splits may be links to one file.
+    with _explained():
+        state = _state(sources)  # Before the lock, so that all ranks do it at once.
     with working_in(home):
-        state = _state(sources)
         whole = next(filter(_is_whole, home.glob(f"{state}-*")), None)
         for version in list(home.glob("*")):
             _tidy(version, keep=version == whole)

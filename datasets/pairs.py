@@ -2,27 +2,50 @@
 
 import array
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from timetrial.datasets import examples, shuffle
+from timetrial.datasets import examples, ledger, references, shuffle, vocabularies
 from timetrial.datasets.examples import Batch, Examples
 
 _SIDES = ("inputs", "targets")
 _HASHED_ROWS = 1024
 
+#: A pair's place, the ids of both sides, and their texts if unknown characters are to be noted.
+Pair = tuple[ledger.Spot, Sequence[Sequence[int]], Sequence[str]]
 
-def as_arrays(
-    pairs: Iterable[tuple[Sequence[int], Sequence[int]]], length: int
-) -> dict[str, np.ndarray]:
-    """What `Pairs` takes. A pair with a side above `length` is left out, and counted."""
-    ids, sizes, too_long = (array.array("i"), array.array("i")), array.array("q"), 0
+
+def converted(pairs: Iterable[Pair], length: int, vocabulary: Any) -> dict[str, np.ndarray]:
+    """`as_arrays`, with their places. A pair with a side above `length` is left out."""
+    kept = ledger.Ledger("pair")
+    unknown = references.Collector(vocabulary, kept)
+
+    def fitting() -> Iterator[Sequence[Sequence[int]]]:
+        for spot, ids, texts in pairs:
+            if max(map(len, ids)) > length:
+                kept.leave_out(f"{{}} with a side above `model.length`, {length} tokens", spot)
+                continue
+            if texts:
+                unknown.add(spot, texts, ids)
+            kept.keep(spot)
+            yield ids
+
+    arrays = as_arrays(fitting(), length) | unknown.arrays()
+    read = {name: arrays[name] for name in (*_SIDES, "sizes", *unknown.arrays())}
+    parts = [examples.digest(len(kept), read)]
+    parts += [vocabularies.fingerprint(vocabulary)] if vocabulary else []
+    return arrays | kept.arrays() | {"fingerprint": np.array([examples.joined(parts)])}
+
+
+def as_arrays(pairs: Iterable[Sequence[Sequence[int]]], length: int) -> dict[str, np.ndarray]:
+    """What `Pairs` reads. No side may be above `length`."""
+    ids, sizes, keys = (array.array("i"), array.array("i")), array.array("q"), array.array("Q")
     for pair in pairs:
-        if max(map(len, pair)) > length:
-            too_long += 1
-            continue
-        for stored, sentence in zip(ids, pair, strict=True):
+        sides = [array.array("i", sentence) for sentence in pair]
+        keys.append(examples.key(*map(bytes, sides)))
+        for stored, sentence in zip(ids, sides, strict=True):
             stored.extend(sentence)
             sizes.append(len(sentence))
     by_pair = np.array(sizes, np.int64).reshape(-1, 2)
@@ -33,7 +56,7 @@ def as_arrays(
         "starts": by_pair.cumsum(axis=0) - by_pair,
         "order": order,
         "rows": _pack(by_pair[order], length),
-        "too_long": np.array([too_long]),
+        "keys": np.array(keys, np.uint64),
     }
 
 
@@ -55,9 +78,20 @@ class Pairs(Examples):
     def __len__(self) -> int:
         return len(self._arrays["rows"]) - 1 if self._packed else len(self._arrays["sizes"])
 
-    @functools.cached_property
+    @property
     def fingerprint(self) -> str:
+        return str(self._arrays["fingerprint"][0])
+
+    @functools.cached_property
+    def sampled_fingerprint(self) -> str:
         return examples.digest(len(self), self.read_fixed(examples.spread(len(self), _HASHED_ROWS)))
+
+    @property
+    def keys(self) -> np.ndarray | None:
+        return None if self._packed else self._arrays["keys"]
+
+    def place(self, index: int) -> str:
+        return super().place(index) if self._packed else ledger.place(self._arrays, index)
 
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> Batch:
         arrays, batch = self._arrays, {}

@@ -1,7 +1,7 @@
 """A long list of file names, in a form of which worker processes share one copy."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,9 @@ class Paths(Sequence[str]):
 
     def __len__(self) -> int:
         return len(self._encoded)
+
+    def __iter__(self) -> Iterator[str]:
+        return map(os.fsdecode, self._encoded.tolist())
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):

@@ -1,17 +1,25 @@
 """SentencePiece models: a user's own, or one trained on the data at hand."""
 
 import io
-from collections.abc import Iterable
+import re
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from timetrial.common.errors import UsageError, require
+from timetrial.datasets import conversions, examples
 
 #: The unknown piece is padding and CTC's blank too.
 PAD, EOS = 0, 2
 _MOST_TRAINING_CHARACTERS = 10**7
+#: Scripts that put no spaces between words: Thai, Lao, Tibetan, Burmese, Khmer, the Tai scripts,
+#: Balinese, Javanese, Yi, kana and Han, with their punctuation.
+_UNSPACED = re.compile(
+    "[\u0e00-\u109f\u1780-\u17ff\u1950-\u1aaf\u1b00-\u1b7f\u2e80-\u312f\u3190-\ua4cf"
+    "\ua980-\ua9ff\uaa60-\uaadf\uf900-\ufaff\uff61-\uff9f\U00020000-\U0003ffff]"
+)
 
 
 def read(path: Path, vocab_size: int, advice: str) -> Any:
@@ -60,6 +68,36 @@ def train(texts: Iterable[str], vocab_size: int) -> np.ndarray:
         cause = str(error).rpartition("] ")[2] or "there is no text"
         raise UsageError(f"can't train a tokenizer of `model.vocab_size` pieces: {cause}") from None
     return np.frombuffer(model.getvalue(), np.uint8)
+
+
+def trained(
+    texts: Callable[[], Iterable[str]], sources: Sequence[Path], size: int, columns: Any
+) -> Any:
+    """A model of the texts in those columns of the sources, through the cache."""
+
+    def convert() -> dict[str, np.ndarray]:
+        return {"model": train(texts(), size)}
+
+    return load(conversions.arrays("pieces", sources, convert, (size, columns))["model"])
+
+
+def fingerprint(vocabulary: Any) -> str:
+    """Of the pieces. Their scores differ by machine in the last bits, and act through the ids."""
+    return examples.joined(vocabulary.id_to_piece(list(range(len(vocabulary)))))
+
+
+def normalized(vocabulary: Any, text: str) -> str:
+    """As a perfect model would write it: in NFKC and with single spaces, but with nothing lost."""
+    return vocabulary.normalize(text).replace("\u2581", " ").strip()
+
+
+def count_unspaced(text: str) -> int:
+    return len(_UNSPACED.findall(text))
+
+
+def spaced(text: str) -> str:
+    """Each character of a script without spaces becomes a word. Other text stays as it is."""
+    return _UNSPACED.sub(r" \g<0> ", text)
 
 
 def text_of(vocabulary: Any, ids: list[int]) -> str:

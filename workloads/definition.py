@@ -5,6 +5,9 @@ from typing import Any
 
 from timetrial.common.metrics import PERPLEXITY, Metric
 
+#: Sets the eval period of a .py workload that states no cadence.
+EVALS_IN_A_BUDGET = 50
+
 
 @dataclasses.dataclass(frozen=True)
 class DataChoice:
@@ -17,6 +20,8 @@ class DataChoice:
     #: Where a workload file says that the data is.
     dir: str | None = None
     fingerprint: str | None = None
+    #: The keys under [data] that choose a table's columns, such as `label`.
+    columns: dict[str, Any] | None = None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -27,6 +27,10 @@ def one_of(choices: Collection[str]) -> Rule:
 
 COUNT: Rule = ("a whole number above 0", lambda v: _is_number(v, numbers.Integral) and v > 0)
 TEXT: Rule = ("text in quotes", lambda v: isinstance(v, str) and v != "")
+COLUMNS: Rule = (
+    "a column's name in quotes, or a list of such names",
+    lambda v: all(map(TEXT[1], v)) if isinstance(v, list) else TEXT[1](v),
+)
 OF_ANY_WORKLOAD: dict[str, Rule] = {
     "name": TEXT,
     "target": ("a finite number", _is_number),

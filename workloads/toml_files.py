@@ -43,6 +43,7 @@ def dumps(definition: Definition, calibration: dict[str, Any], folder: Path) -> 
     values = dataclasses.asdict(definition)
     values["data"]["dir"] = definition.data.dir and _nearby(definition.data.dir, folder)
     values["data"] = {key: values["data"][key] for key in _DATA if values["data"][key]}
+    values["data"] |= definition.data.columns or {}
     values |= {"format_version": FORMAT_VERSION, "calibration": calibration}
     if definition.eval_every_steps:
         del values["eval_period_sec"]
@@ -75,12 +76,13 @@ def _from_table(table: dict[str, Any], path: Path, find_base: _Finder) -> Defini
     task = families.task_class(base.family)
     if base.metric == PERPLEXITY:  # Below 1 it would be a loss that was taken for a perplexity.
         top["target"] = settings.number_above(1)
-    homes = {"the top, before any table": top, "[model]": task.model_rules or {}, "[data]": _DATA}
+    data = _DATA | getattr(task, "column_rules", {})
+    homes = {"the top, before any table": top, "[model]": task.model_rules or {}, "[data]": data}
     _check(table, top, "", homes)
     given = table.get("model", {})
     any_value = dict.fromkeys(given, ("a value that JSON can hold", _fits_json))
     _check(given, task.model_rules or any_value, "model.", homes)
-    _check(table.get("data", {}), _DATA, "data.", homes)
+    _check(table.get("data", {}), data, "data.", homes)
 
     changes = {key: table[key] for key in settings.OF_ANY_WORKLOAD if key in table}
     # Release 0.1.0 let a language model have the name of any other family's workload.
@@ -112,11 +114,16 @@ def _check(
     settings.check(table, rules, prefix)
 
 
-def _data_choice(table: dict[str, str], base: DataChoice, path: Path) -> DataChoice:
+def _data_choice(table: dict[str, Any], base: DataChoice, path: Path) -> DataChoice:
+    columns = {key: table[key] for key in sorted(table) if key not in _DATA}
     if "dir" not in table:
+        for key in columns:
+            raise UsageError(
+                f"`data.{key}` is for your own tables. Name their folder in `data.dir`."
+            )
         return dataclasses.replace(base, fingerprint=table.get("fingerprint", base.fingerprint))
     folder = table["dir"] if "://" in table["dir"] else _beside(path, table["dir"])
-    return DataChoice(dir=folder, fingerprint=table.get("fingerprint"))
+    return DataChoice(dir=folder, fingerprint=table.get("fingerprint"), columns=columns or None)
 
 
 def _is_python(base: Any) -> bool:

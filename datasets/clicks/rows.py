@@ -1,30 +1,22 @@
-"""Rows of a label, numbers and categories, converted once and then read at random."""
+"""Rows of a label, numbers and categories, in binary files that are read at random."""
 
 import concurrent.futures
 import functools
-import hashlib
 import itertools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from tqdm import tqdm
 
-from timetrial.common import machine, processes
 from timetrial.common.errors import UsageError
-from timetrial.datasets import conversions, examples, host
-from timetrial.datasets.clicks import parsing
+from timetrial.datasets import host
 from timetrial.datasets.examples import Batch, Examples
 
 #: More rows than this are taken not to fit in memory, and are shuffled in runs.
 MOST_SHUFFLED_SINGLY, RUN_LENGTH = 2**24, 256
-# Below this, starting a process for each file takes longer than converting it.
-_PARALLEL_FROM_BYTES = 2**26
-_HASHED_ROWS = 4096
 # The system may make megabytes resident for each row that is touched, until they are unmapped.
 _MOST_MAPPED_ROWS = 2**19
-_SAMPLE_BYTES = 2**20
 # They mostly wait for the disk, which is fastest with many requests at once.
 _READING_THREADS = 16
 _MOST_ROWS_PER_REQUEST = 2**13
@@ -45,9 +37,9 @@ class Rows(Examples):
     def __len__(self) -> int:
         return int(self._starts[-1])
 
-    @functools.cached_property
+    @property
     def fingerprint(self) -> str:
-        return examples.digest(len(self), self.read_fixed(examples.spread(len(self), _HASHED_ROWS)))
+        raise NotImplementedError("it is computed while converting: see `cache.Converted`")
 
     @property
     def reads_in_parallel(self) -> bool:
@@ -85,7 +77,10 @@ class Rows(Examples):
         for number in np.flatnonzero(np.diff(bounds)).tolist():
             file, offset, count = self._pieces[number]
             # Mapped for each read, so that neither open files nor resident pages pile up.
-            stored = np.memmap(file, opaque, "r", offset, count)
+            try:
+                stored = np.memmap(file, opaque, "r", offset, count)
+            except (OSError, ValueError):
+                raise _damaged(file) from None
             own = order[bounds[number] : bounds[number + 1]]
             read[own] = stored[indices[own] - self._starts[number]]
         return read
@@ -105,56 +100,13 @@ def _fill(requests: Sequence[tuple[Path, int, memoryview]]) -> None:
         except OSError as error:
             raise UsageError(f"can't read {path}: {error.strerror}.") from None
         if buffer:
-            raise UsageError(f"{path} has been cut short. Delete it, and it is converted again.")
+            raise _damaged(path)
+
+
+def _damaged(path: Path) -> UsageError:
+    return UsageError(f"{path} has been cut short or removed. The next run converts it again.")
 
 
 @functools.cache
 def _readers() -> concurrent.futures.Executor:
     return concurrent.futures.ThreadPoolExecutor(_READING_THREADS, "timetrial-rows")
-
-
-def converted(splits: Mapping[str, Sequence[Path]], columns: parsing.Columns) -> dict[str, Rows]:
-    """Converts the files that are new or have changed. An interruption loses only those at work."""
-    sources = [path for paths in splits.values() for path in paths]
-    folder = conversions.place("rows", sources[0].parent, columns)
-    with conversions.working_in(folder):
-        folder.mkdir(exist_ok=True)
-        stored = {path: folder / f"{_digest(path)}.rows" for path in sources}
-        for stale in set(folder.iterdir()) - set(stored.values()):
-            stale.unlink()
-        if left := {path: file for path, file in stored.items() if not file.exists()}:
-            needed = sum(_estimate_rows(path) for path in left) * columns.row.itemsize
-            host.check_free_space({folder: needed}, host.CACHE_ADVICE)
-            _convert_all(left, columns)
-    return {name: Rows([stored[p] for p in paths], columns.row) for name, paths in splits.items()}
-
-
-def _digest(path: Path) -> str:
-    return hashlib.sha256(repr((path.name, host.file_version(path))).encode()).hexdigest()[:16]
-
-
-def _estimate_rows(path: Path) -> int:
-    with path.open("rb") as file:
-        sample = file.read(_SAMPLE_BYTES)
-    return path.stat().st_size * sample.count(b"\n") // max(len(sample), 1)
-
-
-def _convert_all(left: dict[Path, Path], columns: parsing.Columns) -> None:
-    size = sum(path.stat().st_size for path in left)
-    if size < _PARALLEL_FROM_BYTES:
-        for source, destination in left.items():
-            parsing.convert(source, destination, columns)
-        return
-
-    def convert(source: Path) -> int:
-        name = f"the conversion of {source}"
-        processes.call(parsing.convert, source, left[source], columns, name=name)
-        return source.stat().st_size
-
-    host.notify(f"Converting {len(left):,} files, once, into {next(iter(left.values())).parent}.")
-    with (
-        tqdm(total=size, unit="B", unit_scale=True, disable=None) as bar,
-        concurrent.futures.ThreadPoolExecutor(machine.usable_cores()) as pool,
-    ):
-        for done in pool.map(convert, left):
-            bar.update(done)

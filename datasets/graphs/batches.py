@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from timetrial.common import trees
-from timetrial.datasets import examples
+from timetrial.datasets import examples, ledger
 from timetrial.datasets.examples import Batch
 
 NODE_FEATURES, EDGE_FEATURES = 9, 3
@@ -40,20 +40,29 @@ class Graph(NamedTuple):
 def as_arrays(graphs: Iterable[Graph]) -> dict[str, np.ndarray]:
     """What `Graphs` takes. Each bond becomes an edge in each direction."""
     parts: dict[str, list[np.ndarray]] = {"nodes": [], "edges": [], "ends": [], "labels": []}
+    keys = []
     for graph in graphs:
         nodes = np.asarray(graph.nodes, np.float32).reshape(-1, NODE_FEATURES)
         bonds = np.asarray(graph.bonds, np.float32).reshape(-1, EDGE_FEATURES)
         ends = np.asarray(graph.ends, np.int32).reshape(len(bonds), 2)
         if ((ends < 0) | (ends >= len(nodes))).any():
             raise ValueError("an edge ends at a node that its graph doesn't have")
+        labels = np.asarray(graph.labels, np.float32)
+        if not (np.isfinite(nodes).all() and np.isfinite(bonds).all()):
+            raise ValueError("a feature isn't finite")
+        for label in labels[(labels != 0) & (labels != 1) & ~np.isnan(labels)][:1]:
+            raise ValueError(f"a label is {label:g}, and not 0, 1 or NaN")
+        keys.append(examples.key(nodes, bonds, ends, labels))
         parts["nodes"].append(nodes)
         parts["edges"].append(np.concatenate((bonds, bonds)))
         parts["ends"].append(np.concatenate((ends, ends[:, ::-1])))
-        parts["labels"].append(np.asarray(graph.labels, np.float32)[None])
+        parts["labels"].append(labels[None])
     if not parts["nodes"]:
         raise ValueError("it has no graphs")
     sizes = np.array([[len(each) for each in parts[key]] for key in ("nodes", "edges")]).T
-    return {key: np.concatenate(each) for key, each in parts.items()} | {"sizes": sizes}
+    arrays = {key: np.concatenate(each) for key, each in parts.items()} | {"sizes": sizes}
+    fingerprint = np.array([examples.digest(len(sizes), arrays)])
+    return arrays | {"keys": np.array(keys, np.uint64), "fingerprint": fingerprint}
 
 
 class Graphs(examples.Shared):
@@ -70,12 +79,16 @@ class Graphs(examples.Shared):
     def __len__(self) -> int:
         return len(self._sizes)
 
-    @functools.cached_property
+    @property
     def fingerprint(self) -> str:
-        return examples.digest(len(self), dict(self._arrays))
+        return str(self._arrays["fingerprint"][0])
 
-    def has_positive(self) -> bool:
-        return bool((self._arrays["labels"] == 1).any())
+    @property
+    def keys(self) -> np.ndarray:
+        return self._arrays["keys"]
+
+    def place(self, index: int) -> str:
+        return ledger.place(self._arrays, index)
 
     def read_share(
         self, indices: np.ndarray, seeds: np.ndarray, rows: np.ndarray, devices: int

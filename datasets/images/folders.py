@@ -143,7 +143,8 @@ def _check_are_classes(home: Path, folders: list[Path], is_split: bool) -> None:
 
 
 def _listed(home: Path, classes: list[str], is_split: bool) -> _Listing:
-    listing, seen, loose = _Listing(), {os.path.realpath(home): str(home)}, []
+    listing, seen = _Listing(), {os.path.realpath(home): str(home)}
+    loose: list[str | Path] = []
     labels = {name: label for label, name in enumerate(classes)}
     for own in split_files.listed(home, hidden_too=True):
         if split_files.is_hidden(own.name):

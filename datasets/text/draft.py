@@ -34,6 +34,7 @@ class Progress:
     validation_documents: int = 0
     validation_bytes: int = 0
     is_cut: bool = False  # A limit on the tokens has left documents out.
+    shared_documents: int = 0  # Training documents that the source's own validation split has too.
 
 
 class Draft:
@@ -57,6 +58,9 @@ class Draft:
             (folder / PROGRESS).unlink()
             self.progress = self._open()
         self._train = _ShardWriter(folder, "train", self._shard_bytes, self.progress.train_bytes)
+        # A source's own validation documents come first, with an empty key.
+        own = self._database.execute("SELECT tokens FROM validation WHERE length(key) = 0")
+        self._held_out = {hash(tokens) for (tokens,) in own}
 
     @property
     def position(self) -> Position:
@@ -72,7 +76,9 @@ class Draft:
         for tokens, key in zip(documents, keys, strict=True):
             if key is None:
                 train.append(tokens)
+                progress.shared_documents += bool(self._held_out) and hash(tokens) in self._held_out
             else:
+                self._held_out.update([] if key else [hash(tokens)])
                 progress.validation_documents += 1
                 progress.validation_bytes += len(tokens)
                 validation.append((progress.validation_documents, key, tokens))

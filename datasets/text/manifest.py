@@ -17,6 +17,7 @@ UNFINISHED = "token_manifest.unfinished"  # Marks the shards beside it as a prep
 LOCK = "token_manifest.lock"
 PROGRESS = "token_manifest.progress"
 REVISION = "token_manifest.revision"  # The one on the hub that unfinished work began with.
+SHARED = "training_documents_in_validation"  # In `origin`, if there are any.
 SHARD_TOKENS = 2**27  # Part of the format: the fingerprint is made of the shards' checksums.
 SHARD_NAME = re.compile(r"(train|validation)-\d{5,}\.tokens")
 
@@ -76,6 +77,15 @@ class Manifest:
     @property
     def shards(self) -> tuple[Shard, ...]:
         return self.train.shards + self.validation.shards
+
+    @property
+    def overlap(self) -> str | None:
+        """A sentence, if the source's own splits share documents."""
+        if not (count := self.origin.get(SHARED)):
+            return None
+        return (
+            f"{count:,} of {self.train.num_documents:,} training documents are also in validation"
+        )
 
     @property
     def fingerprint(self) -> str:

@@ -14,8 +14,8 @@ from timetrial.common.errors import CommandError, UsageError
 from timetrial.datasets import host
 from timetrial.datasets.text import encoding, shards, tokenization
 from timetrial.datasets.text.destination import Destination
-from timetrial.datasets.text.draft import Draft
-from timetrial.datasets.text.manifest import Manifest, Split
+from timetrial.datasets.text.draft import Draft, Progress
+from timetrial.datasets.text.manifest import SHARED, Manifest, Split
 from timetrial.datasets.text.recipe import Recipe
 from timetrial.datasets.text.sources import algoperf, sotu
 
@@ -102,7 +102,7 @@ def _build(recipe: Recipe, destination: Destination, show_progress: bool) -> Man
                 f"too little text: {train.num_documents:,} training and "
                 f"{validation.num_documents:,} validation documents. {_remedy(recipe, uncut)}"
             )
-        manifest = _manifest(recipe, train, validation, uncut)
+        manifest = _manifest(recipe, train, validation, draft.progress)
         destination.publish(manifest)
     except (OSError, sqlite3.OperationalError) as error:
         raise CommandError(
@@ -169,10 +169,12 @@ def _progress_bar(draft: Draft, recipe: Recipe, visible: bool) -> tqdm:
     )
 
 
-def _manifest(recipe: Recipe, train: Split, validation: Split, uncut: bool) -> Manifest:
+def _manifest(recipe: Recipe, train: Split, validation: Split, progress: Progress) -> Manifest:
+    uncut, shared = not progress.is_cut, progress.shared_documents
     return Manifest(
         source=recipe.source.kind,
-        origin={"flags": recipe.flags, **recipe.source.origin},
+        origin={"flags": recipe.flags, **recipe.source.origin}
+        | ({SHARED: shared} if shared else {}),
         recipe=recipe.inputs[-1],
         complete=uncut and recipe.source.is_whole(train.num_tokens, validation.num_tokens),
         tokenizer=recipe.tokenizer.name,

@@ -119,4 +119,4 @@ def _summary(manifest: Manifest, folder: Folder) -> str:
         f"  tokenizer    {manifest.tokenizer}, vocabulary {manifest.vocab_size:,}, "
         f"separator {separator}\n"
         f"  fingerprint  {manifest.fingerprint}"
-    )
+    ) + (f"\nwarning: {manifest.overlap}." if manifest.overlap else "")

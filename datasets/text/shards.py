@@ -58,6 +58,7 @@ class Dataset:
     vocab_size: int
     train: TokenStream
     validation: TokenStream
+    overlap: str | None = None  # Counts the documents that the two share.
 
 
 def has_dataset(location: str) -> bool:
@@ -85,6 +86,7 @@ def open_dataset(location: str) -> Dataset:
         vocab_size=manifest.vocab_size,
         train=train,
         validation=validation,
+        overlap=manifest.overlap,
     )
 
 

@@ -88,6 +88,7 @@ def clicks(folder):
 def molecules(folder):
     def row(n):
         smiles = "C" * (1 + n % 5) + ("O", "N", "c1ccccc1")[n % 3]
+        smiles = "F" * (n >= 64) + smiles  # So that the splits share no molecule.
         return f"{smiles},{int(n % 3 == 0)},{('0', '1', '')[n % 5 % 3]}"
 
     tables(folder, "smiles,alcohol,long", row)
@@ -98,7 +99,11 @@ def sentence(number):
 
 
 def sentences(folder):
-    tables(folder, "source\ttarget", lambda n: f"{sentence(n).upper()}\t{sentence(n)}", "tsv")
+    def row(n):
+        # So that the splits share no pair.
+        return f"{sentence(n).upper()}{' RED' * (n >= 64)}\t{sentence(n)}"
+
+    tables(folder, "source\ttarget", row, "tsv")
 
 
 def tone(number, rate=16_000):

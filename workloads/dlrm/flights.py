@@ -1,8 +1,9 @@
 """The twin's rows: did a flight from New York in 2013 arrive over 15 minutes late?"""
 
+import functools
 from pathlib import Path
 
-from timetrial.datasets import conversions
+from timetrial.datasets import conversions, locks
 
 _NUMBERS = ["hour", "distance", "temp", "humid", "wind_speed", "precip", "visib", "pressure"]
 _CATEGORIES = ["carrier", "origin", "dest", "tailnum", "hour", "month", "date", "weekday"]
@@ -10,18 +11,13 @@ _LATE_MINUTES = 15
 _HELD_OUT_ONE_IN = 10
 
 
-def as_tables(file: Path) -> dict[str, list[Path]]:
-    """In the form that a user's own rows have. The weather is that of the scheduled hour."""
-    folder = conversions.place("flights", file)
-    tables = {split: folder / f"{split}.tsv" for split in ("train", "validation")}
-    with conversions.working_in(folder):
-        if not all(table.exists() for table in tables.values()):
-            folder.mkdir(exist_ok=True)
-            _write(file, tables)
-    return {split: [table] for split, table in tables.items()}
+def as_tables(file: Path) -> locks.Use:
+    """A folder like a user's own. The weather is that of the scheduled hour."""
+    sources = [file, file.with_name("weather.csv")]
+    return conversions.made("flight-tables", sources, functools.partial(_write, file))
 
 
-def _write(file: Path, tables: dict[str, Path]) -> None:
+def _write(file: Path, folder: Path) -> None:
     import pandas
 
     weather = pandas.read_csv(file.with_name("weather.csv")).drop(
@@ -42,6 +38,6 @@ def _write(file: Path, tables: dict[str, Path]) -> None:
         flights.index % _HELD_OUT_ONE_IN == 0,
     )
     for split, own in (("train", rows[~is_held_out]), ("validation", rows[is_held_out])):
-        partial = tables[split].with_suffix(".partial")
-        own.to_csv(partial, sep="\t", header=False, index=False, float_format="%.6g")
-        partial.replace(tables[split])
+        own.to_csv(
+            folder / f"{split}.tsv", sep="\t", header=False, index=False, float_format="%.6g"
+        )

@@ -1,17 +1,18 @@
 """Predicting a yes or no from numbers and categories: clicks, late flights, or a user's rows."""
 
+import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from timetrial.common.errors import UsageError
-from timetrial.datasets import split_files
+from timetrial.datasets import ledger, tables
 from timetrial.datasets.arrays import Arrays
-from timetrial.datasets.clicks import parsing, rows
-from timetrial.workloads import twinned
+from timetrial.datasets.clicks import cache, columns, parsing
+from timetrial.workloads import settings, twinned
 from timetrial.workloads.dlrm import flights
 from timetrial.workloads.dlrm.built_in import OFFICIAL, TWIN
 
@@ -39,13 +40,17 @@ class Task(twinned.Task):
     libraries, extra = ("pyarrow", "farmhash"), "clicks"
     figure_names = ("loss",)
     most_eval_rows = 32_768
+    column_rules: ClassVar[Mapping[str, settings.Rule]] = {
+        "label": settings.TEXT,
+        **dict.fromkeys(("numbers", "categories", "ignore"), settings.COLUMNS),
+        "decimal": ('"." or ","', lambda v: v in (".", ",")),
+    }
 
     def holds_official(self, folder: Path) -> bool:
         return any(_PIECE.fullmatch(path.name) for path in folder.glob("day_*"))
 
     def open_official(self, folder: Path) -> twinned.Splits:
-        columns = parsing.Columns(self.shape.dense_features, self.shape.categorical_features, True)
-        if (columns.numbers, columns.categories) != (13, len(parsing.CRITEO_RANGES)):
+        if self._columns() != parsing.Criteo.columns:
             raise UsageError("Criteo's rows have 13 dense and 26 categorical features.")
         matches = ((_PIECE.fullmatch(path.name), path) for path in folder.glob("day_*"))
         splits: dict[str, list[Path]] = {}
@@ -55,15 +60,17 @@ class Task(twinned.Task):
         for split, files in (("train", "days 0 to 22"), ("validation", "day_23_19 to day_23_35")):
             if split not in splits:
                 raise UsageError(f"{folder} has none of {files}, which are the split {split!r}.")
-        return self._converted(splits, columns)
+        return _splits({name: [*map(parsing.Criteo, paths)] for name, paths in splits.items()})
 
     def open_own(self, folder: Path) -> twinned.Splits:
-        if not (splits := split_files.by_split(folder, "csv|tsv")):
-            raise UsageError(f"{folder} needs train.csv and validation.csv, or .tsv files.")
-        return self._converted(splits)
+        found = tables.find(folder, "a label, numbers and categories")
+        splits, unused = self._own(found.splits)
+        return dataclasses.replace(splits, left_out=found.left_out + unused)
 
     def open_twin(self, file: Path) -> twinned.Splits:
-        return self._converted(flights.as_tables(file))
+        use = flights.as_tables(file)
+        files = {name: [use.folder / f"{name}.tsv"] for name in ("train", "validation")}
+        return self._own(files)[0]
 
     def made_up(self, examples: int) -> twinned.Splits:
         draws, count = np.random.RandomState(0), min(examples, _MOST_MADE_UP)
@@ -76,9 +83,32 @@ class Task(twinned.Task):
     def figures(self, scores: Mapping[str, Any]) -> dict[str, float]:
         return {"loss": float(scores["loss"].mean(dtype=np.float64))}
 
-    def _converted(
-        self, splits: dict[str, list[Path]], columns: parsing.Columns | None = None
-    ) -> twinned.Splits:
-        own = parsing.Columns(self.shape.dense_features, self.shape.categorical_features)
-        converted: dict[str, Any] = rows.converted(splits, columns or own)
-        return twinned.Splits(**converted)
+    def _columns(self) -> parsing.Columns:
+        return parsing.Columns(self.shape.dense_features, self.shape.categorical_features)
+
+    def _own(self, files: Mapping[str, list[Path]]) -> tuple[twinned.Splits, tuple[str, ...]]:
+        """The splits, and what their tables have beside them."""
+        paths = [path for each in files.values() for path in each]
+        chosen = columns.choose(paths, self._columns(), self.definition.data.columns or {})
+        splits = _splits({name: [chosen[path] for path in each] for name, each in files.items()})
+        label, *features = names = chosen[paths[0]].names
+        contents, count = dict(splits.contents), self.shape.dense_features
+        if any(each.table.has_header for each in chosen.values()):
+            contents["train"] += (
+                f". The label is {label!r}, the numbers are {tables.listed(features[:count])}, and "
+                f"the categories are {tables.listed(features[count:])}"
+            )
+        unused = tables.left_out((each.table for each in chosen.values()), names)
+        return dataclasses.replace(splits, contents=contents), unused
+
+
+def _splits(sources: Mapping[str, Sequence[cache.Source]]) -> twinned.Splits:
+    found: dict[str, Any] = cache.converted(sources)
+    contents = {}
+    for name, rows in found.items():
+        files = ledger.contents(len(rows), "row", [source.path for source in rows.sources])
+        contents[name] = f"{files}, {rows.total('positives'):,} with the label 1"
+        if missing := rows.total("missing"):
+            contents[name] += f", and {ledger.counted(missing, 'missing number')} taken as 0"
+    is_respelled = any(rows.total("respelled") for rows in found.values())
+    return twinned.Splits(**found, contents=contents, scores_as_before=not is_respelled)

@@ -1,17 +1,18 @@
 """Predicting a molecule's properties: OGB's bioassays, B3DB's drugs, or a user's SMILES."""
 
+import dataclasses
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from timetrial.common.errors import UsageError
-from timetrial.datasets import conversions, host, split_files, tfrecords
-from timetrial.datasets.examples import Reordered
+from timetrial.datasets import conversions, host, ledger, split_files, tables, tfrecords
+from timetrial.datasets.examples import LAST_SAMPLED_REVISION, Reordered
 from timetrial.datasets.graphs import batches, molecules
-from timetrial.workloads import twinned
+from timetrial.workloads import settings, twinned
 from timetrial.workloads.gnn.built_in import OFFICIAL, TWIN
 
 _RECORDS = "ogbg_molpcba/0.1.3"
@@ -32,6 +33,10 @@ class Task(twinned.Task):
     figure_names = ("accuracy", "loss", "mean_average_precision")
     has_rows = False
     most_eval_rows = 2048
+    column_rules: ClassVar[Mapping[str, settings.Rule]] = {
+        "smiles": settings.TEXT,
+        **dict.fromkeys(("label", "ignore"), settings.COLUMNS),
+    }
 
     def holds_official(self, folder: Path) -> bool:
         return (folder / _RECORDS).is_dir()
@@ -43,33 +48,26 @@ class Task(twinned.Task):
         }
         for name in (name for name in names[:2] if not found[name]):
             raise UsageError(f"{folder / _RECORDS} has no ogbg_molpcba-{name}.tfrecord-*.")
-
-        def read(paths: list[Path]) -> Iterator[batches.Graph]:
-            for path in paths:
-                with tfrecords.explained(path):
-                    yield from molecules.from_records(path)
-
-        return self._splits({n: self._converted(n, f, read(f)) for n, f in found.items() if f})
+        files = {name: paths for name, paths in found.items() if paths}
+        return self._splits(files, lambda split: molecules.from_records(files[split]))
 
     def open_own(self, folder: Path) -> twinned.Splits:
-        if not (found := split_files.by_split(folder, "csv|tsv")):
-            raise UsageError(
-                f"{folder} needs train.csv and validation.csv, with a column `smiles`."
-            )
-        names = molecules.label_names(found["train"][0])
-        self._check_outputs(found["train"][0], len(names))
-        return self._splits(
-            {
-                n: self._converted(n, f, molecules.from_tables(f, names), names)
-                for n, f in found.items()
-            }
-        )
+        keys, found = self.definition.data.columns or {}, tables.find(folder, "a column `smiles`")
+        smiles = keys.get("smiles", "smiles")
+        read = {
+            name: tables.with_columns(each, smiles=smiles) for name, each in found.splits.items()
+        }
+        labels = molecules.label_names(read["train"][0], smiles, keys)
+        advice = f" They are {tables.listed(labels)}. `data.label` or `data.ignore` chooses others."
+        self._check_outputs(read["train"][0].path, len(labels), advice)
+        names = [smiles, *labels]
+        splits = self._splits(found.splits, lambda n: molecules.from_tables(read[n], names), names)
+        unused = tables.left_out((table for each in read.values() for table in each), names)
+        return dataclasses.replace(splits, left_out=found.left_out + unused + splits.left_out)
 
     def open_twin(self, file: Path) -> twinned.Splits:
-        names = ("train", "validation")
-        return self._splits(
-            {n: self._converted(n, [file], _drugs(file, n != "train"), n) for n in names}
-        )
+        files = {name: [file] for name in ("train", "validation")}
+        return self._splits(files, lambda split: _drugs(file, split != "train"))
 
     def made_up(self, examples: int) -> twinned.Splits:
         draws = np.random.RandomState(0)
@@ -89,10 +87,15 @@ class Task(twinned.Task):
     def figures(self, scores: Mapping[str, Any]) -> dict[str, float]:
         counted, is_yes = scores["weights"] > 0, scores["targets"] > 0
         count = max(int(counted.sum()), 1)
+        ranked = counted
+        is_own = not (self.is_official or self.is_twin)
+        if is_own and self.data and self.data.revision > LAST_SAMPLED_REVISION:
+            # Any model has an average precision of 1 on a label that is never 0.
+            ranked = counted & (counted & ~is_yes).any(axis=0)
         return {
             "accuracy": int(((scores["logits"] > 0) == is_yes)[counted].sum()) / count,
             "loss": float(scores["loss"].sum(dtype=np.float64)) / count,
-            "mean_average_precision": _mean_average_precision(scores["logits"], is_yes, counted),
+            "mean_average_precision": _mean_average_precision(scores["logits"], is_yes, ranked),
         }
 
     def flops_per_token(self) -> float:
@@ -101,34 +104,60 @@ class Task(twinned.Task):
         updates = (update for step in range(shape.steps) for update in shape.updates(step))
         return 6 * sum(each[part] * math.prod(size) for part, sizes in updates for size in sizes)
 
-    def _converted(
-        self, split: str, paths: list[Path], graphs: Iterator[batches.Graph], settings: Any = ()
-    ) -> batches.Graphs:
-        def convert() -> dict[str, np.ndarray]:
-            host.notify(f"Reading the molecules of {split!r} in {paths[0]}.")
-            try:
-                return batches.as_arrays(graphs)
-            except ValueError as error:
-                raise UsageError(f"can't read {paths[0]}: {error}.") from None
-
-        arrays = conversions.arrays("graphs", paths, convert, settings)
-        self._check_outputs(paths[0], arrays["labels"].shape[1])
-        return batches.Graphs(arrays)
-
-    def _check_outputs(self, path: Path, labels: int) -> None:
+    def _check_outputs(self, path: Path, labels: int, advice: str = "") -> None:
         if labels != self.shape.outputs:
             raise UsageError(
                 f"{path} has {labels} labels for each molecule, and `model.outputs` is "
-                f"{self.shape.outputs}."
+                f"{self.shape.outputs}.{advice}"
             )
 
-    def _splits(self, found: dict[str, Any]) -> twinned.Splits:
-        if not found["validation"].has_positive():
-            raise UsageError("no validation label is 1, so there is no average precision.")
+    def _splits(
+        self,
+        files: Mapping[str, list[Path]],
+        read: Callable[[str], molecules.Molecules],
+        columns: Sequence[str] = (),
+    ) -> twinned.Splits:
+        """`columns` are those of a user's tables: the SMILES, and then the labels."""
+        found, contents = {}, {}
+        for split, paths in files.items():
+
+            def convert(split: str = split, first: Path = paths[0]) -> dict[str, np.ndarray]:
+                host.notify(f"Reading the molecules of {split!r} in {first}.")
+                return molecules.as_arrays(read(split), first)
+
+            found[split] = conversions.arrays("molecules", paths, convert, (split, columns))
+            labels = found[split]["labels"]
+            self._check_outputs(paths[0], labels.shape[1])
+            ones, zeros = (int((labels == value).sum()) for value in (1, 0))
+            contents[split] = (
+                f"{ledger.contents(len(labels), 'molecule', paths)}, with {ones:,} positive, "
+                f"{zeros:,} negative and {labels.size - ones - zeros:,} missing labels"
+            )
+            if not ones + zeros:
+                raise UsageError(f"{paths[0]} has no labels, which the split {split!r} needs.")
+        has_one, has_zero = ((found["validation"]["labels"] == n).any(axis=0) for n in (1, 0))
+        is_ranked = has_one & has_zero if columns else has_one
+        if not is_ranked.any():
+            raise UsageError(
+                f"no label has both a 1 and a 0 in {files['validation'][0]}, so there is no "
+                "average precision."
+            )
+        if columns:
+            contents["train"] += f". The labels are {tables.listed(columns[1:])}"
+        if unranked := [name for name, ok in zip(columns[1:], is_ranked, strict=False) if not ok]:
+            contents["validation"] += (
+                f". The mean average precision is without {tables.listed(unranked)}, for lack of a "
+                "1 or a 0"
+            )
+        graphs = {split: batches.Graphs(arrays) for split, arrays in found.items()}
         # In their own order, a batch's graphs may all be large, and so need a shape of their own.
-        test = found.get("test")
         return twinned.Splits(
-            found["train"], Reordered(found["validation"]), test and Reordered(test)
+            graphs["train"],
+            Reordered(graphs["validation"]),
+            Reordered(graphs["test"]) if "test" in graphs else None,
+            scores_as_before=bool((is_ranked == has_one).all()),
+            contents=contents,
+            left_out=ledger.left_out(found),
         )
 
 
@@ -146,12 +175,13 @@ def _mean_average_precision(logits: np.ndarray, is_yes: np.ndarray, counted: np.
     return float(np.mean(each)) if each else math.nan
 
 
-def _drugs(file: Path, held_out: bool) -> Iterator[batches.Graph]:
+def _drugs(file: Path, held_out: bool) -> molecules.Molecules:
     """Does it stay out of the brain? Stereoisomers share a split, by their formula."""
     import pandas
 
     table = pandas.read_csv(file, sep="\t")
-    for smiles, inchi, label in zip(table.SMILES, table.Inchi, table["BBB+/BBB-"], strict=True):
+    rows = zip(table.SMILES, table.Inchi, table["BBB+/BBB-"], strict=True)
+    for line, (smiles, inchi, label) in enumerate(rows, 2):
         if split_files.is_held_out(inchi.split("/")[1], one_in=5) == held_out:
             graph = molecules.from_smiles(smiles, [label == "BBB-"])
-            yield from [graph] if graph else []  # RDKit rejects a few valences.
+            yield from [(ledger.Spot(file, line), graph)] if graph else []  # A few bad valences.

@@ -27,6 +27,8 @@ MAX_LAYERS = 100_000
 _MAX_EVAL_LOGITS = 2**29
 # Their validation documents are in a random order, and the targets are set on the first of them.
 _SHUFFLED_SOURCES = ("sotu", "finewebedu", "algoperf")
+# Shorter windows of two unrelated texts may be equal.
+_SHORTEST_TELLING_CONTEXT = 64
 _SNAPSHOTS = "fineweb_edu_10B"
 
 
@@ -102,7 +104,12 @@ class Task(family.Task):
         )
         if dataset.source in _SHUFFLED_SOURCES:
             return data
-        return survey.surveyed(data).with_fair_parts(self.definition.num_validation_examples)
+        if overlap := dataset.overlap:
+            departures = (*data.departures, overlap)
+            data = dataclasses.replace(data, departures=departures, remarks=(f"{overlap}.",))
+        elif context >= _SHORTEST_TELLING_CONTEXT:  # Token files have no documents to compare.
+            data = survey.surveyed(data)
+        return data.with_fair_parts(self.definition.num_validation_examples)
 
     def synthetic(self, examples: int) -> Data:
         size = examples * (self._shape.context + 1)

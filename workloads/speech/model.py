@@ -5,6 +5,7 @@ Its inputs, outputs and targets are each a pair of values and paddings, which ar
 
 from typing import Any
 
+from timetrial.datasets import references
 from timetrial.workloads import laid_out, spec
 
 
@@ -22,6 +23,7 @@ class Model(laid_out.Model):
             "paths": logits.argmax(-1) * (paddings == 0),
             "ids": targets[0],
             "tokens": self.sizes(targets),
+            **references.carried(batch),
         }
 
     def activation(self, outputs: Any) -> Any:

@@ -1,20 +1,30 @@
 """Transcribing speech: LibriSpeech, spoken digits, or a user's recordings."""
 
 import functools
-import itertools
-from collections.abc import Mapping
+import os
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from timetrial.common.errors import UsageError
-from timetrial.datasets import conversions, host, speech, split_files, vocabularies
+from timetrial.datasets import (
+    conversions,
+    host,
+    ledger,
+    references,
+    speech,
+    split_files,
+    tables,
+    vocabularies,
+)
 from timetrial.datasets.arrays import Arrays
+from timetrial.datasets.examples import LAST_SAMPLED_REVISION
 from timetrial.datasets.vocabularies import EOS
-from timetrial.workloads import twinned
+from timetrial.workloads import settings, twinned
 from timetrial.workloads.definition import DataChoice, Definition
-from timetrial.workloads.speech import digits, features, wer
+from timetrial.workloads.speech import checks, digits, wer
 from timetrial.workloads.speech.shape import subsampled
 
 #: The settings that go with each kind of built-in data.
@@ -30,6 +40,7 @@ DIGITS = DataChoice(
     "fsdd", fingerprint="22d213dc4795f71015ef6225b6726604a4afcba8b5572401172655392eaf88d3"
 )
 
+_COLUMNS = ("path", "text")
 _TOKENIZER = "spm_model.vocab"
 _SUBSETS = {
     "train": ("train-clean-100", "train-clean-360", "train-other-500"),
@@ -59,6 +70,7 @@ class Task(twinned.Task):
     )
     libraries, extra = ("rapidfuzz", "sentencepiece"), "speech"
     most_eval_rows = 128
+    column_rules: ClassVar[Mapping[str, settings.Rule]] = dict.fromkeys(_COLUMNS, settings.TEXT)
 
     def __init__(self, definition: Definition) -> None:
         super().__init__(definition)
@@ -72,40 +84,55 @@ class Task(twinned.Task):
         model = host.absolute(given) if given else folder / _TOKENIZER
         advice = "--librispeech_tokenizer_vocab_path names the one that made the transcripts' ids."
         vocabulary, found = vocabularies.read(model, self.shape.vocab_size, advice), {}
+        contents, limits = {}, self._limits()
         for split, subsets in _SUBSETS.items():
-            if listed := [each for each in subsets if (folder / f"{each}.csv").is_file()]:
-                stems = [stem for subset in listed for stem in _stems(folder, subset)]
-                found[split] = speech.Preprocessed(stems, *self._limits())
+            if lists := [path for each in subsets if (path := folder / f"{each}.csv").is_file()]:
+                stems = [stem for path in lists for stem in _stems(path)]
+                files = (f"{stem}_{part}.npy" for _, stem in stems for part in ("audio", "targets"))
+                check = functools.partial(checks.of_preprocessed, stems, self.shape, vocabulary)
+                key = (self.shape.vocab_size, limits)
+                checked = conversions.arrays("utterances", [*lists, model, *files], check, key)
+                found[split] = speech.Preprocessed([stem for _, stem in stems], *limits, checked)
+                contents[split] = ledger.contents(len(stems), "recording", lists)
             elif split != "test":
                 raise UsageError(f"{folder} has no {subsets[0]}.csv.")
-        return _splits(found, vocabulary)
+        return _splits(found, vocabulary, contents=contents)
 
     def open_own(self, folder: Path) -> twinned.Splits:
-        if not (tables := split_files.by_split(folder, "csv|tsv")):
-            raise UsageError(f"{folder} needs train.csv and validation.csv, of `path` and `text`.")
-        rows = {
-            split: [row for path in paths for row in split_files.records(path, "path", "text")]
-            for split, paths in tables.items()
-        }
-        train, size, limits = tables["train"], self.shape.vocab_size, self._limits()
-
-        def tokenizer() -> dict[str, np.ndarray]:
-            return {"model": vocabularies.train((row["text"] for _, row in rows["train"]), size)}
-
-        vocabulary = vocabularies.load(
-            conversions.arrays("pieces", train, tokenizer, size)["model"]
-        )
-        found = {}
+        limits, size = self._limits(), self.shape.vocab_size
+        files = tables.find(folder, "the columns `path` and `text`")
+        columns = {key: key for key in _COLUMNS} | (self.definition.data.columns or {})
+        read = {name: tables.with_columns(each, **columns) for name, each in files.splits.items()}
+        train, names = files.splits["train"], [columns[key] for key in _COLUMNS]
+        rows = {split: _rows(folder, each, names) for split, each in read.items()}
+        vocabulary = vocabularies.trained(lambda: (r[2] for r in rows["train"]), train, size, names)
+        found, checked, contents, is_as_before = {}, {}, {}, True
         for split, own in rows.items():
-            paths = [folder / row["path"] for _, row in own]
-            for (place, _), path in zip(own, paths, strict=True):
-                if not path.is_file():
-                    raise UsageError(f"{place}: there is no file {path}.")
-            convert = functools.partial(self._transcripts, own, paths, vocabulary)
-            sources = [*tables[split], *train, *paths]
-            transcripts = conversions.arrays("transcripts", sources, convert, (size, limits))
-            found[split] = speech.Recordings([*map(str, paths)], *limits, transcripts)
-        return _splits(found, vocabulary)
+            paths = [path for _, path, _ in own]
+            check = functools.partial(checks.of_recordings, own, self.shape, vocabulary)
+            sources = [*files.splits[split], *train, *paths]
+            checked[split] = conversions.arrays("utterances", sources, check, (size, limits, names))
+            found[split] = speech.Recordings([*map(str, paths)], *limits, checked[split])
+            contents[split] = ledger.contents(len(own), "recording", files.splits[split])
+            if split != "train" and any(vocabularies.count_unspaced(text) for *_, text in own):
+                contents[split] += (
+                    ". WER counts each character of a script without spaces as a word"
+                )
+                is_as_before = False
+        recordings = [path for own in rows.values() for _, path, _ in own]
+        for_evals = {split: references.attached(found[split], checked[split]) for split in found}
+        return _splits(
+            for_evals | {"train": found["train"], "eval_train": for_evals["train"]},
+            vocabulary,
+            scores_as_before=is_as_before and not any(map(references.has_any, checked.values())),
+            contents=contents,
+            left_out=(
+                *files.using(recordings).left_out,
+                *split_files.passed_over(_beside(recordings, folder), folder, "in no table"),
+                *tables.left_out((table for each in read.values() for table in each), names),
+                *ledger.left_out(checked),
+            ),
+        )
 
     def open_twin(self, file: Path) -> twinned.Splits:
         sizes = self.shape.samples, self.shape.label_width
@@ -135,10 +162,12 @@ class Task(twinned.Task):
     def figures(self, scores: Mapping[str, Any]) -> dict[str, float]:
         assert self.data is not None and self.data.detokenize is not None
         text, tokens = self.data.detokenize, scores["tokens"].astype(int).tolist()
-        rows = zip(
-            scores["paths"].tolist(), scores["ids"].astype(int).tolist(), tokens, strict=True
-        )
-        pairs = [(text(wer.collapse(path)), text(ids[:count])) for path, ids, count in rows]
+        rows = zip(scores["ids"].astype(int).tolist(), tokens, strict=True)
+        heard = [text(wer.collapse(path)) for path in scores["paths"].tolist()]
+        said = references.restored([text(ids[:count]) for ids, count in rows], scores)
+        if not self.is_official and self.data.revision > LAST_SAMPLED_REVISION:
+            heard, said = ([*map(vocabularies.spaced, texts)] for texts in (heard, said))
+        pairs = list(zip(heard, said, strict=True))
         loss = float(scores["loss"].sum(dtype=np.float64)) / max(sum(tokens), 1)
         rates = {"wer": pairs}
         if self.is_official:
@@ -159,40 +188,37 @@ class Task(twinned.Task):
             )
         return self.shape.samples, self.shape.label_width
 
-    def _transcripts(self, rows: Any, paths: list[Path], vocabulary: Any) -> dict[str, np.ndarray]:
-        """It reads each recording too, so that a bad one ends no trial half-way."""
-        host.notify(f"Checking {len(paths):,} recordings.")
-        shape, transcripts = self.shape, []
-        for (place, row), path in zip(rows, paths, strict=True):
-            ids, samples = (
-                vocabulary.encode(row["text"], add_eos=True),
-                len(speech.read_sound(path)),
-            )
-            if samples > shape.samples or len(ids) > shape.label_width:
-                raise UsageError(
-                    f"{place} has {samples:,} samples at 16 kHz and {len(ids)} tokens. Raise "
-                    f"`model.samples` ({shape.samples:,}) or `model.label_width` "
-                    f"({shape.label_width})."
-                )
-            frames = subsampled(min(-(-samples // features.HOP), shape.frames))
-            if frames < len(ids) + sum(a == b for a, b in itertools.pairwise(ids)):
-                raise UsageError(
-                    f"{place}: {len(ids)} tokens can't be aligned with its {frames} frames of "
-                    "40 ms. Correct the text, or raise `model.vocab_size`."
-                )
-            transcripts.append(ids)
-        ends = np.cumsum([len(ids) for ids in transcripts], dtype=np.int64)
-        return {"ids": np.fromiter(itertools.chain(*transcripts), np.int32), "ends": ends}
+
+def _splits(found: Mapping[str, Any], vocabulary: Any, **more: Any) -> twinned.Splits:
+    text = functools.partial(vocabularies.text_of, vocabulary)
+    return twinned.Splits(**found, detokenize=text, **more)
 
 
-def _splits(found: dict[str, Any], vocabulary: Any) -> twinned.Splits:
-    return twinned.Splits(**found, detokenize=functools.partial(vocabularies.text_of, vocabulary))
+def _rows(
+    folder: Path, found: list[tables.Table], names: list[str]
+) -> list[tuple[ledger.Spot, Path, str]]:
+    rows = [(spot, folder / path, text) for spot, (path, text) in tables.records(found, names)]
+    for spot, path, _ in rows:
+        if not os.path.isfile(path):
+            raise UsageError(f"{spot}: there is no file {path}.")
+    return rows
 
 
-def _stems(folder: Path, subset: str) -> list[str]:
-    home, present = folder / subset, {each.name for each in split_files.listed(folder / subset)}
-    names = [row["id"] for _, row in split_files.records(folder / f"{subset}.csv", "id")]
-    for file in (f"{name}_{part}.npy" for name in names for part in ("audio", "targets")):
+def _beside(recordings: Iterable[Path], folder: Path) -> list[str]:
+    """The other files in those of the folder's own folders that hold recordings."""
+    used = set(map(os.path.abspath, recordings))
+    tops = {os.path.relpath(path, folder).partition(os.sep)[0] for path in used} - {os.pardir}
+    walks = (each for top in tops for each in os.walk(folder / top))
+    return sorted(
+        {os.path.join(parent, name) for parent, _, names in walks for name in names} - used
+    )
+
+
+def _stems(table: Path) -> list[tuple[ledger.Spot, str]]:
+    home = table.with_suffix("")
+    present = {each.name for each in split_files.listed(home)}
+    rows = list(tables.records([tables.read(table, {"id"}.issubset)], ["id"]))
+    for file in (f"{name}_{part}.npy" for _, (name,) in rows for part in ("audio", "targets")):
         if file not in present:
-            raise UsageError(f"{home} lacks {file}, which {subset}.csv lists.")
-    return [f"{home}/{name}" for name in names]
+            raise UsageError(f"{home} lacks {file}, which {table.name} lists.")
+    return [(spot, f"{home}/{name}") for spot, (name,) in rows]

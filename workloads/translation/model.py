@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from timetrial.datasets import references
 from timetrial.workloads import laid_out
 
 
@@ -19,4 +20,4 @@ class Model(laid_out.Model):
     def scores(self, outputs: Any, batch: Any) -> dict[str, Any]:
         logits, translations = outputs
         texts = {"translations": translations, "references": batch["targets"]}
-        return super().scores(logits, batch) | texts
+        return super().scores(logits, batch) | texts | references.carried(batch)

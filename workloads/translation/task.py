@@ -1,24 +1,40 @@
 """Translating: German to English, spelling to sounds, or a user's pairs."""
 
+import dataclasses
 import functools
 import itertools
 import string
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from timetrial.common.errors import UsageError
-from timetrial.datasets import conversions, host, pairs, split_files, tfrecords, vocabularies
-from timetrial.datasets.examples import Reordered
+from timetrial.datasets import (
+    conversions,
+    examples,
+    host,
+    ledger,
+    pairs,
+    references,
+    split_files,
+    tables,
+    tfrecords,
+    vocabularies,
+)
+from timetrial.datasets.examples import Examples, Reordered
+from timetrial.datasets.ledger import Spot
 from timetrial.datasets.vocabularies import EOS
-from timetrial.workloads import losses, twinned
+from timetrial.workloads import losses, settings, twinned
+from timetrial.workloads.translation.bleu import Bleu
 from timetrial.workloads.translation.built_in import OFFICIAL, TWIN
 
 _TOKENIZER = "wmt_sentencepiece_model"
 _CORPORA = {"train": "wmt17_translate", "validation": "wmt14_translate", "test": "wmt14_translate"}
 _ENCODED_AT_ONCE = 4096
+_SAMPLED_REFERENCES = 512
+_SIDES = ("source", "target")
 _PHONES = (
     "AA AE AH AO AW AY B CH D DH EH ER EY F G HH IH IY JH K L M N NG OW OY P R S SH T TH UH UW V "
     "W Y Z ZH"
@@ -26,7 +42,7 @@ _PHONES = (
 #: The twin's tokens.
 _SYMBOLS = ["?", "?", "?", *string.ascii_lowercase, *_PHONES.split()]
 
-_Texts = Iterator[tuple[str, str]]
+_Texts = Iterator[tuple[Spot, list[str]]]
 
 
 class Task(twinned.Task):
@@ -45,6 +61,7 @@ class Task(twinned.Task):
     )
     libraries, extra = ("sacrebleu", "sentencepiece"), "translation"
     figure_names = ("accuracy", "bleu", "loss")
+    column_rules: ClassVar[Mapping[str, settings.Rule]] = dict.fromkeys(_SIDES, settings.TEXT)
 
     def __init__(self, definition: Any) -> None:
         super().__init__(definition)
@@ -56,46 +73,54 @@ class Task(twinned.Task):
 
     def open_official(self, folder: Path) -> twinned.Splits:
         advice, model = "AlgoPerf's data set-up trains it.", folder / _TOKENIZER
-        vocabulary, found = vocabularies.read(model, self.shape.vocab_size, advice), {}
+        vocabulary, files = vocabularies.read(model, self.shape.vocab_size, advice), {}
         for split, corpus in _CORPORA.items():
             home = folder / corpus / "de-en" / "1.0.0"
-            if files := tfrecords.shards(home, f"{corpus}-{split}"):
-                found[split] = self._converted(
-                    split, [*files, model], _encoded(_records(files), vocabulary)
-                )
+            if shards := tfrecords.shards(home, f"{corpus}-{split}"):
+                files[split] = shards
             elif split != "test":
                 raise UsageError(f"{home} has no {corpus}-{split}.tfrecord-*.")
-        return self._splits(found, functools.partial(vocabularies.text_of, vocabulary))
+
+        def read(split: str) -> Iterator[pairs.Pair]:
+            return (
+                (spot, ids, ()) for spot, ids, _ in _encoded(_records(files[split]), vocabulary)
+            )
+
+        return self._converted(files, read, vocabulary, [model])
 
     def open_own(self, folder: Path) -> twinned.Splits:
-        if not (files := split_files.by_split(folder, "csv|tsv")):
-            raise UsageError(f"{folder} needs train.tsv and validation.tsv, or .csv files.")
-        train, size = files["train"], self.shape.vocab_size
-
-        def tokenizer() -> dict[str, np.ndarray]:
-            return {"model": vocabularies.train(itertools.chain.from_iterable(_rows(train)), size)}
-
-        vocabulary = vocabularies.load(
-            conversions.arrays("pieces", train, tokenizer, size)["model"]
+        found = tables.find(folder, "the columns `source` and `target`")
+        columns = {side: side for side in _SIDES} | (self.definition.data.columns or {})
+        read = {name: tables.with_columns(each, **columns) for name, each in found.splits.items()}
+        train, names = found.splits["train"], [columns[side] for side in _SIDES]
+        vocabulary = vocabularies.trained(
+            lambda: (text for _, texts in _rows(read["train"], names) for text in texts),
+            train,
+            self.shape.vocab_size,
+            names,
         )
-        found = {
-            split: self._converted(split, [*paths, *train], _encoded(_rows(paths), vocabulary))
-            for split, paths in files.items()
-        }
-        for split, arrays in found.items():
-            if too_long := int(arrays["too_long"][0]):
-                host.notify(
-                    f"Left out of {split!r}: {too_long:,} pairs with a side above `model.length`, "
-                    f"{self.shape.length} tokens."
-                )
-        return self._splits(found, functools.partial(vocabularies.text_of, vocabulary))
+        splits = self._converted(
+            found.splits,
+            lambda split: _encoded(_rows(read[split], names), vocabulary),
+            vocabulary,
+            train,
+        )
+        assert splits.detokenize is not None
+        bleu, contents = _bleu_for(splits.validation, splits.detokenize), dict(splits.contents)
+        contents["validation"] += f". {bleu}"
+        unused = tables.left_out((table for each in read.values() for table in each), names)
+        return dataclasses.replace(
+            splits,
+            scores_as_before=splits.scores_as_before and bleu == Bleu(),
+            contents=contents,
+            left_out=found.left_out + unused + splits.left_out,
+        )
 
     def open_twin(self, file: Path) -> twinned.Splits:
-        names = ("train", "validation")
-        found = {
-            name: self._converted(name, [file], _words(file, name != "train")) for name in names
-        }
-        return self._splits(found, lambda ids: " ".join(_SYMBOLS[each] for each in ids))
+        files = {name: [file] for name in ("train", "validation")}
+        splits = self._converted(files, lambda split: _words(file, split != "train"), None, [])
+        # Its few words that are too long are no part of it.
+        return dataclasses.replace(splits, left_out=())
 
     def made_up(self, examples: int) -> twinned.Splits:
         draws, shape = np.random.RandomState(0), self.shape
@@ -107,44 +132,72 @@ class Task(twinned.Task):
             ]
 
         arrays = pairs.as_arrays(((sentence(), sentence()) for _ in range(64)), shape.length)
-        return self._splits({"train": arrays, "validation": arrays}, str)
+        packed, single = (pairs.Pairs(arrays, shape.length, packs) for packs in (True, False))
+        return twinned.Splits(packed, Reordered(single), detokenize=str)
 
     def figures(self, scores: Mapping[str, Any]) -> dict[str, float]:
         assert self.data is not None and self.data.detokenize is not None
-        texts = (
-            [self.data.detokenize(_sentence(row)) for row in scores[key].tolist()]
-            for key in ("translations", "references")
+        ours, true = (
+            _texts(scores[k], self.data.detokenize) for k in ("translations", "references")
         )
         sums = {key: scores[key] for key in ("loss", "count", "correct")}
-        return losses.figures(sums, "accuracy") | {"bleu": bleu(*texts)}
+        bleu = self._bleu(ours, references.restored(true, scores))
+        return losses.figures(sums, "accuracy") | {"bleu": bleu}
 
     def properties(self) -> dict[str, Any]:
         fixed = {"pre_ln": True, "attention_temp": 1.0, "activation": "relu", "glu": False}
         return super().properties() | fixed
 
-    def _converted(self, split: str, sources: list[Path], ids: Iterable[Any]) -> Any:
-        def convert() -> dict[str, np.ndarray]:
-            host.notify(f"Packing the pairs of {split!r} in {sources[0]}.")
-            return pairs.as_arrays(ids, self.shape.length)
+    @functools.cached_property
+    def _bleu(self) -> Bleu:
+        assert self.data is not None and self.data.detokenize is not None
+        if self.is_official or self.is_twin or self.data.revision <= examples.LAST_SAMPLED_REVISION:
+            return Bleu()
+        return _bleu_for(self.data.validation, self.data.detokenize)
 
-        settings = (self.shape.length, self.shape.vocab_size, split)
-        return conversions.arrays("pairs", sources, convert, settings)
+    def _converted(
+        self,
+        files: Mapping[str, list[Path]],
+        read: Callable[[str], Iterable[pairs.Pair]],
+        vocabulary: Any,
+        tokenizer_files: Sequence[Path],
+    ) -> twinned.Splits:
+        """The twin has no `vocabulary`."""
+        length, found, single, contents = self.shape.length, {}, {}, {}
+        for split, paths in files.items():
 
-    def _splits(self, found: dict[str, Any], text: Callable[[list[int]], str]) -> twinned.Splits:
-        single = {name: pairs.Pairs(each, self.shape.length, False) for name, each in found.items()}
+            def convert(split: str = split) -> dict[str, np.ndarray]:
+                host.notify(f"Packing the pairs of {split!r} in {files[split][0]}.")
+                return pairs.converted(read(split), length, vocabulary)
+
+            key = (length, self.shape.vocab_size, split, self.definition.data.columns)
+            arrays = conversions.arrays("sentences", [*paths, *tokenizer_files], convert, key)
+            found[split], count = arrays, len(arrays["sizes"])
+            single[split] = references.attached(pairs.Pairs(arrays, length, False), arrays)
+            contents[split] = ledger.contents(count, "pair", paths)
+            if not count:
+                reasons = "".join(f" Left out: {each}" for each in arrays["left_out"])
+                raise UsageError(f"{paths[0]} has no examples for the split {split!r}.{reasons}")
+        text = functools.partial(vocabularies.text_of, vocabulary) if vocabulary else _symbols
         return twinned.Splits(
-            pairs.Pairs(found["train"], self.shape.length, packed=True),
+            pairs.Pairs(found["train"], length, packed=True),
             Reordered(single["validation"]),
             single.get("test"),
             eval_train=single["train"],
             detokenize=text,
+            scores_as_before=not any(references.has_any(found[n]) for n in found if n != "train"),
+            contents=contents,
+            left_out=ledger.left_out(found),
         )
 
 
-def bleu(translations: list[str], references: list[str]) -> float:
-    import sacrebleu
+def _bleu_for(validation: Examples, text: Callable[[list[int]], str]) -> Bleu:
+    batch = validation.read_fixed(examples.spread(len(validation), _SAMPLED_REFERENCES))
+    return Bleu.suiting(references.restored(_texts(batch["targets"], text), batch))
 
-    return sacrebleu.corpus_bleu(translations, [references], force=True).score
+
+def _texts(rows: np.ndarray, text: Callable[[list[int]], str]) -> list[str]:
+    return [text(_sentence(row)) for row in rows.tolist()]
 
 
 def _sentence(row: list[int]) -> list[int]:
@@ -155,29 +208,34 @@ def _sentence(row: list[int]) -> list[int]:
 def _records(paths: list[Path]) -> _Texts:
     for path in paths:
         with tfrecords.explained(path):
-            for record in tfrecords.read(path):
+            for number, record in enumerate(tfrecords.read(path), 1):
                 (german,), (english,) = tfrecords.features(record, "de", "en")
-                yield german.decode(), english.decode()
+                yield Spot(path, number, "record"), [german.decode(), english.decode()]
 
 
-def _rows(paths: list[Path]) -> _Texts:
-    for place, row in (
-        each for path in paths for each in split_files.records(path, "source", "target")
-    ):
-        if not (row["source"] and row["target"]):
-            raise UsageError(f"{place} lacks its source or its target.")
-        yield row["source"], row["target"]
+def _rows(found: list[tables.Table], names: list[str]) -> _Texts:
+    for spot, texts in tables.records(found, names):
+        if not all(texts):
+            raise UsageError(f"{spot} lacks its source or its target.")
+        yield spot, texts
 
 
-def _encoded(texts: _Texts, vocabulary: Any) -> Iterator[tuple[list[int], list[int]]]:
-    while some := list(itertools.islice(texts, _ENCODED_AT_ONCE)):
-        sides = (vocabulary.encode(list(side), add_eos=True) for side in zip(*some, strict=True))
-        yield from zip(*sides, strict=True)
+def _encoded(rows: _Texts, vocabulary: Any) -> Iterator[pairs.Pair]:
+    while some := list(itertools.islice(rows, _ENCODED_AT_ONCE)):
+        spots, texts = zip(*some, strict=True)
+        sides = (vocabulary.encode(list(side), add_eos=True) for side in zip(*texts, strict=True))
+        yield from zip(spots, zip(*sides, strict=True), texts, strict=True)
 
 
-def _words(file: Path, held_out: bool) -> Iterator[tuple[list[int], list[int]]]:
+def _words(file: Path, held_out: bool) -> Iterator[pairs.Pair]:
     """Each plain word's first pronunciation. Words that start alike share a split."""
     ids = {symbol: number for number, symbol in enumerate(_SYMBOLS)}
-    for word, *phones in map(str.split, file.read_text(encoding="utf-8").splitlines()):
+    entries = map(str.split, file.read_text(encoding="utf-8").splitlines())
+    for line, (word, *phones) in enumerate(entries, 1):
         if word.isascii() and word.isalpha() and split_files.is_held_out(word[:6]) == held_out:
-            yield [*(ids[letter] for letter in word), EOS], [*(ids[each] for each in phones), EOS]
+            sides = [[*(ids[symbol] for symbol in side), EOS] for side in (word, phones)]
+            yield Spot(file, line), sides, ()
+
+
+def _symbols(ids: list[int]) -> str:
+    return " ".join(_SYMBOLS[each] for each in ids)

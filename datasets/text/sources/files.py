@@ -31,14 +31,14 @@ def open_source(
 ) -> Source:
     options = options or Options()
     format = None if options.format is None else formats.named(options.format)
-    kinds, bases = _find(patterns, format)
+    kinds, bases, sources = _find(patterns, format)
     _check(options, field, set(kinds.values()))
     flags = " ".join(f"--source={host.absolute(pattern)}" for pattern in patterns)
     flags += "" if field == "text" else f" --text_field={field}"
     flags += "" if format is None else f" --format={format.names[0]}"
     flags += "" if options.encoding is None else f" --encoding={options.encoding}"
     holds_ids = formats.TOKENS in kinds.values()
-    own = None if options.splits == "pool" else _own_splits(patterns, bases, holds_ids)
+    own = None if options.splits == "pool" else _own_splits(patterns, bases, sources, holds_ids)
     flags += KEPT_SPLITS if own else ""
     used = {path: own[path] if own else "train" for path in kinds if not own or own[path] != "test"}
     counts = collections.Counter(kinds[path].title for path in used)
@@ -62,18 +62,19 @@ def open_source(
 
 def _find(
     patterns: Sequence[str], format: Format | None
-) -> tuple[dict[Path, Format], dict[Path, Path]]:
-    """Each file once, with its format and with the folder that it was found under."""
-    kinds, bases, seen = {}, {}, set()
+) -> tuple[dict[Path, Format], dict[Path, Path], list[set[Path]]]:
+    """Each file once, with its format and the folder that it was found under, and by pattern."""
+    kinds, bases, sources, seen = {}, {}, list[set[Path]](), dict[Path, Path]()
     for pattern in patterns:
         base = listing.base(pattern)
+        sources.append(set())
         for path, kind in listing.find(pattern, format).items():
-            if (real := path.resolve()) not in seen:
-                seen.add(real)
+            sources[-1].add(first := seen.setdefault(path.resolve(), path))
+            if first not in kinds:
                 kinds[path], bases[path] = kind, base
     if not kinds:
         raise UsageError(f"{patterns[0]} holds only caches of Arrow data, and no saved data set.")
-    return kinds, bases
+    return kinds, bases, sources
 
 
 def _check(options: Options, field: str, kinds: set[Format]) -> None:
@@ -95,15 +96,18 @@ def _check(options: Options, field: str, kinds: set[Format]) -> None:
 
 
 def _own_splits(
-    patterns: Sequence[str], bases: Mapping[Path, Path], holds_ids: bool
+    patterns: Sequence[str],
+    bases: Mapping[Path, Path],
+    sources: Sequence[set[Path]],
+    holds_ids: bool,
 ) -> dict[Path, str] | None:
     if len(patterns) == 1:
         named = host.absolute(patterns[0])
-        own = None if named.is_file() else splits.assign(bases, holds_ids)
+        own = None if named.is_file() else splits.assign(bases, sources, holds_ids)
         if not own and splits.is_plain(named.name) and splits.word_in(named.name) != "train":
             host.notify(f"Training on {named}, whatever its name says: it is the only --source.")
         return own
-    return splits.assign(bases, holds_ids)
+    return splits.assign(bases, sources, holds_ids)
 
 
 def _with_own_validation(

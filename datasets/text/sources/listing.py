@@ -11,7 +11,7 @@ from pathlib import Path
 from timetrial.common.errors import UsageError
 from timetrial.datasets import host
 from timetrial.datasets.text.manifest import is_own_file
-from timetrial.datasets.text.sources import arrow, formats
+from timetrial.datasets.text.sources import arrow, formats, text
 from timetrial.datasets.text.sources.formats import Format
 
 # Where a folder has any of these, its other files are taken to be by-products.
@@ -48,6 +48,7 @@ def find(pattern: str, format: Format | None) -> dict[Path, Format]:
     if set(chosen.values()) == {formats.ARROW}:
         held = {path for path in held - set(chosen) if not _HUGGING_FACE_NOTES.fullmatch(path.name)}
         chosen = dict.fromkeys(arrow.saved_shards(list(chosen), base(pattern)), formats.ARROW)
+    _check_once(chosen)
     if skipped := held - set(chosen):
         host.notify(
             f"Files skipped for their ending: {len(skipped):,}, such as {min(skipped)} "
@@ -80,6 +81,18 @@ def walk(folder: Path) -> Iterator[Path]:
                 yield Path(parent, name)
 
 
+def _check_once(paths: Iterable[Path]) -> None:
+    """`a.txt` beside `a.txt.gz` or `a.jsonl` is most likely one text, saved twice."""
+    firsts: dict[Path, Path] = {}
+    for path in filter(formats.of, paths):
+        unpacked = path.with_suffix("") if path.suffix.lower() in text.DECOMPRESSORS else path
+        if (first := firsts.setdefault(unpacked.with_suffix(""), path)) != path:
+            raise UsageError(
+                f"{first} and {path.name} may hold the same text. Keep one, or to read both, give "
+                "each kind a --source of its own, such as a quoted pattern."
+            )
+
+
 def _raise(error: OSError) -> None:
     raise error
 
@@ -98,7 +111,9 @@ def _by_ending(
         is_note = path.parent in saved and _HUGGING_FACE_NOTES.fullmatch(path.name)
         return path.suffix.lower() != ".json" or (path in matched and not is_note)
 
-    if preferred := {path: known[path] for path in known if is_preferred(path)}:
+    # A README.txt is no text to train on, and must not hide the tables beside it.
+    data = [path for path in known if not _NOTES.fullmatch(path.name)] or list(known)
+    if preferred := {path: known[path] for path in data if is_preferred(path)}:
         return preferred
     present = {known[path] for path in known if not _is_note(path)}
     present = present or {kind for kind in known.values() if set(kinds.values()) == {kind}}

@@ -73,6 +73,8 @@ def test_a_long_document_is_read_whole(tmp_path, name):
         ("a.csv", "id,text\n\n1,one\ntwo\n", "line 4: the header has 2 cells and this row 1"),
         ("a.csv", "text\none, two\n", "line 2: the header has 1 cells and this row 2"),
         ("a.csv", 'id,text\n1,a\n2,"cut\n3,b\n', "line 3: invalid CSV"),
+        ("a.csv", 'id,text\n1,"5 inch\n2,b\n3,tab 7"\n', "line 2: a quote opens here and closes"),
+        ("a.tsv", 'text\tid\na\t"1\nb\t2"\n', "line 2: a quote opens here and closes on line 3"),
         ("a.csv", 'id,text\n1,"a" b\n', "line 2: invalid CSV"),
         ("a.csv", "\nid;body\n1;a\n", "line 2: the first row must name the columns"),
         ("a.csv", "text,text\na,b\n", "line 1: 2 columns are named 'text'"),
@@ -92,6 +94,11 @@ def test_a_long_document_is_read_whole(tmp_path, name):
 def test_a_malformed_record_is_named(tmp_path, name, content, message):
     with pytest.raises(UsageError, match=re.escape(f"{name}, {message}")):
         read(write(tmp_path / name, content))
+
+
+def test_documents_whose_lines_have_commas_are_no_stray_quotes(tmp_path):
+    documents = ["Dear Ann,\nyes, I came, and\nleft, late", "1,000 came\n2,000 left"]
+    assert read(write(tmp_path / "a.csv", as_csv([TABLE[0], *enumerate(documents)]))) == documents
 
 
 def test_the_size_limit_is_for_an_item_and_not_for_the_array(tmp_path, monkeypatch):
@@ -150,6 +157,8 @@ def folder_of(tmp_path, *names):
         ("a.jsonl d.json metadata.json", "json", "d.json"),
         ("a.txt b.csv c.md text8 LICENSE README.txt", "text", "a.txt c.md text8"),
         ("b.csv README.md dataset_info.json make.py", None, "b.csv"),
+        ("a.txt README.txt LICENSE.txt", None, "a.txt"),
+        ("b.csv README.txt", None, "b.csv"),
         ("README.md a.md b.markdown logo.png", None, "README.md a.md b.markdown"),
     ],
 )
@@ -175,6 +184,8 @@ def test_the_format_overrides_the_name(tmp_path, name):
     [
         ("a.pdf b.PDF c.docx README.md", "", {}, "holds 2 files like a.pdf, README.md, c.docx"),
         (".hidden.txt", "", {}, "holds no files, or only hidden ones"),
+        ("a.txt a.jsonl", "", {}, "a.jsonl and a.txt may hold the same text"),
+        ("a.txt a.txt.gz", "", {}, "a.txt and a.txt.gz may hold the same text"),
         ("a.csv b.md", "", {}, "Choose with --format=csv or --format=markdown"),
         ("text8", "text8", {}, "Name it with --format: text, markdown"),
         ("a.csv", "", {"format": "cvs"}, "Did you mean 'csv'"),
@@ -225,7 +236,7 @@ def test_a_saved_dictionary_keeps_its_splits(tmp_path, capsys):
     write(tmp_path / "saved/dataset_dict.json", json.dumps({"splits": names}))
     data = samples.run_prepare(tmp_path / "saved", tmp_path / "data")
     assert samples.stored_split(data) == (documents["train"], documents["validation"])
-    assert re.search("Splits left out of .*: dev", capsys.readouterr().err)
+    assert re.search("saved/dev/.* and 3 more, left out", capsys.readouterr().err)
     assert read(tmp_path / "saved/dev") == documents["dev"]
 
     (tmp_path / "saved/validation").rename(tmp_path / "moved")

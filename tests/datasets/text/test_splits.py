@@ -44,6 +44,11 @@ def size(documents):
         "test/train test/val test/test",
         "train/a.train train/a.val train/a.test",
         "corpus validation test",
+        "train dev test",
+        "Training eval Testing",
+        "wiki.train wiki.dev -",
+        "train validation dev",
+        "train dev holdout",
     ],
 )
 def test_named_splits_are_kept_in_their_order(tmp_path, names):
@@ -84,11 +89,39 @@ def test_a_word_that_is_there_by_chance_is_no_split(tmp_path, names):
 def test_doubtful_cases_get_a_notice(source, tmp_path, capsys):
     assert samples.read(source / "test.jsonl") == TEST
     assert "it is the only --source" in capsys.readouterr().err
-    samples.write_json_lines(source / "extra.jsonl", ["More."])
-    assert samples.read(source) == [*VALIDATION, "More.", *TRAIN]
-    assert f"named for no split: {source / 'extra.jsonl'}" in capsys.readouterr().err
     samples.read(lay_out(tmp_path / "essays", "a b my_driving_test"))
     assert "Not taken for a test split" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        ("train valid extra", r"extra\.jsonl: named for no split"),
+        ("train/a answers/a -", r"answers/a\.jsonl: named for no split"),
+        ("corpus corpus_test -", r"whether .*corpus_test\.jsonl is for training"),
+        ("books wiki.valid -", r"whether .*wiki\.valid\.jsonl is for training"),
+        ("tiny_stories tiny_stories_val -", r"whether .*stories_val\.jsonl is for training"),
+    ],
+)
+def test_no_file_joins_training_by_a_guess(tmp_path, names, message):
+    with pytest.raises(UsageError, match=message):
+        samples.read(lay_out(tmp_path / "text", names))
+    assert set(samples.read(tmp_path / "text", splits="pool")) >= {*TRAIN, *VALIDATION}
+
+
+def test_a_file_that_is_asked_for_is_trained_on(source):
+    extra = samples.write_json_lines(source / "extra.jsonl", ["More."])
+    assert samples.read(source, extra) == [*VALIDATION, "More.", *TRAIN]
+
+
+@pytest.mark.parametrize("checkpoint", [None, 12])
+def test_documents_in_both_splits_are_counted(source, tmp_path, capsys, checkpoint):
+    samples.write_json_lines(source / "train.jsonl", [VALIDATION[3], *TRAIN, *VALIDATION[:2]])
+    if checkpoint:
+        samples.interrupt(source, tmp_path / "data", checkpoint=checkpoint)
+    data = samples.run_prepare(source, tmp_path / "data")
+    assert data.overlap == "3 of 43 training documents are also in validation"
+    assert data.overlap in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

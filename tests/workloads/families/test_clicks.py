@@ -14,10 +14,12 @@ from hypothesis import strategies as st
 from timetrial.benchmarks import click_speed
 from timetrial.common.errors import UsageError
 from timetrial.datasets import shuffle
-from timetrial.datasets.clicks import parsing, rows
+from timetrial.datasets.clicks import cache, parsing, rows
 from timetrial.datasets.loader import TrainBatches
 
-CRITEO = parsing.Columns(13, 26, is_criteo=True)
+
+def converted(*files):
+    return cache.converted({"train": [*map(parsing.Criteo, files)]})["train"]
 
 
 def line(label, first_number, first_category="00000001"):
@@ -83,30 +85,80 @@ def test_a_file_as_people_save_it_gives_the_same_rows(tmp_path, save):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ("2,1,1,a,b", "the label 2"),
-        ("1,x,1,a,b", "'x'"),
-        ("1,1,1,a", "Expected 5 columns"),
-        (",1,1,a,b", "label nan"),
+        ("2,1,1,a,b", "clicked is '2'"),
+        ("-1,1,1,a,b", "clicked is '-1'"),
+        ("1,x,1,a,b", "age is 'x'"),
+        ("1,1,inf,a,b", "price is 'inf'"),
+        ("1,1,1,a", "the header has 5 cells and this row 4"),
+        (",1,1,a,b", "Every row needs a label"),
     ],
 )
 def test_a_bad_row_is_named(tmp_path, row, message):
     file, train = samples.workload(tmp_path, "dlrm"), tmp_path / "own/train.csv"
     train.write_text(f"{train.read_text()}{row}\n")
-    with pytest.raises(UsageError, match=f"train.csv: .*{message}"):
+    with pytest.raises(UsageError, match=f"train.csv, line 66: .*{message}"):
         samples.opened(file)
+
+
+@pytest.mark.parametrize(
+    ("header", "row", "message"),
+    [
+        ("0,1,2,3,4", "1,2,3,a,b", "may be a row or the columns' numbers"),
+        ("member,age,bought,colour,shop", "{odd},2,{odd},a,b", "isn't clear which column"),
+        ("id,label,age,price,colour,shop", "{n},1,2,3,a,b", r"list columns in `data\.ignore`"),
+        ("label;age;price;colour;shop", "1;2;1.234;a;b", r"may be 1.234 or 1234.*`data\.decimal`"),
+    ],
+)
+def test_columns_that_leave_a_doubt_are_refused(tmp_path, header, row, message):
+    samples.tables(tmp_path / "own", header, lambda n: row.format(n=n, odd=n % 2))
+    with pytest.raises(UsageError, match=message):
+        samples.opened(samples.workload(tmp_path, "dlrm"))
+
+
+def test_keys_choose_the_columns(tmp_path):
+    header = "id,shop,member,bought,colour,age"
+    samples.tables(tmp_path / "own", header, lambda n: f"{n},7,{n % 2},{n % 3 == 0},red,{n}")
+    file = samples.workload(tmp_path, "dlrm")
+    keys = 'label = "bought"\nignore = "id"\nnumbers = ["age", "member"]\n'
+    file.write_text(file.read_text() + keys)
+    data = samples.opened(file).data
+    batch = data.train.read_fixed(range(4))
+    assert batch["targets"].tolist() == [1, 0, 0, 1] and data.left_out == ("1 column: 'id'.",)
+    assert np.expm1(batch["inputs"][:, :2]).round().tolist() == [[0, 0], [1, 1], [2, 0], [3, 1]]
+
+
+def test_the_fingerprint_covers_every_row_however_files_divide_them(tmp_path):
+    lines = [line(0, n) for n in range(9000)]
+    whole = converted(write(tmp_path / "whole", "".join(lines)))
+    parts = write(tmp_path / "a", "".join(lines[:77])), write(tmp_path / "b", "".join(lines[77:]))
+    assert converted(*parts).fingerprint == whole.fingerprint
+    lines[1] = line(1, 1)
+    flipped = converted(write(tmp_path / "flipped", "".join(lines)))
+    assert flipped.fingerprint != whole.fingerprint
+    assert flipped.sampled_fingerprint == whole.sampled_fingerprint
+
+
+def test_the_cache_outlasts_an_edit_under_a_trial_and_is_made_again_if_cut_short(tmp_path):
+    file = write(tmp_path / "day_0_00", line(1, 1) * 9)
+    running = converted(file)
+    write(file, line(0, 2) * 5)
+    edited = converted(file)
+    assert everything(running)["targets"].tolist() == [1] * 9
+    os.truncate(edited._uses[0].folder / parsing.ROWS, 2 * parsing.Criteo.columns.row.itemsize)
+    assert everything(converted(file))["targets"].tolist() == [0] * 5
 
 
 @pytest.mark.parametrize("in_processes", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_conversion_goes_on_where_it_stopped(tmp_path, monkeypatch, in_processes):
     monkeypatch.setenv("TIMETRIAL_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(rows, "_PARALLEL_FROM_BYTES", 0 if in_processes else 2**30)
+    monkeypatch.setattr(cache, "_PARALLEL_FROM_BYTES", 0 if in_processes else 2**30)
     files = [write(tmp_path / f"day_0_0{n}", line(1, n) * 5) for n in range(3)]
     files[2].write_text("broken\n")
     with pytest.raises(UsageError, match="day_0_02"):
-        rows.converted({"train": files}, CRITEO)
-    done = {path: path.stat().st_mtime_ns for path in tmp_path.glob("cache/*/*/*")}
+        converted(*files)
+    done = {path: path.stat().st_mtime_ns for path in tmp_path.glob(f"cache/**/{parsing.ROWS}")}
     files[2].write_text(line(0, 2) * 4)
-    train = rows.converted({"train": files}, CRITEO)["train"]
+    train = converted(*files)
     assert len(done) == 2 and all(path.stat().st_mtime_ns == at for path, at in done.items())
     assert np.expm1(train.read_fixed([13, 0, 5, 4])["inputs"][:, 0]).round().tolist() == [
         2,
@@ -119,7 +171,7 @@ def test_a_conversion_goes_on_where_it_stopped(tmp_path, monkeypatch, in_process
 def test_a_large_log_is_shuffled_in_runs(tmp_path, monkeypatch):
     monkeypatch.setattr(rows, "MOST_SHUFFLED_SINGLY", 1000)
     file = write(tmp_path / "day_0_00", "".join(line(0, n) for n in range(2100)))
-    train = rows.converted({"train": [file]}, CRITEO)["train"]
+    train = converted(file)
     order = np.expm1(TrainBatches(train, 2100, seed=1).batch(0)["inputs"][:, 0]).round()
     assert sorted(order) == list(range(2100)) != order.tolist()
     assert (np.diff(order[:2048].reshape(8, 256)) == 1).all()
@@ -132,7 +184,7 @@ def test_a_large_file_is_mapped_a_piece_at_a_time(tmp_path, monkeypatch):
     parts = {"day_0_00": range(150), "day_0_01": range(150, 278)}
     files = [write(tmp_path / name, "".join(line(0, n) for n in parts[name])) for name in parts]
     order = np.random.RandomState(0).permutation(278)
-    read = rows.converted({"train": files}, CRITEO)["train"].read_fixed(order)
+    read = converted(*files).read_fixed(order)
     assert np.expm1(read["inputs"][:, 0]).round().tolist() == order.tolist()
     assert [len(piece) for piece in mapped] == [64, 64, 22, 64, 64]
 

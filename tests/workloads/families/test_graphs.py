@@ -78,20 +78,40 @@ def test_smiles_get_ogbs_features():
     assert graph.bonds[0] == [3, 0, 1] and len(graph.ends) == 7
 
 
-def test_a_table_as_people_save_it_gives_the_same_graphs(tmp_path):
+def test_unreadable_molecules_are_left_out_counted_and_listed(tmp_path):
     file, train = samples.workload(tmp_path, "gnn"), tmp_path / "own/train.csv"
-    clean = samples.opened(file).data.fingerprint
-    text = train.read_text().replace("smiles,", "SMILES, ").replace(",\n", ",NaN\n")
-    samples.write(train, "\ufeff" + text.replace("\n", "\r\n\r\n") + ",,\r\n")
-    assert samples.opened(file).data.fingerprint == clean
+    train.write_text(f"{train.read_text()}C(,1,0\nCCCl,0,1\nCN(C)(C)(C)C,1,1\n")
+    data = samples.opened(file).data
+    assert len(data.train) == 65 and data.train.place(64) == "train.csv, line 67"
+    assert data.left_out == (
+        "2 molecules that RDKit can't read: train.csv, line 66 ('C('), 68 ('CN(C)(C)(C)C').",
+    )
+
+
+def test_a_key_chooses_among_too_many_columns(tmp_path):
+    samples.tables(tmp_path / "own", "num,smiles,sweet", lambda n: f"{n},{'C' * (n + 1)},{n % 2}")
+    file = samples.workload(tmp_path, "gnn", {"outputs": 1})
+    with pytest.raises(UsageError, match=r"They are 'num', 'sweet'. `data\.label`"):
+        samples.opened(file)
+    file.write_text(f'{file.read_text()}label = "Sweet"\n')
+    data = samples.opened(file).data
+    assert data.train.read_fixed(range(3))["targets"][:3, 0].tolist() == [0, 1, 0]
+    assert data.left_out == ("1 column: 'num'.",)
+
+
+def test_a_label_that_is_never_0_adds_no_perfect_precision(tmp_path):
+    samples.tables(tmp_path / "own", "smiles,a,b", lambda n: f"{'C' * (n + 1)},{n % 2},1")
+    targets, logits = np.array([[1, 1], [0, 1]]), np.array([[0.0, 0], [1, 1]])
+    scores = {"targets": targets, "logits": logits, "weights": np.ones((2, 2)), "loss": np.ones(2)}
+    figures = samples.opened(samples.workload(tmp_path, "gnn")).figures(scores)
+    assert figures["mean_average_precision"] == 0.5
 
 
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ("C(,1,0", "line 66: RDKit can't read 'C\\('"),
         ("CC,2,0", "line 66: alcohol is '2'"),
-        ("CC,1", "line 66 has 2 fields"),
+        ("CC,1", "line 66: the header has 3 cells and this row 2"),
     ],
 )
 def test_a_bad_row_is_named(tmp_path, row, message):

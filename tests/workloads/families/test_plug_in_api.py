@@ -173,7 +173,7 @@ def test_recomputing_changes_no_gradient(name, framework):
         ('base = "fastmri"\n[model]\nchanels = 8', "Did you mean 'model.channels'"),
         ('base = "mnist_vit"\n[model]\nclasses = 3', "needs `model.classes` to be 10"),
         ('base = "wmt"\n[data]\ndir = "nowhere"', "nowhere, which is not a folder"),
-        ('base = "wmt"\n[data]\ndir = "."', "needs train.tsv and validation.tsv"),
+        ('base = "wmt"\n[data]\ndir = "."', "needs train.csv and validation.csv"),
         ('base = "wmt"\n[data]\ndir = "gs://bucket"', "from a disk"),
         ('base = "fastmri"', "knee_singlecoil_train.*fastmri.med.nyu.edu"),
     ],

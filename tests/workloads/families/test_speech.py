@@ -104,6 +104,25 @@ def test_a_users_figures_have_no_quirk(tmp_path):
     assert opened.figures(scores) == {"ctc_loss": 2, "wer": 0.25, "loss": 2}
 
 
+def test_an_error_rate_without_spaces_counts_characters(tmp_path):
+    file = samples.workload(tmp_path, "conformer")
+    texts = ("红绿蓝黑", "红绿蓝白")
+    samples.tables(tmp_path / "own", "path,text", lambda n: f"sound/{n}.wav,{texts[n % 2]}")
+    opened = samples.opened(file)
+    ids, tokens = opened.data.validation.read_fixed(range(16))["targets"]
+    paths = np.stack((ids, 0 * ids), axis=-1).reshape(16, -1).astype(int)[[0] * 16]
+    scores = {"loss": tokens, "paths": paths, "ids": ids, "tokens": tokens}
+    assert opened.figures(scores)["wer"] == 1 / 8
+
+
+def test_a_recording_in_no_table_is_named(tmp_path):
+    file = samples.workload(tmp_path, "conformer")
+    soundfile.write(tmp_path / "own/sound/forgotten.wav", samples.tone(0), 16_000)
+    assert samples.opened(file).data.left_out == (
+        "1 file or folder that is in no table: sound/forgotten.wav.",
+    )
+
+
 def test_any_rate_and_channels_become_mono_at_16_khz(tmp_path):
     wave = np.sin(2 * np.pi * 440 * np.arange(44_100) / 44_100)
     soundfile.write(tmp_path / "a.flac", np.stack((wave / 2, 0 * wave), axis=1), 44_100)

@@ -5,14 +5,16 @@ import jax
 import laid_out
 import numpy as np
 import pytest
+import sacrebleu
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from trials import FRAMEWORKS
 
 from timetrial.common.errors import UsageError
-from timetrial.datasets import pairs, vocabularies
+from timetrial.datasets import pairs, references, vocabularies
 from timetrial.workloads.translation import task
+from timetrial.workloads.translation.bleu import Bleu
 from timetrial.workloads.translation.jax import search as jax_search
 from timetrial.workloads.translation.pytorch import search as pytorch_search
 
@@ -21,9 +23,7 @@ VALUES = laid_out.values("wmt")
 
 @pytest.mark.parametrize("case", VALUES["bleu"])
 def test_bleu_is_algoperfs(case):
-    assert task.bleu(case["hypotheses"], case["references"]) == pytest.approx(
-        case["score"], abs=1e-4
-    )
+    assert Bleu()(case["hypotheses"], case["references"]) == pytest.approx(case["score"], abs=1e-4)
 
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)
@@ -83,8 +83,8 @@ def test_the_cache_changes_no_translation(framework):
     assert max(len(set(row)) for row in expected) > 2
 
 
-@given(st.lists(st.tuples(st.integers(1, 9), st.integers(1, 9)), min_size=1, max_size=30))
-def test_packing_keeps_every_pair_that_fits_once(sizes):
+@given(st.lists(st.tuples(st.integers(1, 8), st.integers(1, 8)), min_size=1, max_size=30))
+def test_packing_keeps_every_pair_once(sizes):
     given = [
         ([n + 3] * source, [n + 103] * target)
         for n, (source, target) in enumerate([(1, 1), *sizes])
@@ -97,7 +97,7 @@ def test_packing_keeps_every_pair_that_fits_once(sizes):
             found.append(tuple(batch[side][row, at].tolist() for side, at in places.items()))
             for side, at in places.items():
                 assert batch[f"{side}_position"][row, at].tolist() == list(range(at.sum()))
-    assert sorted(found) == [pair for pair in given if max(map(len, pair)) <= 8]
+    assert sorted(found) == given
     np.testing.assert_equal(batch["weights"], batch["targets"] > 0)
 
 
@@ -135,16 +135,51 @@ def test_a_perfect_translation_scores_100_and_an_endless_one_next_to_nothing(tmp
     assert opened.figures(scores | {"translations": np.where(ids == 2, 0, ids)})["bleu"] == 0
 
 
-def test_a_table_as_people_save_it_gives_the_same_rows(tmp_path, capsys):
+def copied(opened, edit=lambda ids: ids):
+    """The BLEU of translations that are the references' ids."""
+    batch = opened.data.validation.read_fixed(range(len(opened.data.validation)))
+    scores = dict.fromkeys(("loss", "count", "correct"), np.ones(1)) | references.carried(batch)
+    texts = {"references": batch["targets"], "translations": edit(batch["targets"])}
+    return opened.figures(scores | texts)["bleu"]
+
+
+@pytest.mark.parametrize("letters", ["红绿蓝黑白灰", "あいうえおか", "กขคงจฉ"])
+def test_a_language_without_spaces_has_a_bleu(tmp_path, letters):
+    def row(n):
+        return f"{samples.sentence(n)}\t{''.join(np.random.RandomState(n).choice([*letters], 7))}"
+
+    samples.tables(tmp_path / "own", "source\ttarget", row, "tsv")
+    opened = samples.opened(samples.workload(tmp_path, "translation", {"length": 32}))
+    assert copied(opened) == pytest.approx(100)
+    assert copied(opened, lambda ids: ids[::-1]) < 50
+
+
+def test_chinese_is_scored_as_sacrebleus_zh_does():
+    ours, true = ["今天天气很好, OK?", "我喜欢猫和狗"], ["今天的天气很好, OK?", "我喜欢猫和鸟"]
+    expected = sacrebleu.corpus_bleu(ours, [true], tokenize="zh").score
+    assert Bleu.suiting(true)(ours, true) == pytest.approx(expected) and 50 < expected < 90
+
+
+def test_references_of_one_word_can_score_100():
+    assert Bleu.suiting(samples.WORDS)(samples.WORDS, samples.WORDS) == pytest.approx(100)
+
+
+def test_unseen_characters_stay_in_the_references_and_are_named(tmp_path):
+    file, held_out = samples.workload(tmp_path, "translation"), tmp_path / "own/validation.tsv"
+    samples.write(held_out, f"{held_out.read_text()}RED\tred red ßø\n")
+    opened = samples.opened(file)
+    assert "validation.tsv, line 18 ('ßø')" in opened.data.left_out[0]
+    assert 90 < copied(opened) < 99.9
+
+
+def test_a_long_pair_is_counted_and_half_a_pair_is_refused(tmp_path):
     file, train = samples.workload(tmp_path, "translation"), tmp_path / "own/train.tsv"
-    clean = samples.opened(file).data.fingerprint
-    samples.write(
-        train, "\ufeff" + train.read_text().replace("source", "Source").replace("\n", "\r\n\r\n")
+    samples.write(train, train.read_bytes() + b"RED\t" + b"red " * 40)
+    data = samples.opened(file).data
+    assert data.left_out == (
+        "1 pair with a side above `model.length`, 16 tokens: train.tsv, line 66.",
     )
-    assert samples.opened(file).data.fingerprint == clean
-    samples.write(train, train.read_bytes() + b'"RED\t' + b"red " * 40)
-    samples.opened(file)
-    assert "Left out of 'train': 1 pairs" in capsys.readouterr().err
+    assert data.contents["train"] == "64 pairs in train.tsv"
     samples.write(train, train.read_bytes() + b"\nRED\t\n")
-    with pytest.raises(UsageError, match="lacks its source or its target"):
+    with pytest.raises(UsageError, match="line 67 lacks its source or its target"):
         samples.opened(file)
