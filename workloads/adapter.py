@@ -29,6 +29,8 @@ class Adapter(spec.Workload):
     compiled: bool
     #: Set by `operators`, if timetrial itself keeps a part of the model out of the mode.
     kept_out_of_mode: str | None = None
+    #: Set by a user's model that does something unusual, and plainly on purpose.
+    model_warning: str | None = None
 
     def __init__(
         self,

@@ -5,6 +5,9 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
+#: Starts the name of a product of complex numbers, which takes four times the FLOPs.
+COMPLEX = "complex_"
+
 
 @dataclasses.dataclass(frozen=True)
 class Operator:

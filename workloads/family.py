@@ -7,7 +7,7 @@ import abc
 import contextlib
 import sys
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import numpy as np
@@ -79,6 +79,10 @@ class Task(abc.ABC):
     def figures(self, scores: Mapping[str, Any]) -> dict[str, float]:
         """`loss` and the metrics, from `Model.scores` of all of a split's examples, in order."""
 
+    def best_figures(self, scores: Mapping[str, Any]) -> dict[str, float]:
+        """Those of a user's metrics if every prediction were right, where that can be told."""
+        return {}
+
     def properties(self) -> dict[str, Any]:
         """Further attributes of the workload, under AlgoPerf's names."""
         return {}
@@ -136,6 +140,10 @@ class Model(abc.ABC):
     @abc.abstractmethod
     def dense(self, a: np.ndarray, b: np.ndarray, policy: Policy) -> np.ndarray:
         """`a @ b` as the model's dense layers compute it, for the probe."""
+
+    def check_outputs(self, model: Any, gather: Callable[[bool], Iterable[bool]]) -> int | None:
+        """Refuses outputs that the loss would misread. Returns a user's number of logits."""
+        return None
 
     def sizes(self, targets: Any) -> Any:
         """How many targets each loss is summed over. None means one."""

@@ -30,6 +30,11 @@ def by_name(name: str) -> ParameterType:
     return next(found, ParameterType.WEIGHT)
 
 
+def is_statistic(name: str) -> bool:
+    """Of a piece of a layer's state, such as `running_var`."""
+    return bool(re.search(r"(^|_)(mean|var|variance|std)(_|$)", name))
+
+
 def in_layer(layer_classes: list[type], name: str) -> ParameterType:
     """`layer_classes` lead from the model to the parameter's layer. They can't mislead as a name
     can, such as that of a dense layer in a `conv_block`."""

@@ -30,7 +30,8 @@ class Origins:
         self._paths: dict[int, str] = {}
         self._holds_data: set[str] = set()
         self._first_names: dict[str, set[str]] = {}
-        self._classes: dict[type, None] = {}
+        # A copy of the model may have local classes, or those that `parametrize` makes.
+        self._classes: dict[type, None] = dict.fromkeys(map(type, known.values()))
         #: The class, shape or length at each path, to tell whether another plug-in's state fits.
         self.outline: dict[str, str] = {}
         skipped = {id(value) for value in known.values()}

@@ -71,8 +71,7 @@ class Codec(codec.Codec):
     def begin_save(self, params: torch.nn.Module) -> Any:
         model = unwrap(params)
         copies = {id(p): p.detach().to("cpu", copy=True) for p in model.parameters()}
-        tensors = model.state_dict(keep_vars=True)
-        self._weights = {name: copies[id(p)] for name, p in tensors.items() if id(p) in copies}
+        self._weights = {name: copies[id(p)] for name, p in _by_stored_name(model).items()}
         moved = {}
         for name, p in self._parameters.items():
             if model is self._model and _fills_storage(p):
@@ -132,10 +131,12 @@ class Codec(codec.Codec):
 
     def begin_load(self, files: dict[str, bytes]) -> None:
         weights, self._stored = _from_bytes(files["weights.pt"]), _from_bytes(files["arrays.pt"])
+        stored = {id(p): name for name, p in reversed(_by_stored_name(self._model).items())}
         for name, p in self._parameters.items():
-            if p.dtype != weights[name].dtype or p.nbytes != p.untyped_storage().nbytes():
-                p.data = torch.empty_like(weights[name], device=p.device)
-            p.detach().copy_(weights[name])
+            values = weights[stored[id(p)]]
+            if p.dtype != values.dtype or p.nbytes != p.untyped_storage().nbytes():
+                p.data = torch.empty_like(values, device=p.device)
+            p.detach().copy_(values)
             self._places[name] = (name, p.untyped_storage())
         for name, saved in (
             _from_bytes(files["buffers.pt"]) if "buffers.pt" in files else {}
@@ -215,6 +216,14 @@ class Codec(codec.Codec):
         shape, stride = node["geometry"]
         rebuild = names.look_up(node["wrapper"]).__tensor_unflatten__
         return rebuild(inner | others, context, torch.Size(shape), tuple(stride))
+
+
+def _by_stored_name(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Its parameters, which a state dict may rename, as `checkpoint_wrapper`'s does, or lack."""
+    own = {id(p): (name, p) for name, p in model.named_parameters()}
+    named = {name: p for name, p in model.state_dict(keep_vars=True).items() if id(p) in own}
+    listed = set(map(id, named.values()))
+    return named | dict(pair for key, pair in own.items() if key not in listed)
 
 
 def _is_wrapper(tensor: Any) -> bool:

@@ -10,7 +10,7 @@ from jax import lax
 from jax.extend import core
 from jax.interpreters import partial_eval
 
-from timetrial.workloads.audit import Operator
+from timetrial.workloads.audit import COMPLEX, Operator
 from timetrial.workloads.jax import autocast, rounding
 
 _TYPES = {"bfloat16": "bf16", "float16": "fp16", "float64": "fp64"}
@@ -33,7 +33,10 @@ def operators(
         place = f"{scope}/{equation.source_info.name_stack}"
         if equation.primitive in autocast.PRODUCTS:
             if operands := _type(equation, place, modes, is_cudnn=platform == "gpu"):
-                yield Operator(equation.primitive.name, operands, repeats * _flops(equation))
+                name, flops = equation.primitive.name, repeats * _flops(equation)
+                if getattr(equation.outvars[0].aval, "dtype", None) == "complex64":
+                    name, flops = COMPLEX + name, 4 * flops
+                yield Operator(name, operands, flops)
         elif equation.primitive.name != "pallas_call":
             times = equation.params["length"] if equation.primitive.name == "scan" else 1
             for inner in core.jaxprs_in_params(equation.params):
@@ -45,7 +48,7 @@ def _type(equation: Any, scope: str, modes: dict[lax.Precision, str], is_cudnn: 
     if is_cudnn and equation.primitive is core.primitives.conv_general_dilated_p:
         atoms = [*atoms, *equation.outvars]  # It has no mixed kernel, so XLA widens the operands.
     dtype = jax.numpy.result_type(*(each.aval.dtype for each in atoms)).name
-    if dtype != "float32":
+    if dtype not in ("float32", "complex64"):
         return _TYPES.get(dtype)
     if emulated := re.search(rounding.SCOPE + r"(\w+)", scope):
         return emulated[1]

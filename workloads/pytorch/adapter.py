@@ -19,7 +19,7 @@ from timetrial.workloads.audit import Operator
 from timetrial.workloads.definition import Definition
 from timetrial.workloads.execution import Execution
 from timetrial.workloads.precision import Policy
-from timetrial.workloads.pytorch import audit, internals, modules, numerics
+from timetrial.workloads.pytorch import audit, internals, modules, numerics, recomputation
 from timetrial.workloads.pytorch.model import Model
 
 #: Compiling takes minutes, on the clock, which a shorter trial doesn't win back.
@@ -99,11 +99,12 @@ class Workload(Adapter):
             drops = None if rate is None else bool(rate)
             self.kernels_used |= self._kernels_by_dropout.get(drops, self.kernels_expected)
         keeps_buffers = is_module and trains and not update_batch_norm
+        spare = functools.partial(modules.spare_buffers, params)
         with (
             torch.set_grad_enabled(trains and torch.is_grad_enabled()),
             # A plug-in's own autocast block must not change the mode that the run reports.
             numerics.autocast(self.device, False),
-            modules.spare_buffers(params) if keeps_buffers else contextlib.nullcontext(),
+            recomputation.repeating(spare) if keeps_buffers else contextlib.nullcontext(),
             self._own_draws() if trains and self.model.is_random else contextlib.nullcontext(),
         ):
             return self.model.forward(params, augmented_and_preprocessed_input_batch), None

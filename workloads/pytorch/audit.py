@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from timetrial.workloads.audit import Operator
+from timetrial.workloads.audit import COMPLEX, Operator
 from timetrial.workloads.precision import MANTISSA_BITS, Policy
 from timetrial.workloads.pytorch import flops, internals, rounding
 
@@ -33,6 +33,8 @@ class Watch(internals.DispatchMode):
         operands = internals.tree_leaves([args[place] for place in places])
         if count and operands[0].is_floating_point():
             self.operators.append(Operator(name.strip("_"), self._type(name, operands), count))
+        elif count and operands[0].is_complex():
+            self.operators.append(Operator(COMPLEX + name, self._type(name, operands), 4 * count))
         if fused := flops.ATTENTION.fullmatch(name):
             is_widened = self._policy.mode == "bf16" and args[0].dtype == torch.float32
             self.attention_kernels.add(f"sdpa_{fused[1]}{'_in_fp32' * is_widened}")
@@ -41,11 +43,12 @@ class Watch(internals.DispatchMode):
         return func(*args, **kwargs or {})
 
     def _type(self, name: str, operands: list[torch.Tensor]) -> str:
-        if operands[0].dtype != torch.float32:
-            return _TYPES.get(operands[0].dtype, str(operands[0].dtype))
+        if (dtype := operands[0].dtype.to_real()) != torch.float32:
+            return _TYPES.get(dtype, str(dtype))
         # An emulation is told by its operands' values, and not taken on trust. A recurrent kernel
         # also multiplies its own state, which nothing rounds.
         mode, may_emulate = self._policy.mode, self._policy.realisation in ("bf16", "emulated_tf32")
+        may_emulate &= not operands[0].is_complex()
         if (may_emulate and "rnn" not in name and not operands[0].is_meta) and all(
             rounding.to_bits(x.contiguous(), MANTISSA_BITS[mode]).allclose(x, 0, 0, equal_nan=True)
             for x in operands

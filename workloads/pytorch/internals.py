@@ -55,9 +55,36 @@ def call_uncompiled(module: nn.Module, *arguments: Any) -> Any:
     return module._call_impl(*arguments)
 
 
-def is_in_backward() -> bool:
-    """As when a checkpointed block is computed again."""
-    return torch._C._current_graph_task_id() != -1
+def wrap_recomputations(wrap: Callable[[Any], Any]) -> None:
+    """From now on each checkpoint hands it the function that will compute the block again. The
+    public `context_fn` is for the checkpoint's caller, which is a user's model."""
+    frame = importlib.import_module("torch.utils.checkpoint")._CheckpointFrame
+    stock = frame.__init__
+
+    def init(self: Any, recompute_fn: Any, *rest: Any, **keywords: Any) -> None:
+        stock(self, wrap(recompute_fn), *rest, **keywords)
+
+    frame.__init__ = init
+
+
+def wrap_backward(function: Any, wrap: Callable[[Any], Any]) -> None:
+    """The same for an autograd function's backward pass, as its forward pass starts. `forward`
+    may have no context to keep the result in, and the compiler would trace a wrapper of it."""
+    node = function._backward_cls
+    stock = node.__base__.apply
+    node.__init__ = lambda self: setattr(self, "wrapped_apply", wrap(stock))
+    node.apply = lambda self, *gradients: self.wrapped_apply(self, *gradients)
+
+
+def around_backward_passes(decorator: Any) -> contextlib.AbstractContextManager[None]:
+    """Both `backward` and `grad` end in this function, under whatever name they were imported."""
+    run = vars(torch.autograd)["_engine_run_backward"]
+    return patching.attributes(torch.autograd, _engine_run_backward=decorator(run))
+
+
+def running_node() -> Any:
+    """The one whose backward pass this is."""
+    return torch._C._current_autograd_node()
 
 
 def base_of(view: torch.Tensor) -> Any:

@@ -9,6 +9,7 @@ from torch import nn
 
 from timetrial.common import patching
 from timetrial.common.errors import UsageError
+from timetrial.workloads import parameter_types
 from timetrial.workloads.pytorch import internals
 
 DROPOUTS = (
@@ -44,6 +45,15 @@ def buffers(model: nn.Module, persistent: bool = True) -> dict[str, torch.Tensor
         for path, module in model.named_modules()
         for name, buffer in module.named_buffers(recurse=False)
         if internals.is_persistent(module, name) == persistent
+    }
+
+
+def statistics(model: nn.Module) -> dict[str, torch.Tensor]:
+    """The buffers that are named as a norm's running statistics are."""
+    return {
+        name: buffer
+        for name, buffer in buffers(model).items()
+        if parameter_types.is_statistic(name.rpartition(".")[2]) and buffer.is_floating_point()
     }
 
 

@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from timetrial.common import patching
 from timetrial.workloads.precision import MANTISSA_BITS, Policy
-from timetrial.workloads.pytorch import cpu, internals, recurrent, rounding
+from timetrial.workloads.pytorch import cpu, internals, recomputation, recurrent, rounding
 
 #: By name, with whether it is transposed.
 _CONVOLUTIONS = {f"conv{kind}{n}d": bool(kind) for kind in ("", "_transpose") for n in (1, 2, 3)}
@@ -38,6 +38,8 @@ _IN_FP32 = frozenset(
         *("sum", "mean", "cumsum", "var", "std", "pow", "__pow__", "exp", "log", "rsqrt"),
     )
 )
+#: These start the names of what makes complex numbers, which have no bf16 form.
+_TO_COMPLEX = ("fft_", "stft", "complex", "polar", "view_as_complex")
 
 
 @dataclasses.dataclass
@@ -51,9 +53,9 @@ class Setting:
 
 def govern(model: nn.Module, setting: Setting) -> None:
     """On the module itself, so that the mode holds for its copies and however it is called."""
+    recomputation.follow_checkpoints()
     for module in model.modules():
-        has_children = any(True for _ in module.children())
-        if module is model or has_children or _drops_in_cudnn(module, setting.device):
+        if module is model or _drops_in_cudnn(module, setting.device):
             vars(module)["forward"] = Forward(module, setting, is_root=module is model)
 
 
@@ -71,10 +73,9 @@ class Forward:
         args = args if self.own else (self.module, *args)
         if _drops_in_cudnn(self.module, setting.device) and self.module.training:
             forward = functools.partial(recurrent.layer_by_layer, forward)
-        # A checkpointed block is computed again in the backward pass, outside the model's call.
-        if not self.is_root and (torch.compiler.is_compiling() or not internals.is_in_backward()):
+        if not self.is_root:
             return forward(*args, **kwargs)
-        if self.is_root and setting.compiled and not internals.functorch_is_active():
+        if setting.compiled and not internals.functorch_is_active():
             forward = forward if torch.compiler.is_compiling() else compiled(forward)
         with applying(setting.policy, setting.device):
             return forward(*args, **kwargs)
@@ -87,12 +88,11 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @contextlib.contextmanager
 def applying(policy: Policy, device: torch.device) -> Iterator[None]:
-    with autocast(device, policy.mode == "bf16"):
-        if policy.realisation in ("bf16", "emulated_tf32"):
-            with _Mode(policy, device):
-                yield
-        else:
-            yield
+    has_mode = policy.realisation in ("bf16", "emulated_tf32")
+    mode = functools.partial(_Mode, policy, device) if has_mode else contextlib.nullcontext
+    # A checkpoint restores autocast itself, as it was at the block.
+    with autocast(device, policy.mode == "bf16"), recomputation.repeating(mode):
+        yield
 
 
 def autocast(device: torch.device, enabled: bool) -> torch.amp.autocast:
@@ -121,6 +121,8 @@ class _Mode(TorchFunctionMode):
             return func(*args, **kwargs)
         if name in _IN_FP32 and args and getattr(args[0], "dtype", None) == torch.bfloat16:
             return func(args[0].float(), *args[1:], **kwargs)
+        if self._is_bf16 and name.startswith(_TO_COMPLEX):
+            args, kwargs = internals.map_tensors(_widened, (args, kwargs))
         if name == "instance_norm" and args and args[0].dtype == torch.bfloat16:
             return func(args[0].float(), *args[1:], **kwargs).bfloat16()  # As a batch norm does.
         is_unsafe = name in _CONVOLUTIONS and _miscomputed(_CONVOLUTIONS[name], args, kwargs)
@@ -199,6 +201,10 @@ class _Mode(TorchFunctionMode):
         one_layer = (len(given) > 2, 1, 0.0, False, False, False)
         _, *new = self._recurrent(None, name, (x[None], state, given, *one_layer))
         return (new[0][0], new[1][0]) if name == "lstm" else new[0][0]
+
+
+def _widened(x: torch.Tensor) -> torch.Tensor:
+    return x.float() if x.dtype == torch.bfloat16 else x
 
 
 def _miscomputed(is_transposed: bool, args: Any, kwargs: dict[str, Any]) -> bool:

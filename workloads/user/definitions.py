@@ -10,11 +10,9 @@ from pathlib import Path
 
 from timetrial.common.errors import CommandError, UsageError
 from timetrial.workloads import families, settings, task
-from timetrial.workloads.definition import DataChoice, Definition, SourceFile
+from timetrial.workloads.definition import EVALS_IN_A_BUDGET, DataChoice, Definition, SourceFile
 from timetrial.workloads.execution import FRAMEWORKS
 from timetrial.workloads.user import source
-
-_EVALS_IN_A_BUDGET = 50
 
 
 def read(location: str) -> Definition:
@@ -52,7 +50,7 @@ def _read_here(file: SourceFile) -> Definition:
     del values["loss"]
     values |= {
         "name": name,
-        "eval_period_sec": values["eval_period_sec"] or values["budget_sec"] / _EVALS_IN_A_BUDGET,
+        "eval_period_sec": values["eval_period_sec"] or values["budget_sec"] / EVALS_IN_A_BUDGET,
         "eval_batch_size": values["eval_batch_size"] or values["batch_size"],
     }
     return Definition(

@@ -1,7 +1,9 @@
 """A user's Flax module as a member of a family."""
 
+import contextlib
+import dataclasses
 import functools
-import inspect
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,17 +12,17 @@ import jax.numpy as jnp
 import numpy as np
 from flax import linen as nn
 from flax import traverse_util
-from jax.extend import core
 
 from timetrial.common import generators, trees
 from timetrial.common.errors import UsageError
 from timetrial.workloads import parameter_types, spec
-from timetrial.workloads.jax import adapter, autocast, dropout, losses, model
+from timetrial.workloads.jax import adapter, autocast, dropout, losses, model, programs
 from timetrial.workloads.precision import Policy
+from timetrial.workloads.user import flax_modes, structure
 from timetrial.workloads.user import model as shared
 
-#: The arguments that tell a module its mode, and their values in training.
-_IN_TRAINING = {"train": True, "training": True, "is_training": True, "deterministic": False}
+#: What is sown into these is for a person to look at, unless it is named as a loss.
+_FOR_LOGS = ("intermediates", "metrics")
 _KEY = np.zeros(2, np.uint32)
 
 _Path = tuple[str, ...]
@@ -42,15 +44,18 @@ class Model(shared.Model, model.Model):
         super().__init__(workload)
         self._read_file(workload, "jax", losses)
         with self.task.explaining("jax_model()"), generators.seeded(0):
-            self._module = self._make(**self._settings)
-            if not isinstance(self._module, nn.Module):
-                kind = type(self._module).__name__
+            module = self._make(**self._settings)
+            if not isinstance(module, nn.Module):
+                kind = type(module).__name__
                 raise UsageError(f"jax_model() must return a flax.linen.Module, not a {kind}.")
-        names = inspect.signature(self._module.__call__).parameters
-        self._modes = {name: value for name, value in _IN_TRAINING.items() if name in names}
         self._batch = adapter.narrowed(workload.sample(workload.audited_rows))
         self._frozen: set[_Path] = set()
-        self._describe()
+        #: The shapes of the complex parameters. Optimizers get each as a vector of its real parts
+        #: and then its imaginary ones, whose gradient needs no conjugate.
+        self._complex: dict[_Path, tuple[int, ...]] = {}
+        with generators.seeded(0):
+            self._switches = flax_modes.find(module, self._keywords, self._abstract_variables)
+            self._describe()
         self._compiled = functools.cache(self._compile)
 
     def build(self, words: Any) -> spec.ModelInitState:
@@ -69,6 +74,11 @@ class Model(shared.Model, model.Model):
     def is_output(self, param_key: str) -> bool:
         return param_key in self.output_names
 
+    def _stretched(self, params: Any, factor: float) -> Any:
+        return traverse_util.path_aware_map(
+            lambda path, p: p * factor if self.is_output("/".join(map(str, path))) else p, params
+        )
+
     def _in_fp32(self, outputs: Any) -> Any:
         def cast(x: Any) -> Any:
             return x.astype(jnp.float32) if jnp.issubdtype(x.dtype, jnp.floating) else x
@@ -78,14 +88,21 @@ class Model(shared.Model, model.Model):
     def _compile(self, policy: Policy) -> Callable[..., Any]:
         return jax.jit(self.governed(self._apply, policy, batch_argnum=2))
 
-    def _initialise(self, key: Any) -> spec.ModelInitState:
-        positional, keywords = self.arguments(self._batch)
+    def _variables(self, switches: flax_modes.Switches, key: Any) -> dict[str, Any]:
+        arguments = jax.tree.map(jnp.asarray, self.arguments(self._batch))
         keys = dict(zip(("params", "dropout"), jax.random.split(key), strict=True))
-        positional, keywords = jax.tree.map(jnp.asarray, (positional, keywords))
-        variables = dict(
-            nn.meta.unbox(self._module.init(keys, *positional, **keywords, **self._modes))
-        )
+        module, positional, keywords = switches.in_mode(True, arguments)
+        return dict(nn.meta.unbox(module.init(keys, *positional, **keywords)))
+
+    def _abstract_variables(self, switches: flax_modes.Switches) -> dict[str, Any]:
+        return jax.eval_shape(lambda key: self._variables(switches, key), _KEY)
+
+    def _initialise(self, key: Any) -> spec.ModelInitState:
+        variables = self._variables(self._switches, key)
         flat = traverse_util.flatten_dict(variables.pop("params", {}))
+        for path, p in flat.items():
+            if p.dtype == jnp.complex64:
+                self._complex[path], flat[path] = p.shape, jnp.stack((p.real, p.imag)).ravel()
         # What `sow` has collected is in tuples, and isn't state.
         state = {
             name: part
@@ -97,28 +114,30 @@ class Model(shared.Model, model.Model):
         return traverse_util.unflatten_dict(flat), state or None
 
     def _apply(self, params: Any, state: Any, arguments: Any, rng: Any, rate: Any) -> Any:
-        (positional, keywords), state, trains = arguments, dict(state or {}), rng is not None
+        trains, state = rng is not None, dict(state or {})
+        call = self._switches.in_mode(trains, arguments)
+        mutable = [name for name in state if trains and name != model.FROZEN]
+        with nn.intercept_methods(keep_type), dropout.at_rate(rate):
+            outputs, new = self._call(call, params, state, rng, mutable)
+        return outputs, {**state, **new} or None
+
+    def _call(self, call: Any, params: Any, state: Any, rng: Any, mutable: Any) -> Any:
+        (module, positional, keywords), state = call, dict(state or {})
         frozen = state.pop(model.FROZEN, {})
         flat = traverse_util.flatten_dict(params) | traverse_util.flatten_dict(frozen)
-        modes = {name: value == trains for name, value in self._modes.items()}
-        keys = zip(("params", "dropout"), jax.random.split(rng), strict=True) if trains else ()
-        with nn.intercept_methods(keep_type), dropout.at_rate(rate):
-            outputs, new = self._module.apply(
-                {"params": traverse_util.unflatten_dict(flat), **state},
-                *positional,
-                **keywords | modes,
-                rngs=dict(keys),
-                mutable=list(state) if trains else [],
-            )
-        return outputs, {**state, **new, **({model.FROZEN: frozen} if frozen else {})} or None
+        for path, shape in self._complex.items():
+            flat[path] = jax.lax.complex(*flat[path].reshape(2, *shape))
+        keys = () if rng is None else zip(("params", "dropout"), jax.random.split(rng), strict=True)
+        variables = {"params": traverse_util.unflatten_dict(flat), **state}
+        return module.apply(variables, *positional, **keywords, rngs=dict(keys), mutable=mutable)
 
     def _describe(self) -> None:
-        layers: dict[_Path, type] = {}
+        layers: dict[_Path, nn.Module] = {}
 
         def note(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
             if context.module.scope is not None and context.method_name != "setup":
                 layers.pop(context.module.path, None)  # The last one called comes last.
-                layers[context.module.path] = type(context.module)
+                layers[context.module.path] = context.module
             return call(*args, **kwargs)
 
         with self.task.explaining(self.calling(self._batch)), nn.intercept_methods(note):
@@ -128,14 +147,13 @@ class Model(shared.Model, model.Model):
             shared.check_weights(
                 {"/".join(path): str(p.dtype) for path, p in flat.items()}, len(flat)
             )
-            self._frozen = self._without_gradient(params, state)
-            shared.check_weights({}, len(flat) - len(self._frozen))
+            self._try_training(params, state)
         if self._frozen:  # An optimizer that saw them would still decay them.
             params, state = jax.eval_shape(lambda key: self._initialise(key), _KEY)
             flat = traverse_util.flatten_dict(params)
 
         def kind(path: Any, _: Any) -> spec.ParameterType:
-            owners = [layers.get(path[:depth], nn.Module) for depth in range(len(path))]
+            owners = [type(layers.get(path[:depth])) for depth in range(len(path))]
             return parameter_types.in_layer(owners, ".".join(path))
 
         self.state_shapes, self.param_types = (
@@ -144,28 +162,105 @@ class Model(shared.Model, model.Model):
         )
         self.param_shapes = jax.tree.map(lambda leaf: spec.ShapeTuple(leaf.shape), params)
         self.width = shared.widest((leaf.shape for leaf in flat.values()), output_axis=-1)
-        self.layer_types = frozenset(layers.values())
-        self.has_dropout = any(issubclass(cls, nn.Dropout) for cls in self.layer_types)
-        self.has_batch_statistics = any(issubclass(cls, nn.BatchNorm) for cls in self.layer_types)
+        self.layer_types = frozenset(map(type, layers.values()))
         last = next((at for at in reversed(layers) if any(path[:-1] == at for path in flat)), None)
         own = [path for path in flat if path[:-1] == last]
         self.output_names = {"/".join(part) for path in own for part in (path, path[:-1]) if part}
+        self.structure = structure.digest(
+            {
+                "/".join(path): (self._complex.get(path[1:], leaf.shape), str(leaf.dtype))
+                for path, leaf in programs.by_path((params, state)).items()
+            },
+            {"/".join(at): structure.of_layer(each, _fields(each)) for at, each in layers.items()},
+        )
 
-    def _without_gradient(self, params: Any, state: Any) -> set[_Path]:
-        """Those that are unused, or behind a `stop_gradient`: their gradient is a constant."""
+    def _try_training(self, params: Any, state: Any) -> None:
+        """Finds the frozen parameters, and refuses what would train otherwise than it says."""
+        layers, given = flax_modes.Layers(), (params, state, self._batch)
 
-        def loss(params: Any, state: Any, batch: Any) -> jax.Array:
-            with self.task.explaining(self.calling(batch)):
-                outputs, _ = self._apply(params, state, self.arguments(batch), _KEY, None)
+        def run(params: Any, state: Any, batch: Any) -> dict[str, Any]:
+            with self.task.explaining(self.calling(batch)), nn.intercept_methods(layers):
+                call = self._switches.in_mode(True, self.arguments(batch))
+                outputs, new = self._call(call, params, state, _KEY, nn.DenyList("params"))
             with self.task.explaining(f"the loss, given outputs {trees.describe(outputs)},"):
-                return self.losses(outputs, batch["targets"], 0.0)[0].sum()
+                loss = self.losses(outputs, batch["targets"], 0.0)[0].sum()
+            return {"loss": loss, "outputs": outputs, "variables": new}
 
-        program = jax.make_jaxpr(jax.grad(loss))(params, state, self._batch).jaxpr
-        makers = {id(result): each for each in program.eqns for result in each.outvars}
+        traced, shapes = jax.make_jaxpr(run, return_shape=True)(*given)
+        results = programs.by_path(shapes)
+        paths, trained = list(results), programs.by_path(params).keys()
 
-        def is_zero(value: Any) -> bool:
-            sources = makers[id(value)].invars if id(value) in makers else [value]
-            return bool(sources) and all(isinstance(x, core.Literal) and not x.val for x in sources)
+        def without_gradient(path: _Path) -> set[_Path]:
+            return set(
+                itertools.compress(
+                    trained, programs.zero_gradients(traced, paths.index(path), len(trained))
+                )
+            )
 
-        paths = (tuple(key.key for key in path) for path, _ in jax.tree.leaves_with_path(params))
-        return {path for path, each in zip(paths, program.outvars, strict=True) if is_zero(each)}
+        is_used = programs.is_used_for(traced.jaxpr, paths.index(("loss",)))
+        for path in itertools.compress(paths, (not each for each in is_used)):
+            what = self._as_extra_loss(path, results[path], state or {})
+            if what and without_gradient(path) != trained:
+                raise self.dropped_loss(what, "put it behind stop_gradient")
+        self._frozen = without_gradient(("loss",))
+        shared.check_weights({}, len(trained) - len(self._frozen))
+        self._check_mode(layers, params, state, programs.count_draws(traced.jaxpr))
+        self.has_batch_statistics = any(
+            path[0] == "variables" and parameter_types.is_statistic(path[-1])
+            for path in itertools.compress(paths, programs.is_computed(traced.jaxpr))
+        )
+
+    def _as_extra_loss(self, path: _Path, value: Any, state: Any) -> str | None:
+        """What to call a result of a training pass, if it looks like one."""
+        if not jnp.issubdtype(value.dtype, jnp.floating):
+            return None
+        if path[0] == "outputs":
+            name = ".".join(path[1:])
+            return (
+                f"the model's output {name}" if self.looks_like_a_loss(name, value.shape) else None
+            )
+        collection, *inner = (part for part in path[1:] if not part.isdigit())
+        by_shape = collection not in (*state, *_FOR_LOGS)
+        is_loss = self.looks_like_a_loss(".".join((collection, *inner[-1:])), value.shape, by_shape)
+        return f"{'/'.join(inner)} in the collection {collection!r}" if is_loss else None
+
+    def _check_mode(self, layers: flax_modes.Layers, params: Any, state: Any, draws: int) -> None:
+        has_switch = bool(self._switches.arguments or self._switches.fields)
+
+        def is_frozen(path: _Path) -> bool:
+            """A layer without parameters goes by the nearest module around it that has some."""
+            inside = {each for each in programs.by_path(params) if each[: len(path)] == path}
+            return inside <= self._frozen if inside else is_frozen(path[:-1])
+
+        def signs_of_training(switches: flax_modes.Switches) -> int:
+            """In an eval: how often it draws random numbers, and how much state it changes."""
+
+            def run(params: Any, state: Any, batch: Any) -> Any:
+                call = switches.in_mode(False, self.arguments(batch))
+                return self._call(call, params, state, _KEY, list(state or ()))
+
+            traced, (outputs, _) = jax.make_jaxpr(run, return_shape=True)(
+                params, state, self._batch
+            )
+            return programs.count_draws(traced.jaxpr) + sum(
+                programs.is_computed(traced.jaxpr)[len(jax.tree.leaves(outputs)) :]
+            )
+
+        def other_switch() -> str:
+            if not layers.idle and has_switch:
+                return ""
+            for name, flipped in self._switches.flipped(self._keywords):
+                with contextlib.suppress(Exception):  # As when the flag adds a layer.
+                    if signs_of_training(flipped) > signs_of_training(self._switches):
+                        return name
+            return ""
+
+        if idle := layers.check(is_frozen, other_switch, may_draw=has_switch or draws > 0):
+            self.workload.model_warning = (
+                f"the model keeps {', '.join(idle)} in eval mode in training."
+            )
+        self.has_dropout = any(isinstance(each, nn.Dropout) for each in layers.training.values())
+
+
+def _fields(layer: nn.Module) -> dict[str, Any]:
+    return {field.name: vars(layer).get(field.name) for field in dataclasses.fields(layer)}

@@ -3,9 +3,12 @@
 import abc
 import inspect
 import math
-from collections.abc import Iterable
+import re
+from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any, cast
+
+import numpy as np
 
 from timetrial.common import trees
 from timetrial.common.errors import UsageError
@@ -15,6 +18,11 @@ from timetrial.workloads.adapter import Adapter
 from timetrial.workloads.user import task
 
 _NOT_FOR_THE_MODEL = ("inputs", "targets", "weights")
+#: The names of a model's argument that says that it trains.
+TRUE_IN_TRAINING = ("train", "training", "is_train", "is_training", "train_mode", "training_mode")
+_LOSS = re.compile(r"loss|penalt|regulari[sz]|(?<![a-z])kld?(?![a-z])")
+#: These also name a model's other heads and its features.
+_LOSS_IF_SMALL = re.compile(r"balanc|commit|auxiliary|(?<![a-z])(aux|reg)(?![a-z])")
 
 
 class Model(family.Model):
@@ -49,6 +57,43 @@ class Model(family.Model):
     @abc.abstractmethod
     def _in_fp32(self, outputs: Any) -> Any: ...
 
+    @abc.abstractmethod
+    def _stretched(self, params: Any, factor: float) -> Any:
+        """With the output layer's weights that many times as large. It may reuse `params`."""
+
+    def _predictions(self, outputs: Any, targets: Any) -> Any:
+        """What the ready-made loss takes."""
+        return self._in_fp32(losses.fitted(self._kind, outputs, targets))
+
+    def check_outputs(self, model: Any, gather: Callable[[bool], Iterable[bool]]) -> int | None:
+        """Refuses probabilities where a ready-made loss takes logits."""
+        if self._kind not in losses.CLASSIFYING:
+            return None
+        workload = self.workload
+        size = workload.eval_rows_per_pass(workload.eval_batch_size)
+        batch = workload.to_device(workload.local_sample(size, evaluates=True))
+
+        def logits(params: Any, state: Any) -> np.ndarray:
+            mode = spec.ForwardPassMode.EVAL
+            outputs, _ = workload.model_fn(params, batch, state, mode, None, False)
+            workload.model_was_run = False
+            return workload.to_host(self._predictions(outputs, batch["targets"]))
+
+        def are_probabilities(outputs: np.ndarray) -> bool:
+            return all(gather(bool(((outputs >= 0) & (outputs <= 1)).all())))
+
+        first = logits(*model)
+        if are_probabilities(first):
+            # Small logits may lie from 0 to 1 by chance, but not with these weights too.
+            specimens = ((*workload.specimen(), factor) for factor in (1e3, -1e3))
+            wide = np.stack([logits(self._stretched(p, by), state) for p, state, by in specimens])
+            if are_probabilities(wide) and not (wide == first).all():
+                raise UsageError(
+                    f"the model returns probabilities, and {self._kind} takes logits. Remove its "
+                    "last sigmoid or softmax."
+                )
+        return first.shape[-1]
+
     def arguments(self, batch: Batch) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """What the user's model is called with."""
         positional = (batch["inputs"],) if "inputs" in batch else ()
@@ -61,12 +106,29 @@ class Model(family.Model):
 
     def losses(self, outputs: Any, targets: Any, label_smoothing: Any) -> tuple[Any, Any]:
         if self._kind:
-            predictions = self._in_fp32(losses.fitted(self._kind, outputs, targets))
+            predictions = self._predictions(outputs, targets)
             return self._ready_made.compute(self._kind, predictions, targets, label_smoothing)
         extra = {"label_smoothing": label_smoothing} if self.smooths_labels else {}
         found = self._own_loss(self._in_fp32(outputs), targets, **extra)
         losses.check_per_example(self._loss_name, found, targets)
         return self._in_fp32(found), None
+
+    def looks_like_a_loss(self, name: str, shape: tuple[int, ...], by_shape: bool = True) -> bool:
+        """Of a value that the model gives out: one that is named so, a single number, or one for
+        each example that has no name and no `metrics` to read it."""
+        is_named = _LOSS.search(name.lower()) or (
+            len(shape) < 2 and _LOSS_IF_SMALL.search(name.lower())
+        )
+        is_nameless = len(shape) == 1 and name.isdigit() and not self._has_metrics
+        return bool(is_named) or (by_shape and (math.prod(shape) == 1 or is_nameless))
+
+    def dropped_loss(self, what: str, detach: str) -> UsageError:
+        reader = f"loss={self._kind!r}" if self._kind else self._loss_name
+        return UsageError(
+            f"{what} looks like an extra loss, and {reader} doesn't use it, so it would not be "
+            f"trained on. Return it among the outputs, as zero in evals, and add it to each "
+            f"example's loss in {self._loss_name}(outputs, targets). If it is no loss, {detach}."
+        )
 
     def scores(self, outputs: Any, batch: Batch) -> dict[str, Any]:
         targets, weights = batch["targets"], batch["weights"]
@@ -102,6 +164,8 @@ def widest(shapes: Iterable[tuple[int, ...]], output_axis: int) -> int:
 
 def check_weights(dtypes: dict[str, str], trained: int) -> None:
     for name, dtype in dtypes.items():
+        if "complex" in dtype:  # Those of complex64 have been split by now.
+            raise UsageError(f"the parameter {name} is {dtype}. Make it complex64, a pair of fp32.")
         if dtype.removeprefix("torch.") != "float32":
             raise UsageError(
                 f"the parameter {name} is {dtype}. Parameters are fp32 in every mode: leave the "

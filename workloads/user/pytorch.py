@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import dataclasses
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,10 +14,14 @@ from torch import nn
 from timetrial.common import generators, trees
 from timetrial.common.errors import UsageError
 from timetrial.workloads import parameter_types, spec
-from timetrial.workloads.pytorch import adapter, internals, losses, model, modules
+from timetrial.workloads.pytorch import adapter, internals, losses, model, modules, recomputation
 from timetrial.workloads.user import model as shared
+from timetrial.workloads.user import pytorch_weights, structure
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+#: Of the training passes whose gradients are looked at. Each may skip other layers.
+_SEEDS = range(3)
+_DEEPEST = 4
 
 
 class Model(shared.Model, model.Model):
@@ -25,9 +31,14 @@ class Model(shared.Model, model.Model):
         is_planned = workload.device.type == "meta"
         # Its values are needed to run it, so a plan tries it on the CPU.
         self._device = torch.device("cpu") if is_planned else workload.device
+        #: What the trial passes find: hand-written checkpoints, and weights with sparse gradients.
+        self._recomputing, self._sparse = set[str](), set[str]()
+        #: Arguments such as `training`, whose defaults would keep the model in one mode.
+        self._switches = set[str]()
+        recomputation.follow_checkpoints()
         module = self._new(seed=0)
         self._describe(module)
-        with self._seeded(0):
+        with self._seeded(0), recomputation.repeating(contextlib.nullcontext):
             self.output_names = self._last_layer(module)
             if not is_planned:
                 self._try_training(module)
@@ -39,10 +50,17 @@ class Model(shared.Model, model.Model):
 
     def forward(self, module: Any, batch: Any) -> Any:
         positional, keywords = self.arguments(batch)
-        return module(*positional, **keywords)
+        modes = dict.fromkeys(self._switches, getattr(module, "training", True))
+        return module(*positional, **modes | keywords)
 
     def is_output(self, param_key: str) -> bool:
         return param_key.removeprefix("_orig_mod.").removeprefix("module.") in self.output_names
+
+    def _stretched(self, params: Any, factor: float) -> Any:
+        for name, parameter in params.named_parameters():
+            if self.is_output(name):
+                parameter.detach().mul_(factor)
+        return params
 
     def _in_fp32(self, outputs: Any) -> Any:
         return internals.map_tensors(lambda x: x.float() if x.is_floating_point() else x, outputs)
@@ -57,8 +75,14 @@ class Model(shared.Model, model.Model):
                 raise UsageError("pytorch_model() must make a new model each time it is called.")
             vars(module)["_was_tried"] = True
             module.to(self._device)
+            if inspect.ismethod(module.forward):  # TorchScript's has no signature.
+                names = inspect.signature(module.forward).parameters
+                self._switches.update(name for name in shared.TRUE_IN_TRAINING if name in names)
             if any(map(nn.parameter.is_lazy, module.parameters())):
                 self._evaluate_once(module)
+            pytorch_weights.split_complex(module)
+            pytorch_weights.make_gradients_dense(module, self._sparse)
+            recomputation.follow_functions(self._recomputing)
         return module.train()
 
     def _describe(self, module: nn.Module) -> None:
@@ -67,12 +91,17 @@ class Model(shared.Model, model.Model):
         self.param_types = {}
         for name in parameters:
             parts = name.split(".")
-            owners = [type(layers[".".join(parts[:depth])]) for depth in range(len(parts))]
+            owners = [type(module.get_submodule(".".join(parts[:n]))) for n in range(len(parts))]
             self.param_types[name] = parameter_types.in_layer(owners, name)
         self.width = shared.widest((tuple(p.shape) for p in parameters.values()), output_axis=0)
         self.layer_types = frozenset(map(type, layers.values()))
         self.has_dropout = bool(modules.dropouts(module))
         self.has_batch_statistics = any(isinstance(m, _BATCH_NORMS) for m in layers.values())
+        arrays = parameters | modules.buffers(module)
+        self.structure = structure.digest(
+            {name: (x.shape, str(x.dtype), x.requires_grad) for name, x in arrays.items()},
+            {name: structure.of_layer(layer, vars(layer)) for name, layer in layers.items()},
+        )
         with self.task.explaining("pytorch_model()"):
             dtypes = {name: str(p.dtype) for name, p in parameters.items()}
             shared.check_weights(dtypes, sum(p.requires_grad for p in parameters.values()))
@@ -96,14 +125,10 @@ class Model(shared.Model, model.Model):
 
     def _try_training(self, module: nn.Module) -> None:
         """A first pass may fill caches. After it, one pass must leave the next as it was."""
-        batch, seen = self._sample(), []
+        seen = []
         for _ in range(3):
-            with self._seeded(0), modules.spare_buffers(module.train()):
-                with self.task.explaining(self.calling(batch)):
-                    outputs = self.forward(module, batch)
-                with self.task.explaining(f"the loss, given outputs {trees.describe(outputs)},"):
-                    found, _ = self.losses(outputs, batch["targets"], 0.0)
-            seen.append((found.detach(), _numbers_in(module)))
+            with self._training_pass(module, seed=0) as (_, found):
+                seen.append((found.detach(), _numbers_in(module)))
         (before, old), (after, new) = seen[1:]
         changed = [name for name in new if new[name] != old.get(name)]
         with self.task.explaining("the backward pass"):
@@ -114,10 +139,67 @@ class Model(shared.Model, model.Model):
                     "hold. Keep it in a persistent buffer: see register_buffer."
                 )
             shared.check_weights({}, found.requires_grad)
-            found.sum().backward()
-        self.has_unused_parameters = any(
-            p.requires_grad and p.grad is None for p in module.parameters()
-        )
+            self._try_gradients(module)
+
+    def _try_gradients(self, module: nn.Module) -> None:
+        trained = {name: p for name, p in module.named_parameters() if p.requires_grad}
+        hidden, unused = list[str](), list[str]()
+        for seed in _SEEDS:
+            module.zero_grad()
+            with self._training_pass(module, seed) as (outputs, found):
+                graph = self._check_for_extra_losses(module, outputs, found)
+                with recomputation.finding_functions(self._recomputing):
+                    found.sum().backward()
+            in_graph = {id(getattr(node, "variable", None)) for node in graph}
+            for name, p in trained.items():
+                if p.grad is None:
+                    unused.append(name)
+                elif id(p) not in in_graph:
+                    hidden.append(name)
+                elif p.grad.is_sparse:
+                    self._sparse.add(name)
+        # No trial pass can rule out a layer that is seldom skipped, or an expert that gets no rows.
+        self.has_unused_parameters = not hidden
+        if hidden and unused and self.workload.device_count > 1:
+            raise UsageError(
+                f"DDP can't train this model: a pass may leave {unused[0]} out, and a hand-written "
+                f"checkpoint hides {hidden[0]} from DDP's search for such weights. Use "
+                "torch.utils.checkpoint."
+            )
+
+    @contextlib.contextmanager
+    def _training_pass(self, module: nn.Module, seed: int) -> Iterator[tuple[Any, torch.Tensor]]:
+        """Gives the outputs and the losses. Afterwards the buffers are as before."""
+        batch, before = self._sample(), modules.statistics(module)
+        with self._seeded(seed), modules.spare_buffers(module.train()):
+            with self.task.explaining(self.calling(batch)):
+                outputs = self.forward(module, batch)
+            with self.task.explaining(f"the loss, given outputs {trees.describe(outputs)},"):
+                self._check_labels(outputs, batch["targets"])
+                found, _ = self.losses(outputs, batch["targets"], 0.0)
+            after = modules.statistics(module)  # A hand-written norm is told by these.
+            self.has_batch_statistics |= any(not x.equal(after[k]) for k, x in before.items())
+            yield outputs, found
+
+    def _check_labels(self, outputs: Any, targets: torch.Tensor) -> None:
+        """Before the loss sees them: on a GPU, one out of range would end the process."""
+        if self._kind == "cross_entropy" and not targets.is_floating_point():
+            classes = self._predictions(outputs, targets).shape[-1]
+            if targets.max() >= classes and self.workload.data:
+                self.task.check(self.workload.data, classes)
+
+    def _check_for_extra_losses(self, module: nn.Module, outputs: Any, found: Any) -> set[Any]:
+        """Returns the nodes of the loss's graph."""
+        graph = _graph_of(found)
+        places = {"the model's output ": outputs} | {
+            f"the model's attribute {path}{'.' * bool(path)}": vars(layer)
+            for path, layer in module.named_modules()
+        }
+        for place, values in places.items():
+            for name, value in _computed(values):
+                if value.grad_fn not in graph and self.looks_like_a_loss(name, value.shape):
+                    raise self.dropped_loss(place + name, "detach() it")
+        return graph
 
     def _sample(self) -> Any:
         rows = self.workload.sample(self.workload.audited_rows)
@@ -132,9 +214,31 @@ class Model(shared.Model, model.Model):
             yield
 
 
+def _graph_of(loss: torch.Tensor) -> set[Any]:
+    nodes, waiting = set(), [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in nodes:
+            nodes.add(node)
+            waiting += (each for each, _ in node.next_functions)
+    return nodes
+
+
+def _computed(value: Any, name: str = "") -> Iterator[tuple[str, torch.Tensor]]:
+    """The tensors in it that were computed from the weights, each with its dotted path."""
+    for path, leaf in trees.named_leaves(value, name):
+        is_record = dataclasses.is_dataclass(leaf) and not isinstance(leaf, type | nn.Module)
+        if is_record and path.count(".") < _DEEPEST:
+            fields = (field.name for field in dataclasses.fields(leaf))
+            yield from _computed({key: getattr(leaf, key, None) for key in fields}, path)
+        elif torch.is_tensor(leaf) and leaf.grad_fn is not None:
+            yield path, leaf
+
+
 def _numbers_in(module: nn.Module) -> dict[str, str]:
     tables = modules.buffers(module, persistent=False)
-    return {name: repr(table.double().sum().item()) for name, table in tables.items()} | {
+    return {
+        name: repr((x if x.is_complex() else x.double()).sum().item()) for name, x in tables.items()
+    } | {
         f"{path}.{name}".lstrip("."): repr(value)
         for path, layer in module.named_modules()
         for name, value in vars(layer).items()

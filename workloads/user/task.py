@@ -124,9 +124,9 @@ class Task(family.Task):
         if "whole" not in scores or not (kind := self.find("DEFINITION").loss):
             return {}
         whole = scores["whole"]
-        outputs = losses.perfect(kind, losses.predictions(whole["outputs"]), whole["targets"])
-        if isinstance(whole["outputs"], Mapping):
-            outputs = {**whole["outputs"], "logits": outputs}
+        best = losses.perfect(kind, losses.predictions(whole["outputs"]), whole["targets"])
+        is_named = isinstance(whole["outputs"], Mapping)
+        outputs = {**whole["outputs"], "logits": best} if is_named else best
         try:
             with np.errstate(all="ignore"):
                 return self.figures({**scores, "whole": whole | {"outputs": outputs}})

@@ -1,18 +1,15 @@
 """Tries the untrained model on the data before the clock starts, so a mistake costs no training."""
 
 import re
-from collections.abc import Mapping
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from timetrial.common.errors import UsageError
 from timetrial.datasets.examples import Data, in_stored_order
-from timetrial.runners.base.ranks import Ranks
 from timetrial.runners.trials.evaluation import Evaluator
-from timetrial.workloads import families, losses, spec
+from timetrial.workloads import families
 from timetrial.workloads.adapter import Adapter
-from timetrial.workloads.user import task as user_task
 
 # Of the largest score. They allow for sums in another order, and for nothing more.
 _TOLERANCE = {"fp32": 1e-4, "tf32": 2e-3, "bf16": 2e-2}
@@ -20,30 +17,26 @@ _TOLERANCE = {"fp32": 1e-4, "tf32": 2e-3, "bf16": 2e-2}
 
 def inspect(
     workload: Adapter, data: Data, evaluator: Evaluator, is_resumed: bool = False
-) -> tuple[list[str], list[str], list[str]]:
-    """The figures that each eval gives, what to warn of, and why the run is non-standard."""
+) -> list[str]:
+    """Returns the figures that each eval gives."""
     task, definition = workload.task, workload.definition
     if task.is_users:
-        columns = _try_users(workload, data, evaluator, is_resumed)
-    else:
-        splits = ("train", "validation", *["test"] * bool(data.test))
-        columns = [f"{split}/{name}" for split in splits for name in task.figure_names or ()]
-        columns += [f"{split}/num_examples" for split in splits[1:]]
-        has_own_target = (
-            definition.target is not None and definition.name not in families.built_in()
-        )
-        if has_own_target and not is_resumed and data.source != "synthetic":
-            scores = evaluator.split_scores(workload.specimen(), "validation")
-            _check_target(workload, task.figures(scores)[definition.metric.name])
-    return columns, [*data.left_out, *data.remarks], []
+        return _try_users(workload, data, evaluator, is_resumed)
+    has_own_target = definition.target is not None and definition.name not in families.built_in()
+    if has_own_target and not is_resumed and data.source != "synthetic":
+        scores = evaluator.split_scores(workload.specimen(), "validation")
+        _check_target(workload, task.figures(scores)[definition.metric.name])
+    splits = ("train", "validation", *["test"] * bool(data.test))
+    counts = [f"{split}/num_examples" for split in splits[1:]]
+    return [*(f"{split}/{name}" for split in splits for name in task.figure_names or ()), *counts]
 
 
 def _try_users(workload: Adapter, data: Data, evaluator: Evaluator, is_resumed: bool) -> list[str]:
-    task, metric = cast(user_task.Task, workload.task), workload.definition.metric
+    task, metric = workload.task, workload.definition.metric
     with task.explaining("an eval"):
         model = workload.specimen()
         if not is_resumed:
-            classes = _check_logits(workload, evaluator.ranks, model)
+            classes = workload.model.check_outputs(model, evaluator.ranks.gather)
             evaluator.ranks.from_leader(lambda: task.check(data, classes))
             _check_suspects(data, evaluator, model)
         scores = evaluator.split_scores(model, "validation")
@@ -80,53 +73,6 @@ def _check_target(workload: Adapter, untrained: float) -> None:
             f"{definition.metric.name} is {untrained:.4g}, the target is {definition.target:g}, "
             f"and {better} is better. Set a harder target, or leave it out and calibrate."
         )
-
-
-def _check_logits(workload: Adapter, ranks: Ranks, model: Any) -> int | None:
-    """Refuses probabilities where a ready-made loss takes logits. Returns the last axis's size."""
-    kind = cast(user_task.Task, workload.task).find("DEFINITION").loss
-    if kind not in losses.CLASSIFYING:
-        return None
-    size = workload.eval_rows_per_pass(workload.eval_batch_size)
-    batch = workload.to_device(workload.local_sample(size, evaluates=True))
-
-    def logits(params: Any, state: Any) -> np.ndarray:
-        outputs, _ = workload.model_fn(params, batch, state, spec.ForwardPassMode.EVAL, None, False)
-        workload.model_was_run = False
-        return workload.to_host(
-            workload.model._in_fp32(losses.fitted(kind, outputs, batch["targets"]))
-        )
-
-    def are_probabilities(outputs: np.ndarray) -> bool:
-        return all(ranks.gather(bool(((outputs >= 0) & (outputs <= 1)).all())))
-
-    first = logits(*model)
-    if are_probabilities(first):
-        # Small logits may lie from 0 to 1 by chance, but not with these weights too.
-        stretched = np.stack([logits(*_stretched(workload, by)) for by in (1e3, -1e3)])
-        if are_probabilities(stretched) and not (stretched == first).all():
-            raise UsageError(
-                f"the model returns probabilities, and {kind} takes logits. Remove its last "
-                "sigmoid or softmax."
-            )
-    return first.shape[-1]
-
-
-def _stretched(workload: Adapter, factor: float) -> spec.ModelInitState:
-    """An untrained model whose output layer's weights are that many times as large."""
-    params, state = workload.specimen()
-    if isinstance(params, Mapping):
-
-        def scaled(part: Any, path: str) -> Any:
-            if isinstance(part, Mapping):
-                return {key: scaled(part[key], f"{path}/{key}") for key in part}
-            return part * factor if workload.is_output_params(path[1:]) else part
-
-        return scaled(params, ""), state
-    for name, parameter in params.named_parameters():
-        if workload.is_output_params(name):
-            parameter.detach().mul_(factor)
-    return params, state
 
 
 def _check_suspects(data: Data, evaluator: Evaluator, model: Any) -> None:

@@ -38,7 +38,9 @@ def audit_model(workload: Adapter) -> dict[str, Any]:
     mode, task = workload.precision.mode, workload.task
     with task.explaining(f"a training pass in {mode}"):
         found = audit.summarise(workload.operators(), mode, workload.audited_rows)
-    share = found["share_in_mode"]
+    if workload.model_warning:
+        console.warn(workload.model_warning)
+    share, kept_out = found["share_in_mode"], workload.kept_out_of_mode
     if share is None and mode != "fp32":
         raise UsageError(f"the model has no matmul or convolution, so {mode} would change nothing.")
     if share is None or share >= _LEAST_SHARE:
@@ -47,12 +49,16 @@ def audit_model(workload: Adapter) -> dict[str, Any]:
     problem = f"only {console.percent(share)} of the model's multiplications run in {mode}: " + (
         ", ".join(f"{o['operator']} in {o['operands']} has {o['share']:.0%}" for o in others)
     )
-    if task.is_users and not workload.kept_out_of_mode:
+    if others[0]["operator"].startswith(audit.COMPLEX):
+        kept_out = f"Complex numbers have no {mode} product here."
+        if not share:
+            raise UsageError(f"{problem}. {kept_out} Choose --precision=fp32.")
+    if task.is_users and not kept_out:
         raise UsageError(
             f"{problem}.\nTake out the model's own casts and precision settings, or choose the "
             "--precision that it has."
         )
-    console.warn(f"{problem}. {workload.kept_out_of_mode or ''}".rstrip())
+    console.warn(f"{problem}. {kept_out or ''}".rstrip())
     return found
 
 

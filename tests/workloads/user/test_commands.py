@@ -56,10 +56,11 @@ def test_the_hugging_face_example_trains_and_resumes(lab):
     assert trials.losses(trial)[50] < trials.losses(trial)[1] - 2
 
 
+FASTER = {"hparams": "learning_rate=0.05", "tuning_ruleset": None}
 REGRESSION = """
 def split(rows, seed):
     x, _ = arrays(rows, seed)
-    return task.Arrays(inputs=x, targets=x[:, :3] / 100, weights=np.arange(rows) % 3)
+    return task.Arrays(inputs=x, targets=x[:, :3] / 100 + 0.5, weights=np.arange(rows) % 3)
 
 def data():
     return {"train": split(96, 0), "validation": split(21, 1), "test": split(5, 2)}
@@ -72,9 +73,13 @@ def metrics(outputs, targets, weights):
 
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_a_metric_of_a_whole_split_may_be_negative_and_is_scored(lab, framework):
-    settings = {"loss": "'squared_error'", "metric": "task.Metric('negated', True)", "target": -0.1}
+    settings = {
+        "loss": "'squared_error'",
+        "metric": "task.Metric('negated', True)",
+        "target": -0.1,
+    }
     path = own_workloads.write(lab.path, framework, REGRESSION, **settings)
-    assert lab.run(framework, workload=path, max_global_steps=100) == 0
+    assert lab.run(framework, workload=path, max_global_steps=100, **FASTER) == 0
     *misses, last = rows = trials.rows(lab.trial(framework))
     assert (
         max(float(r["validation/negated"]) for r in misses)
@@ -83,7 +88,9 @@ def test_a_metric_of_a_whole_split_may_be_negative_and_is_scored(lab, framework)
     )
     for split in ("train", "validation", "test"):
         assert float(last[f"{split}/negated"]) == pytest.approx(-float(last[f"{split}/loss"]))
-    assert float(last["validation/first"]) == pytest.approx(np.random.default_rng(1).normal() / 100)
+    assert float(last["validation/first"]) == pytest.approx(
+        np.random.default_rng(1).normal() / 100 + 0.5
+    )
     assert (last["test/num_examples"], "validation/ppl" in rows[0]) == ("5", False)
 
     report = lab.path / "report"

@@ -44,7 +44,8 @@ def write(folder, framework, edit="pass", n=3, last=None, extra="", **settings):
 def inspected(path, framework="pytorch", **options):
     workload = own_workloads.build(path, framework)
     evaluator = Evaluator(workload, workload.data, Ranks())
-    return model_check.inspect(workload, workload.data, evaluator, **options)[1]
+    model_check.inspect(workload, workload.data, evaluator, **options)
+    return workload.data.remarks
 
 
 def opened(path):

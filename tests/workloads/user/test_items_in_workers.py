@@ -17,7 +17,7 @@ import pytest
 import trials
 
 from timetrial.common.errors import UsageError
-from timetrial.datasets import workers
+from timetrial.datasets import survey, workers
 
 FILE = """
 import os, random, threading, time
@@ -106,7 +106,7 @@ def test_items_that_workers_cannot_make_stay_on_threads(
     np.testing.assert_equal(data.train.read_fixed(range(4)), here)
 
 
-def test_an_items_mistake_comes_back_from_a_worker(tmp_path, pool):
+def test_an_items_mistake_comes_back_from_a_worker(tmp_path, pool, monkeypatch):
     extra = """
     class Odd(Exception):
         def __init__(self, first, second):
@@ -117,6 +117,7 @@ def test_an_items_mistake_comes_back_from_a_worker(tmp_path, pool):
             raise Odd("this", "that")
         return np.ones(1 + (n == 3)) * (1 // (n - 1))
     """
+    monkeypatch.setattr(survey, "surveyed", lambda data, look: data)  # As if it saw only a sample.
     data = opened(tmp_path, extra)
     data.use_workers(pool)
     with pytest.raises(ZeroDivisionError) as caught:

@@ -1,0 +1,61 @@
+"""Makes a user's complex weights and sparse gradients plain ones, which any optimizer can take."""
+
+import functools
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.utils import parametrize
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+
+class AsComplex(nn.Module):
+    def __init__(self, shape: torch.Size) -> None:
+        super().__init__()
+        self.shape = tuple(shape)
+
+    def forward(self, parts: torch.Tensor) -> torch.Tensor:
+        return torch.complex(*parts.view(2, *self.shape))
+
+
+def split_complex(module: nn.Module) -> None:
+    """Each becomes a vector of its real parts and then its imaginary ones, as in JAX."""
+    places = [
+        (layer, name, p, p.shape)
+        for layer in module.modules()
+        for name, p in layer.named_parameters(recurse=False, remove_duplicate=False)
+        if p.dtype == torch.complex64
+    ]
+    for layer, name, p, shape in places:
+        if p.is_complex():  # A tied one comes up twice.
+            p.data = torch.stack((p.data.real, p.data.imag)).flatten()
+        parametrize.register_parametrization(layer, name, AsComplex(shape), unsafe=True)
+
+
+def make_gradients_dense(module: nn.Module, others: Collection[str]) -> None:
+    """Those of embedding layers, and of the named parameters."""
+    for layer in module.modules():
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.sparse:
+            layer.sparse = False
+            _serve_sparse_adam()
+    for name in others:
+        module.get_parameter(name).register_post_accumulate_grad_hook(_densify)
+        _serve_sparse_adam()
+
+
+def _densify(p: Any) -> None:
+    p.grad = p.grad.to_dense()
+
+
+@functools.cache
+def _serve_sparse_adam() -> None:
+    """It takes only sparse gradients, and gets the rows that aren't zero."""
+
+    def sparsify(optimizer: torch.optim.Optimizer, *unused: Any) -> None:
+        if isinstance(optimizer, torch.optim.SparseAdam):
+            for p in (p for group in optimizer.param_groups for p in group["params"]):
+                if p.grad is not None and not p.grad.is_sparse:
+                    p.grad = p.grad.to_sparse(1)
+
+    register_optimizer_step_pre_hook(sparsify)
