@@ -67,7 +67,7 @@ def gradients(
         state, shares = share(carry[0], part, key)
         return (state, jax.tree.map(jnp.add, carry[1], shares)), None
 
-    parts = _micro_batches(batch, rows, size, own)
+    parts = micro_batches(batch, rows, size, own)
     nothing = (jnp.zeros(()), jax.tree.map(jnp.zeros_like, params), jnp.zeros(()))
     numbered = (jnp.arange(len(parts["weights"])), parts)
     (state, (value, slopes, counted)), _ = jax.lax.scan(add, (state, nothing), numbered)
@@ -97,7 +97,7 @@ def _at_least_some(count: jax.Array) -> jax.Array:
     return jnp.where(count > 0, count, 1)
 
 
-def _micro_batches(batch: Mapping[str, Any], rows: int, size: int, workload: Workload) -> Any:
+def micro_batches(batch: Mapping[str, Any], rows: int, size: int, workload: Workload) -> Any:
     """Stacks them so that no row leaves its device. Padding repeats a row, at a weight of zero."""
     devices = workload.device_count
 

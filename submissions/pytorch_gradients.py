@@ -57,11 +57,10 @@ def _backward(
 ) -> torch.Tensor:
     first = trees.leaves(batch["targets"])[0]
     rows, total, count = len(first), *torch.zeros(2, device=first.device)
-    size = workload.read_micro_batch_size() or rows
+    parts = micro_batches(workload, batch)
     params.zero_grad(set_to_none=True)
-    for start in range(0, rows, size):
-        part = batch if size >= rows else _rows(batch, slice(start, start + size), rows)
-        hold_back = start + size < rows and hasattr(params, "no_sync")
+    for part in parts:
+        hold_back = part is not parts[-1] and hasattr(params, "no_sync")
         with params.no_sync() if hold_back else contextlib.nullcontext():
             train = spec.ForwardPassMode.TRAIN
             outputs, _ = workload.model_fn(params, part, None, train, rng, True, dropout_rate)
@@ -78,6 +77,13 @@ def _backward(
     correction = torch.where(count > 0, most / count, 0)
     torch._foreach_mul_([p.grad for p in params.parameters() if p.grad is not None], correction)
     return total * correction
+
+
+def micro_batches(workload: Adapter, batch: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    rows, size = len(trees.leaves(batch["targets"])[0]), workload.read_micro_batch_size()
+    if size is None or size >= rows:
+        return [batch]
+    return [_rows(batch, slice(start, start + size), rows) for start in range(0, rows, size)]
 
 
 def _rows(batch: Mapping[str, Any], rows: slice, count: int) -> dict[str, Any]:

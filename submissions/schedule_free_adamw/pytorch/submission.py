@@ -1,16 +1,17 @@
 """Schedule-Free AdamW (Defazio et al., 2024).
 
 It takes gradients at y, between the iterate z and the average x, and is evaluated at x.
+Training's batch statistics are y's, so x's are measured before each eval, on the clock.
 """
 
 from typing import Any
 
 import torch
 
-from timetrial.submissions import recipe
+from timetrial.submissions import pytorch_statistics, recent_batches, recipe
 from timetrial.submissions.pytorch_recipe import backward, fused_adamw, trainable
 from timetrial.submissions.recipe import Settings
-from timetrial.workloads import spec
+from timetrial.workloads import pytorch_devices, spec
 
 get_batch_size, data_selection = recipe.get_batch_size, recipe.data_selection
 
@@ -87,6 +88,13 @@ def update_params(
     **unused: Any,
 ) -> spec.UpdateReturn:
     optimizer_state["optimizer"].move_to("y")
+    if statistics := optimizer_state.pop("statistics_of_y", None):
+        pytorch_statistics.exchange(current_param_container, statistics)
+    if recent_batches.are_needed(workload):
+        kept, copy = optimizer_state.get("batches", ()), pytorch_statistics.copy_of(batch)
+        optimizer_state["batches"] = recent_batches.extended(
+            kept, copy, pytorch_devices.world_size()
+        )
     loss = backward(workload, Settings.of(hyperparameters), current_param_container, batch, rng)
     optimizer_state["optimizer"].step()
     recipe.log_loss(workload, loss, global_step)
@@ -94,10 +102,17 @@ def update_params(
 
 
 def prepare_for_eval(
+    workload: spec.Workload,
     current_param_container: spec.ParameterContainer,
     model_state: spec.ModelAuxiliaryState,
+    hyperparameters: spec.Hyperparameters,
     optimizer_state: spec.OptimizerState,
     **unused: Any,
 ) -> spec.UpdateReturn:
     optimizer_state["optimizer"].move_to("x")
+    if batches := optimizer_state.get("batches"):
+        model, dropout_rate = current_param_container, Settings.of(hyperparameters).dropout_rate
+        rates = optimizer_state.setdefault("rates_of_statistics", {})
+        found = pytorch_statistics.measure(workload, model, batches, dropout_rate, rates)
+        optimizer_state["statistics_of_y"] = pytorch_statistics.exchange(model, found)
     return optimizer_state, current_param_container, model_state

@@ -1,0 +1,84 @@
+"""The norms' running statistics for weights other than those that training ran, in JAX."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, cast
+
+import jax
+import jax.numpy as jnp
+from flax import traverse_util
+
+from timetrial.submissions import jax_gradients
+from timetrial.workloads import parameter_types, spec
+from timetrial.workloads.jax.adapter import Workload
+from timetrial.workloads.jax.model import FROZEN
+
+_Arrays = dict[tuple[str, ...], jax.Array]
+
+
+def measure(
+    workload: spec.Workload,
+    params: spec.ParameterContainer,
+    model_state: spec.ModelAuxiliaryState,
+    batches: Sequence[Any],
+    dropout_rate: float | None,
+    rng: spec.RandomState,
+) -> spec.ModelAuxiliaryState:
+    """The state, with the mean over the batches of what each running statistic is an average of."""
+    mean = _statistics(model_state)
+    for number, batch in enumerate(batches):  # One by one, so that any number shares a program.
+        mean = _add(workload, dropout_rate, params, model_state, batch, rng, mean, number)
+    return _with(model_state, mean)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _add(
+    workload: spec.Workload,
+    dropout_rate: float | None,
+    params: Any,
+    state: Any,
+    batch: Any,
+    rng: Any,
+    mean: _Arrays,
+    number: Any,
+) -> _Arrays:
+    """A pass moves a statistic part of the way to the batch's. Its derivative tells which part,
+    so any kind of norm will do, at any momentum."""
+    own, old = cast(Workload, workload), _statistics(state)
+
+    def of_part(part: Any, key: Any) -> _Arrays:
+        def after(start: _Arrays) -> _Arrays:
+            given = (params, part, _with(state, start), spec.ForwardPassMode.TRAIN, key, True)
+            return _statistics(workload.model_fn(*given, dropout_rate=dropout_rate)[1])
+
+        new, pull_back = jax.vjp(after, old)
+        (kept,) = pull_back(jax.tree.map(jnp.ones_like, new))
+        return jax.tree.map(
+            lambda x, y, k: jnp.where(k < 1, x + (y - x) / (1 - k), x), old, new, kept
+        )
+
+    key, size = jax.random.fold_in(rng, number), own.read_micro_batch_size()
+    rows = len(jax.tree.leaves(batch["targets"])[0])
+    if size is None or size * own.device_count >= rows:
+        found = of_part(batch, key)
+    else:
+        parts = jax_gradients.micro_batches(batch, rows, size, own)
+        keys = jax.random.split(key, len(parts["weights"]))
+        each = jax.lax.map(lambda pair: of_part(*pair), (parts, keys))
+        found = jax.tree.map(lambda x: x.mean(0), each)
+    # Rounding may take a variance below zero.
+    found = {path: x if "mean" in path[-1] else jnp.abs(x) for path, x in found.items()}
+    mean = jax.tree.map(lambda x, y: (number * x + y) / (number + 1), mean, found)
+    return jax.lax.with_sharding_constraint(mean, own.replicated)
+
+
+def _statistics(state: Any) -> _Arrays:
+    return {
+        path: x
+        for path, x in traverse_util.flatten_dict(state).items()
+        if path[0] != FROZEN and parameter_types.is_statistic(path[-1]) and x.dtype == jnp.float32
+    }
+
+
+def _with(state: Any, statistics: _Arrays) -> Any:
+    return traverse_util.unflatten_dict(traverse_util.flatten_dict(state) | statistics)
