@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-_NEVER_OWN = ("timetrial", "algoperf", "algorithmic_efficiency")
+NEVER_OWN = ("timetrial", "algoperf", "algorithmic_efficiency")
 
 
 def imported_files(path: Path, roots: Sequence[Path]) -> Iterator[Path]:
@@ -15,7 +15,7 @@ def imported_files(path: Path, roots: Sequence[Path]) -> Iterator[Path]:
         level, package = getattr(statement, "level", 0), getattr(statement, "module", None)
         for alias in statement.names:
             parts = ".".join(filter(None, (package, alias.name))).split(".")
-            if not level and parts[0] in _NEVER_OWN:
+            if not level and parts[0] in NEVER_OWN:
                 continue
             for root in path.parents[level - 1 : level] if level else roots:
                 places = [root.joinpath(*parts[: n + 1]) for n in range(len(parts))]

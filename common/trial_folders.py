@@ -10,6 +10,12 @@ from timetrial.common.storage import Folder
 EVAL_LOG = "eval_measurements.csv"
 RESULT = "result.json"
 META_DATA = re.compile(r"meta_data_(\d+)\.json")
+#: What a trial writes into its folder.
+OWN_FILE = re.compile(
+    r"(result|hparams|started|(flags|meta_data|owner)_\d+)\.json|(eval_)?measurements\.csv"
+    r"|(checkpoint|source)_\d+|log|wandb|events\.out\.tfevents\..*|trace_rank\d+\.json\.gz"
+    r"|\..*\.partial"
+)
 #: An experiment holds study_<k>/<workload>_<framework>/trial_<n>.
 EXPERIMENT_LEVELS = 3
 
@@ -46,6 +52,7 @@ def under(folder: Folder, levels: int | None = None, depth: int = 0) -> Iterator
     below = () if depth == levels else names
     inside = [found for name in below for found in under(folder / name, levels, depth + 1)]
     yield from inside
-    # A trial that was killed before it wrote anything still counts.
-    if match and not inside and folder.fs.isdir(folder.path):
+    # A trial that was killed before it wrote anything counts. What --overwrite spared doesn't.
+    is_spared = bool(names) and not any(map(OWN_FILE.fullmatch, names))
+    if match and not (inside or is_spared) and folder.fs.isdir(folder.path):
         yield here

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable, Sequence
 
 from timetrial.scoring import studies, text
 from timetrial.scoring.results import Result
-from timetrial.scoring.trial_facts import PLUGINS, STRUCTURE
+from timetrial.scoring.trial_facts import CHECKSUM, PLUGINS, STRUCTURE
 from timetrial.scoring.trials import Trial
 
 NOT_RECORDED = "not recorded"
 PROBLEM_FACTS = (
-    *("target", "metric", "file", "data", "model"),
+    *("target", "metric", "file", "data", CHECKSUM, "model"),
     *("validation windows", "validation examples", STRUCTURE),
 )
 

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Mapping
 
 from timetrial.scoring.discovery import TrialFolder
-from timetrial.scoring.trial_facts import PLUGINS, SAMPLED, STRUCTURE, WORKLOADS, Record
+from timetrial.scoring.trial_facts import CHECKSUM, PLUGINS, SAMPLED, STRUCTURE, WORKLOADS, Record
 
 Records = Mapping[TrialFolder, Record]
 
@@ -17,6 +17,12 @@ def reconciled(records: Records) -> Records:
         "problem",
         lambda fact, value: fact == "data" and not value.endswith(SAMPLED),
         lambda _, record: (record.workload, record.sampled_data),
+    )
+    records = _filled(
+        records,
+        "problem",
+        lambda fact, _: fact == CHECKSUM,
+        lambda _, record: (record.workload, record.problem["data"]),
     )
     records = _filled(
         records,
@@ -71,11 +77,14 @@ def _across_frameworks(records: Records) -> Records:
     return {
         place: record
         if _problem(record) in varied
-        else dataclasses.replace(record, problem=dict(_problem(record)[1:]))
+        else dataclasses.replace(record, problem=_without_structure(record))
         for place, record in records.items()
     }
 
 
 def _problem(record: Record) -> tuple[tuple[str, str], ...]:
-    facts = (item for item in record.problem.items() if item[0] != STRUCTURE)
-    return (record.workload, str(record.target)), *facts
+    return (record.workload, str(record.target)), *sorted(_without_structure(record).items())
+
+
+def _without_structure(record: Record) -> dict[str, str]:
+    return {fact: value for fact, value in record.problem.items() if fact != STRUCTURE}

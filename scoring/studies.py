@@ -71,7 +71,7 @@ def with_choices(trials: Sequence[Trial]) -> list[Trial]:
     def run(trial: Trial) -> tuple[str | None, ...]:
         return trial.facts.get("plug-in"), trial.workload, trial.seed, trial.point
 
-    chosen_in, alone = {}, set[Trial]()
+    chosen_in, alone = dict[Hashable, str](), set[Trial]()
     for alike in grouped(
         trials, lambda t: (t.place.submission, t.workload, frozenset(t.facts.items()))
     ).values():

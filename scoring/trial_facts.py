@@ -19,7 +19,7 @@ FINAL_STATUSES = ("reached", "completed", "out_of_time", "stopped", "diverged")
 NUDGED = "nudged"
 #: A setting that follows a hyperparameter, and so may differ within an entry.
 TUNED = "tuned"
-STRUCTURE = "model structure"
+STRUCTURE, CHECKSUM = "model structure", "data checksum"
 #: Ends a fingerprint that covers only a sample of the data.
 SAMPLED = ", sampled"
 #: These start the conditions that are the versions of imported libraries.
@@ -169,6 +169,7 @@ def _record(status: str, content: dict[str, Any], provenance: dict[str, Any]) ->
             "metric": f"{'rising' if metric.higher_is_better else 'falling'} {metric.name}",
             **({"file": spelled(workload["file"]["sha256"])} if workload.get("file") else {}),
             "data": spelled(data["fingerprint"]) + SAMPLED * is_sampled,
+            **({CHECKSUM: spelled(data["checksum"])} if data.get("checksum") else {}),
             **({"model": spelled(workload["model"])} if workload["model"] else {}),
             validation: spelled(workload["num_validation_examples"]),
             **({STRUCTURE: spelled(structure)} if structure else {}),

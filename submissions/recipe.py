@@ -27,13 +27,16 @@ class Settings:
 
     @classmethod
     def of(cls, hyperparameters: spec.Hyperparameters) -> Self:
-        """With a search space's point, or with None under self-tuning."""
-        given = {
-            name: getattr(hyperparameters, name) for name in getattr(hyperparameters, "_fields", ())
-        }
-        for name in given.keys() - cls.__dataclass_fields__.keys():
-            raise UsageError(unknown("hyperparameter", name, cls.__dataclass_fields__))
-        return cls(**given)
+        """With a search space's point, or with None under self-tuning.
+
+        It leaves the hyperparameters that the plug-in reads itself, and refuses any others.
+        """
+        names, known = getattr(hyperparameters, "_fields", ()), cls.__dataclass_fields__
+        for name in (name for name in names if name not in known):
+            is_own = getattr(hyperparameters, "_is_asked_for", None)  # Only a trial's point knows.
+            if not (is_own and is_own(name, hasattr(cls, name))):
+                raise UsageError(unknown("hyperparameter", name, known))
+        return cls(**{name: getattr(hyperparameters, name) for name in names if name in known})
 
     def __post_init__(self) -> None:
         if self.grad_clip is not None and not self.grad_clip > 0:

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from timetrial.common import nvidia
+from timetrial.common import nvidia, processes
 
 # Before any framework or cloud client loads: nothing may look for a TPU, a bucket or credentials.
 os.environ.update(
@@ -116,6 +116,19 @@ def lab(request, tmp_path, quick_compiles):
 
     data = "synthetic_data" if request.config.getoption("gpu") else "sotu_data"
     return Lab(tmp_path, request.getfixturevalue(data))
+
+
+@pytest.fixture
+def started(monkeypatch):
+    """Runs each trial of a sweep in this process, and lists them."""
+    ran = []
+
+    def call(function, job, share, **unused):
+        ran.append(job)
+        return function(job, share)
+
+    monkeypatch.setattr(processes, "call", call)
+    return ran
 
 
 @pytest.fixture

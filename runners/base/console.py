@@ -150,6 +150,11 @@ def summary(result: Mapping[str, Any], unit: str, folder: str) -> str:
             f"{result['time_buckets_sec']['training']:,.2f} s of training."
         )
     lines = [outcome]
+    if (calls := result.get("global_step", result["steps"])) < result["steps"]:
+        lines.append(
+            f"Steps count batches: the plug-in drew {result['steps']:,} in {calls:,} calls, with "
+            f"a step hint of {result['provenance']['workload']['step_hint']:,}."
+        )
     final, rules = result.get("final"), result["provenance"]["rules"]
     if final and (
         rules.get("budget_steps") or rules.get("budget_tokens") or rules["target"] is None

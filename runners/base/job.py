@@ -32,6 +32,12 @@ class Job:
     is_reserved: bool = False
     #: It has its result already, and needs no process.
     is_finished: bool = False
+    #: The trials and files of an old sweep, within --experiment_dir, that go once this can start.
+    replaces: tuple[str, ...] = ()
+    #: It ends where it would take its folder, having shown that the command is valid.
+    is_rehearsal: bool = False
+    #: For a new trial, `Rules.evals_close_in`.
+    evals_close_in: bool = False
 
     @property
     def seed_record(self) -> dict[str, Any]:

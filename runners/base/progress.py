@@ -27,6 +27,8 @@ class Progress:
     last_prepare_sec: float | None = None
     #: The weights' checksum at the last eval.
     evaluated_weights: str | None = None
+    #: The evals in a row, up to the last, that have seen those weights.
+    still_evals: int = 1
     hyperparameters_read: list[str] = dataclasses.field(default_factory=list)
     non_standard: list[str] = dataclasses.field(default_factory=list)
 
@@ -35,6 +37,11 @@ class Progress:
         is_new = reason not in self.non_standard
         self.non_standard += [reason] * is_new
         return is_new
+
+    @property
+    def steps_spent(self) -> int:
+        """A call that draws three batches is three steps. One that draws none is still one."""
+        return max(self.step, self.batches_drawn)
 
     @property
     def diverged(self) -> bool:

@@ -57,7 +57,7 @@ def main(argv: list[str]) -> int:
     options = dataclasses.replace(options, batch_size=size, max_global_steps=steps)
     request = Request.of(options, calibration.open_ended(definition, steps))
     output = _output_path(values)
-    status = sweep.run(dataclasses.replace(request, same_plugin=True))
+    status = sweep.run(dataclasses.replace(request, is_calibration=True))
     if status or int(os.environ.get("RANK", 0)) or options.process_id:
         return status
 
@@ -147,7 +147,7 @@ def _read_runs(
         name = f"{options.experiment_name}/study_{study}/{definition.name}_{options.framework}"
         trial = Folder.at(options.experiment_dir) / name / "trial_1"
         result = documents.read_result(trial) or {"status": "unfinished", "steps": 0}
-        if result["status"] != "stopped" or result["steps"] != options.max_global_steps:
+        if result["status"] != "stopped" or documents.calls(result) != options.max_global_steps:
             raise CommandError(
                 f"{trial} ended as {result['status']} after {result['steps']:,} steps, so it sets "
                 "no target. The baseline must train for the whole step hint."

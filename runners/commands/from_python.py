@@ -13,7 +13,6 @@ from timetrial.common.storage import Folder
 from timetrial.runners.backends import session
 from timetrial.runners.base.job import Job
 from timetrial.runners.commands import run_flags
-from timetrial.runners.records import documents, reservation
 from timetrial.runners.sweeps import request, scheduling, sweep
 from timetrial.runners.sweeps.request import Request
 
@@ -27,7 +26,8 @@ def run(
     """Does what `timetrial run` does, with each trial in a new process.
 
     A call with `hparams` alone adds one trial to its experiment, so that the calls of an outside
-    tuner score as one entry. Any other call without an `experiment_name` gets a new experiment.
+    tuner score as one entry. Without an `rng_seed`, it takes that of the experiment's first trial.
+    Any other call without an `experiment_name` gets a new experiment.
 
     Args:
         hparams: fixed hyperparameters. Without these, a `grid` or a search space, the plug-in
@@ -55,7 +55,7 @@ def run(
     count = sum(each.count for each in requests)
     is_new = not (options.overwrite or options.resume_last_run)
     if is_new and is_one_point and count == 1:
-        jobs = [reservation.take_next(scheduling.jobs_of(*requests, may_exist=True)[0])]
+        jobs = [scheduling.next_trial(requests[0])]
     else:
         requests = _in_new_folders(requests) if is_new and not options.experiment_name else requests
         jobs = scheduling.jobs_of(*requests)
@@ -82,7 +82,7 @@ def run(
             if running.stop.signal == signal.SIGINT
             else SystemExit(128 + running.stop.signal)
         )
-    results = [documents.result_or_failure(j.folder) | {"folder": str(j.folder)} for j in jobs]
+    results = [running.result(job) | {"folder": str(job.folder)} for job in jobs]
     if len(jobs) > 1 or jobs[0].options.in_group:
         running.end(tuple(requests), jobs)
         return results

@@ -10,6 +10,7 @@ from timetrial.runners.base import seeds
 from timetrial.runners.plugins.hyperparameters import Point
 from timetrial.runners.plugins.input_queue import InputQueue
 from timetrial.runners.plugins.loading import Plugin
+from timetrial.runners.plugins.plugin_files import Sources
 from timetrial.workloads import spec
 from timetrial.workloads.adapter import Adapter
 
@@ -31,7 +32,7 @@ class Algorithm:
         self.plugin = plugin
         self.workload = workload
         self.queue = queue
-        self.point = Point(point or {})
+        self.point = Point(point or {}, lambda: Sources(plugin.files[0]).contents.values())
         self.hyperparameters = None if point is None else self.point.as_namedtuple
         self.eval_results: list[tuple[int, dict[str, Any]]] = []
         self._backend = backend

@@ -5,6 +5,7 @@ import collections
 import contextlib
 import copy
 import difflib
+import functools
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -12,13 +13,17 @@ from timetrial.common import python_source
 
 _AS_DICT = "_asdict"
 _DROPOUT_RATES = ("dropout_rate", "aux_dropout_rate")
+_USUAL_NAMES = ("hyperparameters", "hparams", "hp")
 #: Names that go together although they aren't spelt alike.
 _SHORT_NAMES = {"lr": "learning_rate", "wd": "weight_decay", "eps": "epsilon"}
 
 
 class Point:
-    def __init__(self, values: Mapping[str, Any]) -> None:
-        self._values = values
+    def __init__(
+        self, values: Mapping[str, Any], sources: Callable[[], Collection[bytes]] = tuple
+    ) -> None:
+        """`sources` reads the plug-in's files."""
+        self._values, self._sources = values, sources
         self.read: set[str] = set()
         #: The names that the plug-in asked for in vain.
         self._missed: set[str] = set()
@@ -49,6 +54,7 @@ class Point:
 
     def _watching_class(self) -> Any:
         fields, read, missed = tuple(self._values), self.read, self._missed
+        sources = self._sources
         plain: Any = collections.namedtuple("Hyperparameters", fields)  # type: ignore[misc]
 
         def note(name: str) -> None:
@@ -63,8 +69,16 @@ class Point:
 
             return get
 
+        def is_asked_for(name: str, is_common_attribute: bool) -> bool:
+            return name in _DROPOUT_RATES or _may_read(sources(), name, is_common_attribute)
+
+        answers = functools.cache(is_asked_for)  # A step may ask, on the clock.
+
         class Hyperparameters(plain):
             __slots__ = ()
+
+            def _is_asked_for(self, name: str, is_common_attribute: bool) -> bool:
+                return name in read or answers(name, is_common_attribute)
 
             def __getattr__(self, name: str) -> Any:
                 note(name)
@@ -85,6 +99,25 @@ class Point:
         for name in fields:
             setattr(Hyperparameters, name, property(getter(name)))
         return Hyperparameters
+
+
+def _may_read(sources: Collection[bytes], name: str, is_common_attribute: bool) -> bool:
+    """Whether the source has a way to read it. A mere string, as in `group["lr"]`, is none.
+
+    Nor is `settings.betas`, where objects other than the point are known to have the attribute.
+    """
+    strings, attributes, takes_all = _names_in_use(sources)
+    if _AS_DICT in attributes and (takes_all or name in strings):
+        return True
+    for node in (node for source in sources for node in ast.walk(python_source.parse(source))):
+        match node:
+            case ast.Attribute(owner, attr) if attr == name:
+                if not is_common_attribute or ast.unparse(owner) in _USUAL_NAMES:
+                    return True
+            case ast.Call(ast.Name("getattr" | "hasattr"), [_, key, *_]):
+                if key.value == name if isinstance(key, ast.Constant) else name in strings:
+                    return True
+    return False
 
 
 def _names_in_use(sources: Iterable[bytes]) -> tuple[set[str], set[str], bool]:

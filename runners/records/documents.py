@@ -48,6 +48,11 @@ def result_or_failure(folder: Folder) -> dict[str, Any]:
     return read_result(folder) or {"status": "failed", "error": None}
 
 
+def calls(result: dict[str, Any]) -> int:
+    """Of the plug-in's step, as `--max_global_steps` counts. Earlier results' `steps` are those."""
+    return result.get("global_step", result["steps"])
+
+
 def read_provenance(trial: Folder) -> dict[str, Any] | None:
     """That of the latest attempt that got as far as writing it."""
     matches = (re.fullmatch(r"meta_data_(\d+)\.json", name) for name in trial.names())
@@ -93,12 +98,15 @@ def result(
         "kind": "trial",
         "status": status,
         "time_to_target_sec": hit.get("score"),
-        "steps_to_target": hit.get("global_step"),
+        "steps_to_target": max(hit["global_step"], hit["tokens"] // tokens_per_batch)
+        if hit
+        else None,
         "tokens_to_target": hit.get("tokens"),
         "last_miss_sec": misses[-1]["score"] if misses else None,
         "final": evals[-1] if evals else None,
         "best": min(sound, key=lambda row: metric.shortfall(row[metric.column], 0), default=None),
-        "steps": progress.step,
+        "steps": progress.steps_spent,
+        "global_step": progress.step,
         "tokens": tokens,
         "completed_by_plugin": progress.complete,
         "stopped_by_caller": progress.stopped_by_caller,

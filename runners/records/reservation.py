@@ -20,12 +20,17 @@ def is_unused(trial: Folder) -> bool:
     return all(FILE_NAME in name for name in trial.names())  # Or a part of that file.
 
 
+def trials(workload_folder: Folder) -> dict[int, Folder]:
+    """By their numbers, in order."""
+    matches = filter(None, (re.fullmatch(r"trial_(\d+)", n) for n in workload_folder.names()))
+    return {int(m[1]): workload_folder / m[0] for m in sorted(matches, key=lambda m: int(m[1]))}
+
+
 def take_next(job: Job) -> Job:
     """The job under the first trial number that no one else has, or is just taking."""
     with ownership.storage_errors(f"can't write to {job.workload_folder}", error_type=UsageError):
         while True:
-            taken = (re.fullmatch(r"trial_(\d+)", name) for name in job.workload_folder.names())
-            last = max((int(match[1]) for match in taken if match), default=0)
+            last = max(trials(job.workload_folder), default=0)
             job = dataclasses.replace(job, trial=last + 1, is_reserved=True)
             with contextlib.suppress(FileExistsError):
                 job.folder.create(FILE_NAME, strict_json.dumps(_note(job)).encode())
@@ -40,7 +45,7 @@ def write(job: Job) -> None:
 def _note(job: Job) -> dict[str, object]:
     definition = job.definition
     note = {"format_version": 1, "workload": definition.name, "target": definition.target}
-    return note | {"metric": dataclasses.asdict(definition.metric)}
+    return note | {"metric": dataclasses.asdict(definition.metric), "rng_seed": job.rng_seed}
 
 
 @contextlib.contextmanager
@@ -50,7 +55,7 @@ def held(job: Job) -> Iterator[None]:
         names = job.folder.names()
     # A placeholder of an earlier command stands for a trial that died, and stays.
     is_new = not names or job.is_reserved
-    if not names:
+    if not names and not job.is_rehearsal:
         write(job)
     try:
         yield
@@ -58,12 +63,14 @@ def held(job: Job) -> Iterator[None]:
         with contextlib.suppress(Exception):  # The refusal is the error to report.
             if is_new and is_unused(job.folder):
                 job.workload_folder.remove(job.folder.name)
-                _remove_empty_parents(job)
+                remove_if_empty(job.workload_folder, Folder.at(job.options.experiment_dir))
         raise
 
 
-def _remove_empty_parents(job: Job) -> None:
-    path, top = job.workload_folder.path, Folder.at(job.options.experiment_dir).path
-    while job.folder.is_local and path != top:
-        os.rmdir(path)  # It raises at the first that holds something.
-        path = os.path.dirname(path)
+def remove_if_empty(folder: Folder, top: Folder) -> None:
+    """And then each folder above it, short of `top`."""
+    path = folder.path
+    with contextlib.suppress(OSError):  # Raised at the first that holds something.
+        while folder.is_local and path != top.path:
+            os.rmdir(path)
+            path = os.path.dirname(path)

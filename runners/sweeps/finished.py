@@ -5,6 +5,7 @@ import functools
 from pathlib import Path
 
 from timetrial.common.errors import UsageError
+from timetrial.datasets.examples import Data
 from timetrial.runners.base.job import Job
 from timetrial.runners.plugins.plugin_files import Sources
 from timetrial.runners.records import documents
@@ -17,7 +18,8 @@ _MUST_BE_AS_GIVEN = ("batch_size", "torch_compile")
 
 def marked(jobs: list[Job]) -> list[Job]:
     """Whatever is in doubt is left to the trial's own process. Another experiment is refused."""
-    fingerprints: dict[str, str | None] = {}
+    opened: dict[str, Data] = {}
+    vouched_for: set[tuple[object, ...]] = set()
 
     @functools.cache
     def sources(plugin: Path) -> dict[str, bytes]:
@@ -29,25 +31,31 @@ def marked(jobs: list[Job]) -> list[Job]:
             job, result["preemption_count"], sources(job.plugin_path)
         ):
             return False
-        if job.definition.name not in fingerprints:  # A user's data may load a framework.
+        before, options, name = result["provenance"], job.options, job.definition.name
+        fingerprint, revision = before["data"]["fingerprint"], before["data"].get("revision", 1)
+        if task.is_users:
+            # Its data and model may load a framework, so one trial's process checks for its like.
+            built = (before["data"].get("checksum"), before.get("model_structure"))
+            problem = (name, options.framework, fingerprint, *built)
+            if problem not in vouched_for:
+                vouched_for.add(problem)
+                return False
+        else:
             try:
-                data = None if task.is_users else task.open(job.data_location)
+                opened[name] = opened.get(name) or task.open(job.data_location)
             except UsageError:
-                if job.options.in_group:
+                if options.in_group:
                     return False
                 raise
-            fingerprints[job.definition.name] = data.fingerprint if data else None
-        before, options = result["provenance"], job.options
+            fingerprint = opened[name].of_revision(revision).fingerprint
         execution = dataclasses.asdict(options.execution)
         hint = job.definition.step_hint or before["workload"]["step_hint"]
         now = before | {
             "workload": dataclasses.asdict(job.definition) | {"step_hint": hint},
-            "data": {
-                "fingerprint": fingerprints[job.definition.name] or before["data"]["fingerprint"]
-            },
+            "data": {"fingerprint": fingerprint},
             "precision": {"mode": options.precision or job.definition.reference_precision},
             "execution": before["execution"] | execution,
-            "rules": dataclasses.asdict(rules.in_force(job.definition, options)),
+            "rules": rules.in_force(job.definition, options).record(),
             "seed": job.seed_record,
             "hyperparameters": job.point,
         }

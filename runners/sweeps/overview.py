@@ -1,22 +1,24 @@
 """The table that ends a command with several workloads: a row for each, and each experiment."""
 
+import collections
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from timetrial.common import tables
 from timetrial.runners.base.job import Job
 from timetrial.runners.records import documents
+from timetrial.runners.sweeps import ranking
 from timetrial.runners.sweeps.request import Request
 
 
 def table(
     requests: Sequence[Request],
     jobs: Mapping[tuple[str | None, str], list[Job]],
-    failed: Sequence[Job],
+    failed: Collection[str],
 ) -> str:
-    """`jobs` are by experiment and workload."""
+    """`jobs` are by experiment and workload, and `failed` has the paths of their folders."""
     several = len({request.options.experiment_name for request in requests}) > 1
     rows = []
     for request in requests:
@@ -30,21 +32,24 @@ def table(
     return tables.columns(rows, left=3 + several)
 
 
-def _outcome(jobs: list[Job], failed: Sequence[Job]) -> dict[str, str]:
-    """Of several trials, the median of each study's best, where a miss counts as the worst."""
+def _outcome(jobs: list[Job], failed: Collection[str]) -> dict[str, str]:
+    """The median of each study's best point, itself a median over seeds. A miss is the worst."""
     if not jobs:
         return {}
     metric = jobs[0].definition.metric
     # A trial that was refused has left its folder as it was, perhaps with an earlier result.
     results: list[dict[str, Any]] = [
-        {"status": "failed"} if j in failed else documents.result_or_failure(j.folder) for j in jobs
+        {"status": "failed"} if j.folder.path in failed else documents.result_or_failure(j.folder)
+        for j in jobs
     ]
 
     def median(values: list[float | None], form: str, sign: int = 1) -> str:
-        bests: dict[int, float] = {}
+        replicates, bests = collections.defaultdict(list), dict[int, float]()
         for job, value in zip(jobs, values, strict=True):
             own = math.inf if value is None else sign * value
-            bests[job.study] = min(bests.get(job.study, math.inf), own)
+            replicates[job.study, ranking.point_key(job)].append(own)
+        for (study, _), found in replicates.items():
+            bests[study] = min(bests.get(study, math.inf), statistics.median(found))
         middle = statistics.median(bests.values())
         return format(sign * middle, form) if math.isfinite(middle) else ""
 

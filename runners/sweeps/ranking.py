@@ -14,7 +14,7 @@ from timetrial.runners.base import console
 from timetrial.runners.base.job import Job
 from timetrial.runners.records import documents, ownership
 from timetrial.runners.sweeps import entries
-from timetrial.runners.sweeps.search_space import Point, SearchSpace
+from timetrial.runners.sweeps.search_space import NOTE, Point, SearchSpace
 from timetrial.workloads import families
 
 _MOST_ROWS = 20
@@ -40,7 +40,7 @@ def report(jobs: Sequence[Job], space: SearchSpace | None, file_name: str) -> No
     """`jobs` are of one plug-in, mode and workload."""
     by_point = collections.defaultdict(list)
     for job in jobs:
-        by_point[json.dumps(job.point, sort_keys=True)].append(job)
+        by_point[point_key(job)].append(job)
     if space is None or len(by_point) < 2:
         return
     first, definition = jobs[0], jobs[0].definition
@@ -56,16 +56,16 @@ def report(jobs: Sequence[Job], space: SearchSpace | None, file_name: str) -> No
     standings = sorted(
         map(_standing, by_point.values()), key=lambda s: [getattr(s, k) for k in keys]
     )
-    varying = [
-        name for name in standings[0].point if len({repr(s.point[name]) for s in standings}) > 1
-    ]
+    points = [each.point for each in standings]
+    names = dict.fromkeys(name for point in points for name in point)
+    varying = [name for name in names if len({repr(p.get(name, ...)) for p in points}) > 1]
     sign = -1 if metric.higher_is_better else 1
     rows = [
         {
             "rank": str(rank),
             "trial": ", ".join(dict.fromkeys(str(job.trial) for job in each.trials)),
             "study": ", ".join(str(job.study) for job in each.trials if job.options.num_studies),
-            **{f"{name} ": _shown(each.point[name]) for name in varying},
+            **{f"{name} ": _shown(each.point.get(name, ...)) for name in varying},
             "seconds": _figure(each.seconds, ",.2f"),
             unit: _figure(each.tokens, ",.0f"),
             f"final {metric.name}": _figure(sign * each.final, ".5g"),
@@ -84,11 +84,18 @@ def report(jobs: Sequence[Job], space: SearchSpace | None, file_name: str) -> No
         return
     if options.hparam_start_index is None and options.hparam_end_index is None:
         folder = Folder.at(options.experiment_dir) / experiment
+        seeds = [*dict.fromkeys((*space.chosen_by, first.rng_seed))]
+        note = {"workload": first.workload_folder.name, "rng_seeds": seeds}
         with ownership.storage_errors(f"can't write to {folder}"):
-            folder.write_json(file_name, [best.point])
+            folder.write_json(file_name, [best.point | {NOTE: note}])
         console.say(f"To run the best point again: --tuning_search_space={folder / file_name}")
-    for problem in _edges(best.point, [each.point for each in standings], space, varying):
+    for problem in _edges(best.point, points, space, varying):
         console.warn(f"the best {problem}, so a better one may lie beyond. Widen the search.")
+
+
+def point_key(job: Job) -> str:
+    """Trials that have the same are replicates. It takes 1 and 1.0 for one value."""
+    return repr(json.loads(json.dumps(job.point, sort_keys=True), parse_int=float))
 
 
 def _standing(jobs: list[Job]) -> _Standing:
@@ -117,12 +124,12 @@ def _standing(jobs: list[Job]) -> _Standing:
 
 def _edges(best: Point, points: list[Point], space: SearchSpace, names: list[str]) -> Iterator[str]:
     for name in names:
-        value, spec = best[name], (space.dimensions or {}).get(name, {})
-        tried = spec.get("feasible_points") or [point[name] for point in points]
+        spec = (space.dimensions or {}).get(name, {})
+        tried = spec.get("feasible_points") or [point.get(name) for point in points]
         if not all(type(each) in (int, float) for each in tried):
             continue
         low, high = spec.get("min", min(tried)), spec.get("max", max(tried))
-        scale = math.log if spec.get("scaling") == "log" else float
+        value, scale = best[name], math.log if spec.get("scaling") == "log" else float
         place = (scale(value) - scale(low)) / ((scale(high) - scale(low)) or 1)
         margin = _EDGE if "min" in spec else 0
         # Few settings have a meaning below zero.
@@ -132,6 +139,8 @@ def _edges(best: Point, points: list[Point], space: SearchSpace, names: list[str
 
 
 def _shown(value: Any) -> str:
+    if value is ...:
+        return "default"
     return f"{value:.4g}" if isinstance(value, float) else json.dumps(value)
 
 

@@ -21,7 +21,7 @@ class Request:
     definition: Definition
     space: search_space.SearchSpace | None
     trials: range
-    same_plugin: bool = False
+    is_calibration: bool = False
 
     @classmethod
     def of(cls, options: Options, definition: Definition | None = None) -> "Request":
@@ -38,6 +38,11 @@ class Request:
             trials = _with_points(trials, len(space.listed), options)
         _check_count(max(trials.stop - 1, 1) * (options.num_studies or 1))
         return cls(options, definition, space, trials)
+
+    @property
+    def is_slice(self) -> bool:
+        """Whether other jobs may be running the rest of its studies' trials."""
+        return (self.options.hparam_start_index, self.options.hparam_end_index) != (None, None)
 
     @property
     def count(self) -> int:

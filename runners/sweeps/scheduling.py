@@ -11,8 +11,9 @@ from timetrial.runners.base.job import Job
 from timetrial.runners.base.options import Options
 from timetrial.runners.plugins import plugin_source
 from timetrial.runners.records import documents, ownership, reservation
-from timetrial.runners.sweeps import entries, finished
+from timetrial.runners.sweeps import entries, finished, old_sweep, seeding
 from timetrial.runners.sweeps.request import Request
+from timetrial.runners.trials import cadence
 from timetrial.workloads import families, settings
 
 _TIMESTAMP = "%Y-%m-%d-%H-%M-%S"
@@ -33,15 +34,39 @@ def jobs_of(*requests: Request, may_exist: bool = False) -> list[Job]:
             )
         for job in () if may_exist else every:
             _check_folder(job)
-        seed = _seed(requests[0], every)
+        seed = seeding.choose(requests, every)
         jobs = [
             job
             for request, group in zip(requests, groups, strict=True)
-            for job in _with_seed(request, group, seed)
+            for job in _following_stored(request, _with_seed(request, group, seed))
         ]
         if len(jobs) > 1 and requests[0].options.resume_last_run:
             jobs = finished.marked(jobs)
     return sorted(jobs, key=lambda job: job.study)
+
+
+def next_trial(request: Request) -> Job:
+    """The request's only trial, added to those that its experiment has."""
+    job = reservation.take_next(jobs_of(request, may_exist=True)[0])
+    if request.options.rng_seed is None:  # Another call may have drawn a seed at the same moment.
+        job = dataclasses.replace(job, rng_seed=seeding.choose([request], [job]))
+        reservation.write(job)
+    return job
+
+
+def _following_stored(request: Request, jobs: list[Job]) -> list[Job]:
+    """A sweep that is resumed keeps its cadence, so that its trials score as one entry."""
+    options = request.options
+    stored = (documents.read_provenance(job.folder) for job in jobs if options.resume_last_run)
+    if before := next(filter(None, stored), None):
+        close_in = before["rules"].get("evals_close_in", False)
+    else:
+        close_in = cadence.closes_in(request.definition, options)
+    old = old_sweep.names(request, jobs) if options.overwrite and jobs else ()
+    return [
+        dataclasses.replace(job, evals_close_in=close_in, replaces=old if job is jobs[0] else ())
+        for job in jobs
+    ]
 
 
 def _placed(request: Request, now: str) -> list[Job]:
@@ -72,7 +97,7 @@ def _with_seed(request: Request, jobs: list[Job], seed: int) -> list[Job]:
         dataclasses.replace(
             job,
             rng_seed=seed,
-            same_plugin=request.same_plugin,
+            same_plugin=request.is_calibration,
             point=points[job.study][job.trial - 1] if points else None,
         )
         for job in jobs
@@ -122,19 +147,3 @@ def _check_folder(job: Job) -> None:
         )
     if not ownership.attempts(job.folder):
         raise UsageError(f"can't resume {job.folder}: timetrial didn't write it.")
-
-
-def _seed(request: Request, jobs: list[Job]) -> int:
-    options = request.options
-    if options.rng_seed is not None:
-        return options.rng_seed
-    for job in jobs if options.resume_last_run else ():
-        if provenance := documents.read_provenance(job.folder):
-            return provenance["seed"]["rng_seed"]
-    if (
-        request.space
-        and request.space.dimensions
-        and len(request.trials) < (options.num_tuning_trials or 1)
-    ):
-        console.warn("without one --rng_seed, each slice of a study samples from its own sequence.")
-    return seeds.draw()

@@ -19,6 +19,9 @@ MAX_FILE_MIB = 64
 MAX_DEPTH = 8
 MAX_GRID_POINTS = 100_000
 
+#: The key under which a sweep's best point says what chose it. No hyperparameter has its form.
+NOTE = "_chosen_by"
+
 _RANGE_KEYS = ("min", "max", "scaling")
 _LIST_KEYS = ("feasible_points", "grid")
 _SCALINGS = ("log", "linear")
@@ -33,6 +36,8 @@ class SearchSpace:
     dimensions: dict[str, dict[str, Any]] | None = None
     constants: Point = dataclasses.field(default_factory=dict)
     is_grid: bool = False
+    #: The `--rng_seed` of each sweep that led to its points.
+    chosen_by: tuple[int, ...] = ()
 
     def points(self, count: int, seed: int) -> list[Point]:
         """The first `count` points. Point k doesn't depend on `count` or on the file's order."""
@@ -57,16 +62,19 @@ def read(
     location: str | None, fixed: Point | None = None, grid: Point | None = None
 ) -> SearchSpace:
     """`fixed` values and the axes of a `grid` take the place of what the file has for them."""
+    fixed = dict(fixed or {})
+    chosen_by = _take_seeds(fixed)
     for name, values in (grid or {}).items():
-        if name in (fixed or {}):
+        if name in fixed:
             raise UsageError(f"{name!r} is in both --hparams and --grid. Keep one.")
         if not isinstance(values, list):
             raise UsageError(f"--grid needs a list for each name, as in {name}=[0.1,0.2].")
-    for name, value in (fixed or {}).items():
+    for name, value in fixed.items():
         _check_value(repr(_name(name)), value)
     axes = {name: {"grid": values} for name, values in (grid or {}).items()}
     if location is None:
-        return _check(axes | (fixed or {})) if axes else SearchSpace(listed=[fixed or {}])
+        space = _check(axes | fixed) if axes else SearchSpace(listed=[fixed])
+        return dataclasses.replace(space, chosen_by=chosen_by)
     path = Path(location).expanduser()
     try:
         with path.open("rb") as file:
@@ -74,12 +82,14 @@ def read(
         if len(content) > MAX_FILE_MIB * 2**20:
             raise UsageError(f"it is over the limit of {MAX_FILE_MIB} MiB.")
         given = json.loads(content, object_pairs_hook=strict_json.without_repeats)
+        for point in given if isinstance(given, list) else [given]:
+            chosen_by += _take_seeds(point)
         if isinstance(given, list) and axes:
             if len(given) != 1 or not isinstance(given[0], dict):
                 raise UsageError("--grid goes around one point, and this lists several.")
             (given,) = given
         if isinstance(given, dict) and given:
-            given |= axes | (fixed or {})
+            given |= axes | fixed
         space = _check(given)
     except strict_json.RepeatedKey as error:
         raise UsageError(f"{path}: {error}.") from None
@@ -89,8 +99,17 @@ def read(
         raise UsageError(f"{path} is not valid JSON: {error}") from None
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
-    listed = space.listed and [point | (fixed or {}) for point in space.listed]
-    return dataclasses.replace(space, listed=listed)
+    listed = space.listed and [point | fixed for point in space.listed]
+    return dataclasses.replace(space, listed=listed, chosen_by=chosen_by)
+
+
+def _take_seeds(point: Any) -> tuple[int, ...]:
+    """Takes the note out of a point."""
+    match point:
+        case {"_chosen_by": {"rng_seeds": [*found]}} if all(type(each) is int for each in found):
+            del point[NOTE]
+            return tuple(found)
+    return ()
 
 
 def _sample(spec: dict[str, Any], u: float) -> Any:
@@ -118,8 +137,6 @@ def _check(space: Any) -> SearchSpace:
     for number, point in enumerate(space, 1):
         if not isinstance(point, dict):
             raise UsageError(f"point {number} must be an object of names and values.")
-        if differing := sorted(point.keys() ^ space[0].keys()):
-            raise UsageError(f"only one of points 1 and {number} has {differing[0]!r}.")
         for name, value in point.items():
             _check_value(f"{_name(name)!r} of point {number}", value)
     return SearchSpace(listed=space)

@@ -17,7 +17,7 @@ from timetrial.runners.base.clock import Clock
 from timetrial.runners.base.job import Job, Outcome
 from timetrial.runners.base.ranks import Ranks
 from timetrial.runners.plugins import plugin_source
-from timetrial.runners.records import reservation
+from timetrial.runners.records import documents, overwriting, reservation
 from timetrial.runners.sweeps import disk_use, overview, ranking, scheduling, shares
 from timetrial.runners.sweeps.request import Request
 from timetrial.runners.trials import mishaps, trial
@@ -61,6 +61,8 @@ class Sweep:
     leads: bool = True
     stop: interrupts.StopRequest = dataclasses.field(default_factory=interrupts.StopRequest)
     failures: list[tuple[Job, Exception]] = dataclasses.field(default_factory=list)
+    #: The `_group`s whose old sweeps were to be replaced, and stay, as no new trial could start.
+    kept: set[tuple[str | None, str]] = dataclasses.field(default_factory=set)
 
     def run(self, jobs: list[Job]) -> None:
         left = [job for job in jobs if not job.is_finished]
@@ -69,6 +71,8 @@ class Sweep:
                 f"{len(jobs) - len(left):,} of {len(jobs):,} trials are finished, and skipped."
             )
         self._untold, self._lock = len(left) - 1, threading.Lock()
+        if len(left) > 1:  # A lone trial replaces the old ones as it takes its folder.
+            left = self._after_clearing(left)
         width = min(len(left), jobs[0].options.parallel_trials)
         if width > 1:
             self._run_side_by_side(left, width)
@@ -76,19 +80,42 @@ class Sweep:
         for job in left:
             self._run_one(_alone([job]))
 
+    def result(self, job: Job) -> dict[str, Any]:
+        if _group(job) in self.kept:
+            return {"status": "failed", "error": None}
+        return documents.result_or_failure(job.folder)
+
+    def _after_clearing(self, jobs: list[Job]) -> list[Job]:
+        """Removes the old sweeps, once a trial of each new one has shown that it can start."""
+        replacing = [job for job in jobs if job.replaces]
+        for first in replacing:
+            count, own = len(self.failures), (job for job in jobs if _group(job) == _group(first))
+            if any(self._run_one(dataclasses.replace(job, is_rehearsal=True)) for job in own):
+                del self.failures[count:]  # They fail again as trials, and leave a record.
+            elif not self.stop.signal:
+                self.kept.add(_group(first))
+                console.warn(f"no trial could start, so {first.workload_folder} is not replaced.")
+        for first in replacing if self.leads and not self.stop.signal else ():
+            if _group(first) not in self.kept:
+                overwriting.remove_replaced(first)
+        return [dataclasses.replace(j, replaces=()) for j in jobs if _group(j) not in self.kept]
+
     def end(self, requests: tuple[Request, ...], jobs: list[Job]) -> int:
         if self.stop.signal:
             return 128 + self.stop.signal
         several = len({request.definition.name for request in requests}) > 1
         groups = collections.defaultdict(list)
         for job in jobs:
-            groups[job.options.experiment_name, job.definition.name].append(job)
+            groups[_group(job)].append(job)
         for request in requests if self.leads else ():
             own = groups[request.options.experiment_name, request.definition.name]
             name = f"best_{request.definition.name}.json" if several else "best.json"
-            ranking.report(own, request.space, name)
+            ranking.report(
+                [job for job in own if _group(job) not in self.kept], request.space, name
+            )
         if several and self.leads:
-            console.say(f"\n{overview.table(requests, groups, [job for job, _ in self.failures])}")
+            failed = {job.folder.path for job, _ in self.failures}
+            console.say(f"\n{overview.table(requests, groups, failed)}")
         if self.failures:
             console.warn(
                 f"{len(self.failures)} of {len(jobs)} trials failed. "
@@ -124,9 +151,10 @@ class Sweep:
         for future in futures:
             future.result()
 
-    def _run_one(self, job: Job, share: shares.Share | None = None) -> None:
+    def _run_one(self, job: Job, share: shares.Share | None = None) -> bool:
+        """Returns whether it ran without failing."""
         if self.stop.signal:
-            return
+            return False
 
         def answer(row: dict[str, Any]) -> bool:
             with self._lock:  # One call at a time.
@@ -146,8 +174,10 @@ class Sweep:
             if not self.stop.signal:
                 self.failures.append((job, failure))
                 console.warn(f"{job.folder}: {failure}")
-            return
+            return False
         self.stop.signal = outcome.signal or self.stop.signal
+        if job.is_rehearsal:
+            return True
         with self._lock:
             if share:
                 unit = families.task_class(job.definition.family).unit
@@ -155,6 +185,12 @@ class Sweep:
             if self._untold > 0 and self.leads and not self.stop.signal:
                 disk_use.foretell(job, self._untold)
                 self._untold = 0
+        return True
+
+
+def _group(job: Job) -> tuple[str | None, str]:
+    """The same for the trials of one plug-in, mode and workload."""
+    return job.options.experiment_name, job.definition.name
 
 
 def _alone(jobs: list[Job]) -> Job:

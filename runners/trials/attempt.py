@@ -13,8 +13,8 @@ from timetrial.runners.base.job import Job, Outcome
 from timetrial.runners.base.progress import Progress
 from timetrial.runners.base.ranks import Ranks
 from timetrial.runners.plugins import compat
-from timetrial.runners.records import documents, ownership, reservation
-from timetrial.runners.trials import restoring, watchdog
+from timetrial.runners.records import documents, overwriting, ownership, reservation
+from timetrial.runners.trials import mishaps, restoring, watchdog
 from timetrial.runners.trials.loop import Loop
 from timetrial.runners.trials.recorder import TrialRecorder
 from timetrial.runners.trials.setup import Setup
@@ -28,9 +28,10 @@ def start_algorithm(setup: Setup) -> None:
     except CommandError:
         raise
     except (Exception, SystemExit) as error:
-        folder, is_refusal = setup.job.folder, compat.explain_missing(error)
+        folder = setup.job.folder
+        is_no_trial = compat.explain_missing(error) or setup.job.is_rehearsal
         with contextlib.suppress(Exception):  # The plug-in's error is the one to report.
-            if setup.backend.ranks.is_leader and reservation.is_unused(folder) and not is_refusal:
+            if setup.backend.ranks.is_leader and reservation.is_unused(folder) and not is_no_trial:
                 progress = Progress(non_standard=setup.non_standard)
                 recorder = TrialRecorder(setup, ownership.claim(folder, 0))
                 recorder.open(progress)
@@ -86,6 +87,7 @@ class Attempt:
                 self._open().finish()
             except BaseException as error:
                 self._fail(error)
+                mishaps.explain_cast(error, setup.backend, setup.algorithm)
                 raise
             result = self._close(status)
         return Outcome(result, loop.signal)
@@ -168,10 +170,9 @@ def _take_folder(job: Job, ranks: Ranks) -> ownership.Claim:
     def take() -> ownership.Claim:
         with ownership.storage_errors(f"can't write to {job.folder}", error_type=UsageError):
             if job.options.overwrite:
+                overwriting.remove_replaced(job)
                 reservation.write(job)  # So that a kill from here on still leaves the trial.
-                old = set(job.folder.names()) - {reservation.FILE_NAME}
-                for name in sorted(old, key=lambda name: name != documents.RESULT):
-                    job.folder.remove(name)
+                overwriting.empty(job.folder, but=reservation.FILE_NAME)
             attempt = ownership.attempts(job.folder) if job.options.resume_last_run else 0
         return ownership.claim(job.folder, attempt)
 

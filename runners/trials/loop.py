@@ -12,9 +12,12 @@ from timetrial.runners.base import console
 from timetrial.runners.base.clock import Clock
 from timetrial.runners.base.progress import Progress
 from timetrial.runners.plugins.algorithm import Algorithm, train_state
+from timetrial.runners.trials import cadence
 from timetrial.runners.trials.checks import precision_check
 from timetrial.runners.trials.checks.referee import Referee
 from timetrial.runners.trials.rules import Rules
+
+_LONGEST_REST_STEPS = 250
 
 
 class Recorder(Protocol):
@@ -56,6 +59,7 @@ class Loop:
         self._unsaved = False
         self._has_stepped = self._has_prepared = self._has_stalled = False
         self._last_step_end = self.clock.now()
+        self._eval_gap_sec = self._next_gap_sec()
 
     def run(self) -> str:
         """Runs the trial, from the start or from restored progress, and returns its status."""
@@ -67,6 +71,8 @@ class Loop:
             else:
                 self._train()
         self._save()
+        if status != "interrupted" and self.progress.still_evals == len(self.progress.evals):
+            self._warn_of_stillness()
         return status
 
     def _status(self) -> str | None:
@@ -89,8 +95,10 @@ class Loop:
 
     def _is_at_budget(self) -> bool:
         """Of steps or tokens."""
-        used = (self.progress.step, self.progress.batches_drawn * self.tokens_per_batch)
-        return self.rules.has_fixed_length and self.rules.share_used(*used, 0) >= 1
+        rules = self.rules
+        return (
+            rules.has_fixed_length and rules.share_used(self.progress, self.tokens_per_batch) >= 1
+        )
 
     def _is_ending(self) -> bool:
         progress = self.progress
@@ -105,7 +113,14 @@ class Loop:
             return True
         if self.rules.eval_every_steps:
             return progress.step % self.rules.eval_every_steps == 0
-        return progress.training_sec - progress.last_eval_sec >= self.rules.eval_period_sec
+        return progress.training_sec - progress.last_eval_sec >= self._eval_gap_sec
+
+    def _next_gap_sec(self) -> float:
+        rules = self.rules
+        if not rules.evals_close_in or rules.target is None:
+            return rules.eval_period_sec
+        metric = self.algorithm.workload.definition.metric
+        return cadence.gap_sec(self.progress.evals, metric, rules.target, rules.eval_period_sec)
 
     def _train(self) -> None:
         """Steps until something needs the clock stopped."""
@@ -199,6 +214,7 @@ class Loop:
             "total_duration": sum(totals.values()),
         }
         progress.evals.append(row)
+        self._eval_gap_sec = self._next_gap_sec()
         self.algorithm.eval_results.append((progress.step, dict(row)))
         self.recorder.add_eval(row)
         if self.referee:
@@ -207,12 +223,22 @@ class Loop:
     def _check_movement(self, weights: str) -> None:
         progress = self.progress
         is_still = weights == progress.evaluated_weights and not progress.diverged
-        if is_still and not self._has_stalled and self.backend.ranks.is_leader:
+        progress.evaluated_weights = weights
+        progress.still_evals = progress.still_evals + 1 if is_still else 1
+        # Slow weights, such as Lookahead's, rest for a while between their moves.
+        patience = max(_LONGEST_REST_STEPS, self.algorithm.workload.step_hint // 4)
+        if progress.step - progress.evals[-progress.still_evals]["global_step"] > patience:
+            self._warn_of_stillness()
+
+    def _warn_of_stillness(self) -> None:
+        steps = [row["global_step"] for row in self.progress.evals[-self.progress.still_evals :]]
+        if len(steps) > 1 and not self._has_stalled and self.backend.ranks.is_leader:
+            self._has_stalled = True
             console.warn(
-                f"the weights haven't moved between the evals of steps {progress.last_eval_step:,} "
-                f"and {progress.step:,}. Does the optimizer hold the parameters that it returns?"
+                f"the weights haven't moved between the evals of steps {steps[0]:,} and "
+                f"{steps[1]:,}{', or since' * (len(steps) > 2)}. Does the optimizer hold the "
+                "parameters that it returns?"
             )
-        progress.evaluated_weights, self._has_stalled = weights, is_still
 
     def _save(self) -> None:
         if self._unsaved:

@@ -5,11 +5,24 @@ import traceback
 from collections.abc import Iterator
 
 from timetrial.common.errors import OUT_OF_MEMORY, CommandError, UsageError
+from timetrial.runners.backends.interface import Backend
 from timetrial.runners.plugins import compat
+from timetrial.runners.plugins.algorithm import Algorithm
 
 
 class TrialFailed(CommandError):
     """A sweep goes on with its next trial."""
+
+
+def explain_cast(error: BaseException, backend: Backend, algorithm: Algorithm) -> None:
+    """Raises a message instead, if the model can't run on weights that the plug-in has cast."""
+    cause = str(error).partition("\n")[0]
+    is_of_types = isinstance(error, RuntimeError | TypeError) and "type" in cause.lower()
+    if is_of_types and not backend.is_fp32(algorithm.held_params):
+        raise TrialFailed(
+            f"the plug-in's parameters are not fp32, and the step or eval failed: {cause[:200]}\n"
+            "Keep the model's weights in fp32. --precision=bf16 computes with them in bf16."
+        ) from error
 
 
 @contextlib.contextmanager

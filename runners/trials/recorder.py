@@ -91,7 +91,7 @@ class TrialRecorder:
             if loss is None and progress.evals:
                 loss = progress.evals[-1]["train/loss"]
             tokens = progress.batches_drawn * setup.tokens_per_batch
-            used = setup.rules.share_used(progress.step, tokens, progress.training_sec)
+            used = setup.rules.share_used(progress, setup.tokens_per_batch)
             self._bar.show(progress.step, loss, tokens, progress.training_sec, used)
         if progress.step == setup.workload.step_hint + 1 and setup.backend.ranks.is_leader:
             console.warn(

@@ -27,7 +27,7 @@ def restore(setup: Setup, snapshots: Snapshots) -> tuple[RunnerState | None, boo
     progress = saved.progress
     setup.clock.add(saved.time_buckets_sec)
     setup.metrics.take()  # What the plug-in logs as it starts is in the log already.
-    setup.earlier_helpers = before.get("submission.helpers", {})
+    setup.earlier = before
     setup.algorithm.point.read.update(progress.hyperparameters_read)
     setup.referee.note_stop()
     say(f"Resuming at step {progress.step:,}, {progress.training_sec:,.2f} s.")

@@ -29,6 +29,8 @@ _IDENTITY = {
     "number of processes": "devices.processes",
     "platform": "devices.platform",
 }
+# The same, but compared only if both have them. Earlier releases had neither.
+_IDENTITY_IF_KNOWN = {"data's checksum": "data.checksum", "model's structure": "model_structure"}
 # Moving them doesn't change them, and their digests are compared.
 _MAY_CHANGE = ("workload (data.dir)", "workload (file.path)", "execution (parallel_trials)")
 # What a record that lacks the key means.
@@ -45,7 +47,11 @@ _CONDITIONS = {
     "number of threads": "devices.threads",
     "kind of device": "devices.kind",
     "package versions": "packages",
+    "versions of the plug-in's libraries": "submission.packages",
+    "versions of the workload's libraries": "workload_packages",
 }
+# These grow as a trial imports more, so only what two attempts have both met is compared.
+_GROWING = ("submission.helpers", "submission.packages", "workload_packages")
 
 
 def finished_result(
@@ -92,11 +98,10 @@ def conditions(provenance: dict[str, Any]) -> dict[str, Any]:
 
 
 def changes(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    """Of the helpers, only those that both have met so far are compared."""
     return [
         what
         for what, path in _CONDITIONS.items()
-        if path in before and any(_differences(before[path], now[path], "helpers" not in path))
+        if path in before and any(_differences(before[path], now[path], path not in _GROWING))
     ]
 
 
@@ -110,7 +115,11 @@ def _check_same_trial(before: dict[str, Any], now: dict[str, Any], trial: Folder
     defaults = json.loads(json.dumps({f.name: f.default for f in fields}, default=vars))
     before = before | {"workload": defaults | before["workload"]}
     before, now = (side | {k: _DEFAULTS[k] | side[k] for k in _DEFAULTS} for side in (before, now))
-    for what, path in _IDENTITY.items():
+    identity = dict(_IDENTITY)
+    for what, path in _IDENTITY_IF_KNOWN.items():
+        with contextlib.suppress(KeyError):
+            identity |= {what: path} if _at(before, path) and _at(now, path) else {}
+    for what, path in identity.items():
         for key, old, new in _differences(_at(before, path), _at(now, path), what in _WHOLE):
             if (what, key) == ("workload", "file.sha256"):
                 raise UsageError(
@@ -128,7 +137,7 @@ def _is_finished(result: dict[str, Any], max_steps: int | None) -> bool:
     """A trial that only a lower --max_global_steps stopped can go on."""
     if result["status"] == "stopped":
         is_over = result["completed_by_plugin"] or result.get("stopped_by_caller", False)
-        return is_over or result["steps"] >= (max_steps or float("inf"))
+        return is_over or documents.calls(result) >= (max_steps or float("inf"))
     return result["status"] in ("reached", "completed", "out_of_time", "diverged")
 
 

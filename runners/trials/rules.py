@@ -7,11 +7,13 @@ from typing import Any
 
 from timetrial.common.errors import UsageError
 from timetrial.runners.base.options import Options
+from timetrial.runners.base.progress import Progress
 from timetrial.workloads import families
 from timetrial.workloads.adapter import Adapter
 from timetrial.workloads.definition import Definition
 
 _SELF_TUNING_BUDGET_FACTOR = 1.5
+_BATCHES_COUNT_FROM_REVISION = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +28,15 @@ class Rules:
     reuse_compile_cache: bool
     budget_steps: int | None = None
     budget_tokens: int | None = None
+    #: Whether there are further evals between the period's, as `cadence` sets them.
+    evals_close_in: bool = False
+    #: False for a trial that began when a budget of steps counted the plug-in's calls.
+    steps_are_batches: bool = True
+
+    def record(self) -> dict[str, Any]:
+        """Scores pool trials whose records are equal, so it names no rule that changes nothing."""
+        unnamed = ("steps_are_batches", *["evals_close_in"] * (not self.evals_close_in))
+        return {name: value for name, value in vars(self).items() if name not in unnamed}
 
     @property
     def has_fixed_length(self) -> bool:
@@ -36,14 +47,25 @@ class Rules:
     def time_limit_sec(self) -> float:
         return math.inf if self.has_fixed_length else self.budget_sec
 
-    def share_used(self, steps: int, tokens: int, seconds: float) -> float:
+    def share_used(self, progress: Progress, tokens_per_batch: int) -> float:
         """Of the budget that ends a trial."""
         if self.budget_tokens:
-            return tokens / self.budget_tokens
-        return steps / self.budget_steps if self.budget_steps else seconds / self.budget_sec
+            return progress.batches_drawn * tokens_per_batch / self.budget_tokens
+        if self.budget_steps:
+            steps = progress.steps_spent if self.steps_are_batches else progress.step
+            return steps / self.budget_steps
+        return progress.training_sec / self.budget_sec
+
+    def as_begun(self, provenance: Mapping[str, Any]) -> "Rules":
+        """For a stored trial, whatever the defaults are now."""
+        return dataclasses.replace(
+            self,
+            evals_close_in=provenance["rules"].get("evals_close_in", False),
+            steps_are_batches=provenance["data"].get("revision", 1) >= _BATCHES_COUNT_FROM_REVISION,
+        )
 
 
-def in_force(definition: Definition, options: Options) -> Rules:
+def in_force(definition: Definition, options: Options, evals_close_in: bool = False) -> Rules:
     factor = _SELF_TUNING_BUDGET_FACTOR if options.tuning_ruleset == "self" else 1
     every_steps = options.eval_every_steps or definition.eval_every_steps
     return Rules(
@@ -57,6 +79,7 @@ def in_force(definition: Definition, options: Options) -> Rules:
         reuse_compile_cache=options.reuse_compile_cache,
         budget_steps=definition.budget_steps,
         budget_tokens=definition.budget_tokens,
+        evals_close_in=evals_close_in,
     )
 
 
@@ -86,21 +109,29 @@ def departures(rules: Rules, definition: Definition, options: Options) -> list[s
     return [reason for reason, applies in reasons.items() if applies]
 
 
-def of_model(workload: Adapter, point: Mapping[str, Any], batch_size: int) -> list[str]:
-    """Why a run is non-standard for what its model is. Refuses what would be wrong."""
-    model, rate = workload.model, point.get("dropout_rate")
-    if model.has_dropout and not (rate is None or (type(rate) in (int, float) and 0 <= rate <= 1)):
-        raise UsageError(f"the hyperparameter dropout_rate must be from 0 to 1, not {rate!r}.")
+def without_effect(workload: Adapter) -> dict[str, str]:
+    """The usual hyperparameters that this model ignores, and why."""
+    model = workload.model
     idle = {
         "dropout_rate": not model.has_dropout and "has no dropout",
         "aux_dropout_rate": "has one dropout rate" if model.has_dropout else "has no dropout",
         "label_smoothing": not model.smooths_labels and "has a loss that doesn't take it",
     }
-    reasons = [
-        f"{name} has no effect, since the model {why}"
-        for name, why in idle.items()
-        if why and point.get(name)
-    ]
+    return {name: why for name, why in idle.items() if why}
+
+
+def ignored(workload: Adapter, point: Mapping[str, Any]) -> list[str]:
+    idle = without_effect(workload).items()
+    return [f"{name} has no effect, since the model {why}" for name, why in idle if point.get(name)]
+
+
+def of_model(workload: Adapter, point: Mapping[str, Any], batch_size: int) -> list[str]:
+    """Why a run is non-standard for what its model is. Refuses what would be wrong."""
+    model, rate = workload.model, point.get("dropout_rate")
+    if model.has_dropout and not (rate is None or (type(rate) in (int, float) and 0 <= rate <= 1)):
+        raise UsageError(f"the hyperparameter dropout_rate must be from 0 to 1, not {rate!r}.")
+    # A built-in family ignores just what AlgoPerf's workload does, and one search space serves all.
+    reasons = ignored(workload, point) if workload.task.is_users else []
     rows, micro = batch_size // workload.device_count, workload.execution.micro_batch_size
     if micro and micro < rows and not workload.task.has_rows:
         raise UsageError(

@@ -5,6 +5,7 @@ import dataclasses
 import operator
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -24,7 +25,7 @@ from timetrial.runners.plugins.input_queue import InputQueue
 from timetrial.runners.plugins.plugin_files import Sources
 from timetrial.runners.plugins.plugin_metrics import PluginMetrics
 from timetrial.runners.records import documents, ownership
-from timetrial.runners.trials import provenance, rules
+from timetrial.runners.trials import libraries, provenance, resuming, rules
 from timetrial.runners.trials.checks import idle_gpu, model_check, precision_check
 from timetrial.runners.trials.checks.referee import Referee
 from timetrial.runners.trials.evaluation import Evaluator
@@ -48,13 +49,14 @@ class Setup:
         options, definition = job.options, job.definition
         # A resumed trial goes on as it began, whatever the defaults are now.
         before = backend.ranks.from_leader(lambda: _provenance_to_resume(job))
+        self.rules = rules.in_force(definition, options, job.evals_close_in)
         if before:
+            self.rules = self.rules.as_begun(before)
             data = data.of_revision(before["data"].get("revision", 1))
         self.job, self.backend, self.clock, self.data = job, backend, clock, data
         self.workers = Workers()
         if len(set(backend.ranks.gather(data.fingerprint))) > 1:
             raise UsageError("the ranks have different data. Give them all the same.")
-        self.rules = rules.in_force(definition, options)
         self.non_standard = rules.departures(self.rules, definition, options)
         self.non_standard += data.departures
         self.workload = self._build_workload(variant, before)
@@ -62,11 +64,8 @@ class Setup:
         self.metrics = PluginMetrics(backend.hold)
         self.workload.metrics_logger = self.metrics if backend.ranks.is_leader else None
         self.evaluator = Evaluator(self.workload, data, backend.ranks)
-        self.eval_columns, notes, marks = model_check.inspect(
-            self.workload, data, self.evaluator, is_resumed=bool(before)
-        )
-        self.non_standard += marks
-        for note in notes:
+        self.eval_columns = model_check.inspect(self.workload, data, self.evaluator, bool(before))
+        for note in (*data.left_out, *data.remarks):
             self.warn(note)
         audit = {} if variant else precision_check.audit_model(self.workload)
         own = self.workload.task.sources()
@@ -78,8 +77,10 @@ class Setup:
         )
 
         self.sources = Sources(job.plugin_path)
-        #: The helpers' digests in the attempts before this one.
-        self.earlier_helpers: dict[str, str] = {}
+        #: `resuming.conditions` of the attempts before this one.
+        self.earlier: dict[str, Any] = {}
+        self._libraries, self._modules_seen = libraries.Libraries(), 0
+        self._packages: dict[str, dict[str, str]] = {}
         self._load_plugin()
         loading.check_helper_flags(options, self.plugin)
         self.batch_size = self._choose_batch_size()
@@ -97,6 +98,9 @@ class Setup:
         for reason in rules.of_model(self.workload, job.point or {}, self.batch_size):
             self.non_standard.append(reason)
             self.warn(f"{reason}. The run is marked non-standard.")
+        for reason in rules.ignored(self.workload, job.point or {}):
+            if reason not in self.non_standard:
+                self.warn(f"{reason}, as in AlgoPerf.")
         if not all(backend.ranks.gather(precision["in_band"])):
             self.non_standard.append("the measured matmul error is outside the mode's band")
 
@@ -105,17 +109,34 @@ class Setup:
         self.algorithm = self._new_algorithm(self._takes_device_axis())
         if not self.job.options.batch_size:
             self.algorithm.point.read.add("batch_size")
+        self.algorithm.point.read.update(rules.without_effect(self.workload))
         self.provenance["precision"]["changed_by_plugin"] |= self._undo_precision_change()
 
     def update_provenance(self) -> list[str]:
         """Adds what only running tells. Returns any reason that it gives to mark the run."""
         self.sources.refresh()
-        helpers = self.sources.digests(other_than=self.plugin.files)
-        self.provenance["submission"]["helpers"] = self.earlier_helpers | helpers
+        found = {"submission.helpers": self.sources.digests(other_than=self.plugin.files)}
+        found |= self._packages_so_far()
+        for path, now in found.items():
+            above, _, key = path.rpartition(".")
+            block = self.provenance[above] if above else self.provenance
+            block[key] = self.earlier.get(path, {}) | now
         self.provenance["devices"]["threads"] = self.backend.threads()
         self.provenance["precision"]["attention_kernel"] = self.workload.attention_kernel
-        is_same = all(self.earlier_helpers.get(name, new) == new for name, new in helpers.items())
-        return [] if is_same else ["the plug-in's helper files changed during the trial"]
+        before = {path: self.earlier[path] for path in found if path in self.earlier}
+        return [f"the {what} changed during the trial" for what in resuming.changes(before, found)]
+
+    def _packages_so_far(self) -> dict[str, dict[str, str]]:
+        if self._modules_seen != len(sys.modules):
+            task, file = self.workload.task, self.job.definition.file
+            own = [Path(file.path).parent / name for name in task.sources()] if file else []
+            self._packages = {
+                "submission.packages": self._libraries.imported_by(self.sources.files),
+                "workload_packages": self._libraries.imported_by(own)
+                | self._libraries.named(getattr(task, "libraries", ())),
+            }
+            self._modules_seen = len(sys.modules)
+        return self._packages
 
     def _load_plugin(self) -> None:
         self.backend.seed(self.job.trial_seed)
@@ -230,7 +251,7 @@ class Setup:
         )
         if job.options.parallel_trials > 1:
             block["execution"]["parallel_trials"] = job.options.parallel_trials
-        return block | {"rules": dataclasses.asdict(self.rules), "hyperparameters": job.point}
+        return block | {"rules": self.rules.record(), "hyperparameters": job.point}
 
     def warn(self, message: str) -> None:
         if self.backend.ranks.is_leader:

@@ -10,7 +10,7 @@ from timetrial.runners.base import console
 from timetrial.runners.base.clock import Clock
 from timetrial.runners.base.job import Job, Outcome
 from timetrial.runners.records import dashboards, reservation
-from timetrial.runners.trials import attempt, mishaps, resuming
+from timetrial.runners.trials import attempt, libraries, mishaps, resuming
 from timetrial.runners.trials.setup import Setup
 
 
@@ -28,6 +28,7 @@ def run(job: Job, clock: Clock | None = None) -> Outcome:
 def run_on(backend: Backend, job: Job, clock: Clock, data: Data | None = None) -> Outcome:
     ranks, task = backend.ranks, job.task
     console.show_plugin_logs(ranks.is_leader)
+    libraries.watch()
     with (
         reservation.held(job) if ranks.is_leader else contextlib.nullcontext(),
         mishaps.explained(),
@@ -39,6 +40,8 @@ def run_on(backend: Backend, job: Job, clock: Clock, data: Data | None = None) -
             with contextlib.closing(setup.workers):
                 attempt.start_algorithm(setup)
                 with contextlib.closing(setup.algorithm.queue):
+                    if job.is_rehearsal:
+                        return Outcome({})
                     outcome = attempt.Attempt(setup).run()
     if ranks.is_leader:
         console.say(console.summary(outcome.result, task.unit, str(job.folder)))
@@ -57,5 +60,8 @@ def _finished_result(setup: Setup) -> dict[str, Any] | None:
         if result:
             console.say(f"{name} has finished already, and is skipped.")
             return result
-    console.say(console.heading(name, setup.provenance))
+    if job.is_rehearsal:
+        console.say(f"Trying {name} before its old sweep is removed.")
+    else:
+        console.say(console.heading(name, setup.provenance))
     return None

@@ -176,6 +176,26 @@ def test_training_continues_from_what_prepare_for_eval_returns(run, lab):
     assert trials.losses(lab.trial("jax")) == pytest.approx({1: np.log(256), 3: np.log(256)})
 
 
+def test_a_budget_of_steps_counts_batches(run):
+    source = """
+        def data_selection(workload, input_queue, *unused):
+            return [next(input_queue) for _ in range(3)][0]
+    """
+    result = run(source, budget_steps=12, max_global_steps=None)
+    assert (result["status"], result["global_step"], result["steps"]) == ("completed", 4, 12)
+
+
+def test_slow_weights_may_rest_between_evals(run, capsys):
+    run("""
+        plain_step = step
+        def step(workload, state, model, batch, rng):
+            state["calls"] = state.get("calls", 0) + 1
+            state["calls"] == 6 and plain_step(workload, state, model, batch, rng)
+            return state, model
+    """)
+    assert "haven't moved" not in capsys.readouterr().err
+
+
 def test_a_step_may_draw_many_batches_and_the_tokens_follow_the_queue(run, lab):
     result = run("""
         def data_selection(workload, input_queue, *unused):
@@ -186,7 +206,7 @@ def test_a_step_may_draw_many_batches_and_the_tokens_follow_the_queue(run, lab):
                 plain_step(workload, state, model, next(queue), rng)
             return state, model
     """)
-    assert (result["steps"], result["tokens"]) == (6, 6 * 7 * 8 * 16)
+    assert (result["global_step"], result["steps"], result["tokens"]) == (6, 42, 42 * 8 * 16)
     many = trials.losses(lab.trial("pytorch"))[5]
     run(max_global_steps=35, overwrite=True)
     assert trials.losses(lab.trial("pytorch"))[35] == many

@@ -6,6 +6,7 @@ import json
 import family_samples
 import trials
 
+from timetrial.datasets import examples
 from timetrial.datasets.images import randaugment
 from timetrial.workloads import registry
 
@@ -33,9 +34,11 @@ def test_a_trial_whose_record_has_no_revision_keeps_its_augmentation(lab, monkey
         return seen
 
     workload = family_samples.workload(lab.path, "vit")
-    assert revisions_until(1) == {2}
+    assert revisions_until(1) == {examples.REVISION}
     file = lab.trial("pytorch") / "meta_data_0.json"
     meta_data = json.loads(file.read_text())
-    del meta_data["provenance"]["data"]["revision"]
+    data = meta_data["provenance"]["data"]
+    data["fingerprint"] = data.pop("sampled_fingerprint")
+    del data["revision"]
     file.write_text(json.dumps(meta_data))
     assert revisions_until(2) == revisions_until(3) == {1}

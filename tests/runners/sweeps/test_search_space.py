@@ -69,7 +69,6 @@ def test_a_file_saved_on_windows_or_in_capitals_reads_the_same(tmp_path):
         ([{"lr": {"min": 1}}], "'lr' of point 1 must be a finite number"),
         ({"betas": [0.9, math.inf]}, "'betas' must be a finite number"),
         ('{"lr": [[[[[[[[[1]]]]]]]]]}', "'lr' has lists more than 8 deep"),
-        ([{"lr": 1, "wd": 1}, {"lr": 2}], "only one of points 1 and 2 has 'wd'"),
         ([{"lr": 1}, {"lr": math.nan}], "'lr' of point 2 must be a finite number"),
         ([{"learning-rate": 1}], "'learning-rate' can't name a hyperparameter"),
         ([{"lambda": 1}], "'lambda' can't name"),

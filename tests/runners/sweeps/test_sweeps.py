@@ -10,7 +10,6 @@ import plugin_kit
 import pytest
 import trials
 
-from timetrial.common import processes
 from timetrial.common.errors import UsageError
 from timetrial.runners import dispatch
 from timetrial.runners.commands import run_flags
@@ -21,19 +20,6 @@ TUNED = {"tuning_ruleset": None}
 
 def jobs(lab, **flags):
     return scheduling.jobs_of(*request.requests_of(run_flags.parse(lab.flags("pytorch", **flags))))
-
-
-@pytest.fixture
-def started(monkeypatch):
-    """Runs each trial in this process, and lists them."""
-    ran = []
-
-    def call(function, job, share, **unused):
-        ran.append(job)
-        return function(job, share)
-
-    monkeypatch.setattr(processes, "call", call)
-    return ran
 
 
 def test_lists_give_every_combination_the_same_drawn_seeds_study_by_study(lab):
@@ -136,9 +122,9 @@ def test_a_sweep_ranks_its_points_and_the_best_runs_again(lab, started, capsys):
 
     best = lab.path / "run" / "best.json"
     assert lab.run("pytorch", tuning_search_space=best, experiment_name="again", **flags) == 0
-    assert trials.losses(lab.trial("pytorch", "again")) == trials.losses(
-        lab.trial("pytorch", number=3)
-    )
+    again, chosen = trials.result(lab.trial("pytorch", "again"))["provenance"], results[2]
+    assert again["hyperparameters"] == chosen["provenance"]["hyperparameters"]
+    assert again["seed"]["trial_seed"] != chosen["provenance"]["seed"]["trial_seed"]
 
 
 def test_the_best_of_a_range_is_on_its_edge_within_a_tenth_of_it(lab, started, capsys):

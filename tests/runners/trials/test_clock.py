@@ -11,11 +11,12 @@ from timetrial.runners.base.clock import Clock
 from timetrial.runners.commands import run_flags
 from timetrial.runners.sweeps import scheduling
 from timetrial.runners.sweeps.request import Request
-from timetrial.runners.trials import trial
+from timetrial.runners.trials import cadence, trial
 from timetrial.runners.trials.evaluation import Evaluator
 
 ONE_SECOND_STEPS = """
 def on_step(workload, global_step):
+    seen[0].steps = global_step + 1
     seen[0].now += 1
 """
 SLOW_PREPARE = """
@@ -29,11 +30,12 @@ def prepare_for_eval(optimizer_state, current_param_container, global_step, **un
 @pytest.fixture
 def world(lab, monkeypatch):
     """`world.run` runs a trial in which an eval takes 100 s and gives the next of `world.ppl`."""
-    world = types.SimpleNamespace(now=0.0, queued=0.0, ppl=[], prepared=[])
+    world = types.SimpleNamespace(now=0.0, queued=0.0, ppl=[], prepared=[], steps=0)
+    world.curve = lambda step: 50.0
 
     def evaluate(self, params, between_passes):
         world.now += 100
-        ppl = world.ppl.pop(0) if world.ppl else 50.0
+        ppl = world.ppl.pop(0) if world.ppl else world.curve(world.steps)
         losses = {"train/loss": 1.0, "validation/loss": 1.0, "validation/num_examples": 1}
         return losses | {"train/ppl": ppl, "validation/ppl": ppl}
 
@@ -63,6 +65,24 @@ def test_evals_follow_step_1_then_each_period_of_training_then_the_end(world):
 def test_a_last_step_that_is_due_anyway_is_evaluated_once(world):
     world.run(max_global_steps=5)
     assert world.evals == [(1, 1), (5, 5)]
+
+
+def test_evals_close_in_on_the_target_unless_a_period_is_stated(world):
+    world.curve, rules = lambda step: 10 * (103 / step) ** 0.5, {"eval_period_sec": None}
+    result = world.run(rules=rules)  # It has sotu_lm's period of 2.8 s.
+    assert (result["last_miss_sec"], result["provenance"]["rules"]["evals_close_in"]) == (101, True)
+    world.run(overwrite=True)
+    assert [step for step, _ in world.evals] == list(range(1, 106, 4))
+
+
+def test_a_stored_trial_keeps_its_cadence(world, monkeypatch):
+    flags = {"rules": {"eval_period_sec": None}, "resume_last_run": True}
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr(cadence, "closes_in", lambda *unused: False)
+        world.run(max_global_steps=4, **flags)
+    result = world.run(max_global_steps=10, **flags)
+    assert [step for step, _ in world.evals] == [1, 4, 7, 10]
+    assert "evals_close_in" not in result["provenance"]["rules"]
 
 
 def test_a_hit_ends_the_trial_and_is_bracketed(world):

@@ -3,6 +3,7 @@
 import json
 import sys
 
+import own_workloads
 import plugin_kit
 import pytest
 import torch
@@ -52,6 +53,49 @@ def test_a_resume_notices_an_edit_to_it_and_only_that(lab, with_helper):
         assert len(trials.result(lab.trial("pytorch"))["non_standard"][1:]) == marks
 
 
+def install(site, name, version, source=""):
+    (site / name).mkdir(parents=True, exist_ok=True)
+    (site / name / "__init__.py").write_text(source)
+    (info := site / f"{name}.dist-info").mkdir(exist_ok=True)
+    (info / "METADATA").write_text(f"Name: {name}\nVersion: {version}\n")
+    (info / "RECORD").write_text(f"{name}/__init__.py,,\n")
+
+
+@pytest.fixture
+def site(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.mktemp("site")
+    install(folder, "kernels", "0.3")
+    install(folder, "fancy", "1.0", "import kernels")
+    monkeypatch.syspath_prepend(folder)
+    yield folder
+    for name in ("fancy", "kernels"):
+        sys.modules.pop(name, None)
+
+
+def test_two_versions_of_an_optimizers_library_are_two_entries(lab, site):
+    plugin = plugin_kit.write(lab.path, "pytorch", "def on_step(*unused):\n    import fancy")
+    flags = {"submission_path": plugin, "workload": lab.workload(target=2), "max_global_steps": 1}
+    for study, version in enumerate(("1.0", "1.0", "2.0")):
+        install(site, "fancy", version, "import kernels")
+        assert lab.run("pytorch", experiment_name=f"runs/mine/study_{study}", **flags) == 0
+    record = trials.result(lab.trial("pytorch", "runs/mine/study_2"))["provenance"]
+    packages = record["submission"]["packages"]
+    assert (packages["fancy"], packages["kernels"], "jax" in packages) == ("2.0", "0.3", False)
+    flags = [f"--submission_directory={lab.path}/runs", f"--output_dir={lab.path}"]
+    assert dispatch.main(["score", *flags]) == 0
+    entries = [row["submission"] for row in trials.rows(lab.path, "scores.csv")]
+    assert sorted(entries) == [f"mine [plug-in's fancy: {v}]" for v in ("1.0", "2.0")]
+
+
+def test_a_workloads_libraries_are_recorded_and_a_resume_notices_an_upgrade(lab, site):
+    flags = {"workload": own_workloads.write(lab.path, "pytorch", "import fancy")}
+    assert lab.run("pytorch", max_global_steps=1, **flags) == 0
+    assert trials.result(lab.trial("pytorch"))["provenance"]["workload_packages"]["fancy"] == "1.0"
+    install(site, "fancy", "1.1", "import kernels")
+    assert lab.run("pytorch", max_global_steps=2, resume_last_run=True, **flags) == 0
+    assert "workload's libraries changed" in trials.result(lab.trial("pytorch"))["non_standard"][-1]
+
+
 def test_the_thread_count_is_recorded_as_the_plugin_left_it(lab):
     before = torch.get_num_threads()
     plugin = plugin_kit.write(lab.path, "pytorch", "def on_step(*unused): torch.set_num_threads(3)")
@@ -89,10 +133,27 @@ def test_one_that_is_read_late_or_before_a_resume_is_not(lab, capsys):
     assert capsys.readouterr().err == ""
 
 
-def test_a_dropout_rate_on_this_model_is_marked(lab, capsys):
-    assert tuned(lab, {"dropout_rate": 0.1}) == [
-        "dropout_rate has no effect, since the model has no dropout"
+def test_the_recipe_leaves_a_plugin_its_own_hyperparameters(lab):
+    source = """
+        from timetrial.submissions.recipe import Settings
+        def data_selection(workload, queue, state, model, model_state, point, *unused):
+            Settings.of(point), getattr(point, "frequency", 10)
+            return next(queue)
+    """
+    assert tuned(lab, {"frequency": 5}, source) == []
+
+
+def test_on_a_users_model_a_setting_without_effect_is_marked(lab):
+    settings = {"loss": "'squared_error'", "metric": "task.Metric('loss', False)"}
+    extra = "def split(rows, seed): return task.Arrays(inputs=(x := arrays(rows, seed)[0]), "
+    path = own_workloads.write(lab.path, "pytorch", f"{extra}targets=x[:, :3])", **settings)
+    assert tuned(lab, {"label_smoothing": 0.1}, workload=path, max_global_steps=1) == [
+        "label_smoothing has no effect, since the model has a loss that doesn't take it"
     ]
+
+
+def test_what_algoperf_ignores_too_is_named_and_not_marked(lab, capsys):
+    assert tuned(lab, {"dropout_rate": 0.1, "aux_dropout_rate": 0.1}) == []
     assert "warning: dropout_rate has no effect" in capsys.readouterr().err
 
 

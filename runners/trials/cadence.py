@@ -1,0 +1,64 @@
+"""Evals that come closer together as the metric nears the target."""
+
+import itertools
+import math
+import tomllib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from timetrial.common.metrics import PERPLEXITY, Metric
+from timetrial.runners.base.options import Options
+from timetrial.workloads import families, registry
+from timetrial.workloads.definition import EVALS_IN_A_BUDGET, Definition
+
+#: Of the time so far. The step that ends a gap adds a little, and the two stay under 5%.
+_CLOSEST_SHARE = 0.04
+#: A metric may leave a plateau suddenly, as an error rate of 1 does.
+_WIDEST_SHARE = 0.5
+_FIRST_GAPS_IN_A_PERIOD = 8
+
+
+def gap_sec(
+    evals: Sequence[Mapping[str, Any]], metric: Metric, target: float, period_sec: float
+) -> float:
+    """The training time from the last eval to the next: half of what the target would take, at
+    the fastest that the metric has lately moved. Noise counts as movement, since it can cross."""
+    if not evals or any(metric.meets(row[metric.column], target) for row in evals):
+        return period_sec
+    recent = [(row["score"], _distance(metric, row[metric.column], target)) for row in evals[-3:]]
+    now, distance = recent[-1]
+    gap = max(_WIDEST_SHARE * now, period_sec / _FIRST_GAPS_IN_A_PERIOD)
+    for (start, before), (end, after) in itertools.pairwise(recent):
+        if 0 < (moved := abs(after - before)) < math.inf:
+            gap = min(gap, distance * (end - start) / moved / 2)
+    return min(max(gap, _CLOSEST_SHARE * now), period_sec)
+
+
+def _distance(metric: Metric, value: float, target: float) -> float:
+    """A perplexity falls far faster at first than its log, the loss, does."""
+    is_exponential = metric == PERPLEXITY and 0 < target < value < math.inf
+    return math.log(value / target) if is_exponential else metric.shortfall(value, target)
+
+
+def closes_in(definition: Definition, options: Options) -> bool:
+    """Whether a new trial takes `gap_sec`. A cadence that AlgoPerf or a user states is kept."""
+    flags = (options.eval_every_steps, options.eval_period_time_sec, options.skip_evals)
+    if any(flags) or definition.eval_every_steps or definition.target is None:
+        return False
+    return not _is_stated(options.workload)
+
+
+def _is_stated(workload: str) -> bool:
+    if workload.lower().endswith(".toml"):
+        file = Path(workload).expanduser()
+        table = tomllib.loads(file.read_text(encoding="utf-8-sig"))
+        if "eval_period_sec" in table:
+            return "eval_period_rule" not in table.get("calibration", {})
+        workload = table["base"]
+        if workload.lower().endswith(".py"):
+            workload = str(file.parent / Path(workload).expanduser())
+    if workload.lower().endswith(".py"):
+        base = registry.find_definition(workload)
+        return base.eval_period_sec != base.budget_sec / EVALS_IN_A_BUDGET
+    return workload in families.groups()["algoperf"]

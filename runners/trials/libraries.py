@@ -1,0 +1,155 @@
+"""The libraries that a plug-in's or a workload's files import, directly or through others.
+
+An import of a module that is loaded already leaves no trace, so the imports are read from the
+source of the loaded modules. Those by a computed name are seen as they first happen.
+"""
+
+import collections
+import functools
+import importlib.util
+import os
+import re
+import sys
+import types
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from timetrial.common import python_source
+from timetrial.runners.plugins import plugin_files
+from timetrial.runners.trials import distributions
+
+_IMPORT = re.compile(
+    rb"(?:from +([\w.]+) +import +\(?\s*([\w ,]*)|import +([\w., ]+)"
+    rb"|import_module\(['\"]([\w.]+)|__import__\(['\"]([\w.]+))"
+)
+_OURS = (*python_source.NEVER_OWN, plugin_files.PACKAGE, "timetrial_workload", "__main__")
+#: timetrial's only modules that are a part of a plug-in.
+_RECIPES = "timetrial.submissions"
+#: timetrial loads these and NumPy for every plug-in, so what they import tells nothing of this one.
+_FRAMEWORKS = ("torch", "jax")
+#: Many libraries can use these, in code that never runs here, and timetrial loads them itself.
+_TOOLS = ("absl", "fsspec", "gcsfs", "psutil", "s3fs", "tensorboard", "tqdm", "wandb")
+
+
+class _Watcher:
+    """An import hook that finds nothing. Python consults it only for a module's first import."""
+
+    def __init__(self) -> None:
+        self.imports: dict[str, set[str]] = collections.defaultdict(set)
+
+    def find_spec(self, name: str, *unused: Any) -> None:
+        frame: types.FrameType | None = sys._getframe(1)
+        while frame and _is_standard(importer := str(frame.f_globals.get("__name__"))):
+            frame = frame.f_back
+        self.imports[importer].add(name)
+
+
+_watcher = _Watcher()
+
+
+def watch() -> None:
+    """Call it before any of a user's code runs."""
+    if _watcher not in sys.meta_path:
+        sys.meta_path.insert(0, _watcher)
+
+
+class Libraries:
+    """Of one trial. A version is read once, when its library is first seen."""
+
+    def __init__(self) -> None:
+        self._versions = functools.cache(distributions.versions)
+
+    def named(self, packages: Iterable[str]) -> dict[str, str]:
+        """Whether or not they are loaded, which may depend on a cache."""
+        specs = filter(None, map(importlib.util.find_spec, packages))
+        found = (self._versions(spec.name, Path(spec.origin)) for spec in specs if spec.origin)
+        return {name: version for each in found for name, version in each.items()}
+
+    def imported_by(self, files: Collection[Path]) -> dict[str, str]:
+        """The version of each distribution that these files, which are hashed, have imported."""
+        paths, loaded = {str(file) for file in files}, collections.defaultdict(list)
+        names = {file.name for file in files}
+        left: list[str] = []
+        own = set()
+        for name, module in list(sys.modules.items()):
+            loaded[name.partition(".")[0]].append(name)
+            file = str(_members(module).get("__file__"))
+            if os.path.basename(file) in names and os.path.realpath(file) in paths:
+                own.add(name)
+                left += [*_imports_of(module, is_own=True), *_held_by(module)]
+        seen, versions = set(), dict[str, str]()
+        while left:
+            if (library := _library_of(left.pop())) is None or library in seen:
+                continue
+            seen.add(library)
+            module, top = sys.modules[library], library.partition(".")[0]
+            if library.startswith(_RECIPES):
+                left += _imports_of(module, is_own=True)
+                continue
+            versions |= self._versions(library, Path(_members(module)["__file__"]), library in own)
+            for part in loaded[top] if top not in (*_FRAMEWORKS, "numpy") else ():
+                if f"{part}.".startswith(f"{library}."):
+                    left += _imports_of(sys.modules.get(part), is_own=False)
+        return dict(sorted(versions.items()))
+
+
+def _library_of(name: str) -> str | None:
+    """The outermost package that has a file, as `google.protobuf` has, if the module is loaded."""
+    parts = name.split(".")
+    if name not in sys.modules or _is_standard(name):
+        return None
+    if parts[0] in _OURS:
+        return name if name.startswith(f"{_RECIPES}.") else None
+    for package in (".".join(parts[: n + 1]) for n in range(len(parts))):
+        members = _members(sys.modules.get(package))
+        if isinstance(members.get("__file__"), str) and members.get("__name__") == package:
+            return package
+    return None
+
+
+def _imports_of(module: object, is_own: bool) -> Iterator[str]:
+    members = _members(module)
+    file = str(members.get("__file__"))
+    has_source = file.endswith(".py") and os.path.isfile(file)
+    always, maybe = _statements(file, os.stat(file).st_mtime_ns) if has_source else ((), ())
+    yield from always
+    for name in (*maybe, *_watcher.imports.get(str(members.get("__name__")), ())):
+        if is_own or name.partition(".")[0] not in (*_TOOLS, *_FRAMEWORKS):
+            yield name
+
+
+@functools.cache
+def _statements(file: str, modified_ns: int) -> tuple[set[str], set[str]]:
+    """The modules that it names at its top level, and those inside a function or a condition."""
+    source = Path(file).read_bytes()
+    always, maybe = set[str](), set[str]()
+    for match in _IMPORT.finditer(source):
+        before = source[source.rfind(b"\n", 0, match.start()) + 1 : match.start()]
+        if any(sign in before for sign in (b"#", b">>>", b'"', b"'", b"`")):
+            continue
+        package, members, *listed = (each.decode() for each in match.groups(b""))
+        names = [
+            each.split()[0] for each in (members or "".join(listed)).split(",") if each.split()
+        ]
+        found = [package, *(f"{package}.{name}" for name in names)] if package else names
+        (maybe if before else always).update(found)
+    return always, maybe
+
+
+def _held_by(module: types.ModuleType) -> Iterator[str]:
+    for value in list(_members(module).values()):
+        if issubclass(type(value), types.ModuleType):
+            yield str(_members(value).get("__name__"))
+        elif type(value) in (type, types.FunctionType):
+            yield str(value.__module__)
+
+
+def _members(module: object) -> dict[str, Any]:
+    """Not by getattr, which makes a lazy module load."""
+    is_module = issubclass(type(module), types.ModuleType)
+    return object.__getattribute__(module, "__dict__") if is_module else {}
+
+
+def _is_standard(name: str) -> bool:
+    return name.partition(".")[0] in sys.stdlib_module_names
