@@ -27,6 +27,7 @@ _LOSS_IF_SMALL = re.compile(r"balanc|commit|auxiliary|(?<![a-z])(aux|reg)(?![a-z
 
 class Model(family.Model):
     is_random = ignores_targets = True
+    workload: Any
     #: The names of the output layer's parameters.
     output_names: set[str]
 
