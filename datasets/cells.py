@@ -3,6 +3,7 @@
 import collections
 import math
 import re
+import unicodedata
 from collections.abc import Iterable
 
 #: In lower case, as R, pandas, Arrow, databases and spreadsheets write a missing value.
@@ -63,7 +64,8 @@ def is_number(cell: str) -> bool:
 
 def category(cell: str, mark: str | None) -> str:
     """One spelling for `3`, `3.0` and `3,0`, for `1` and `True`, and for `NA` and nothing."""
-    if (known := SPELLINGS.get((cell := _bare(cell)).lower())) is not None:
+    cell = unicodedata.normalize("NFC", _bare(cell))
+    if (known := SPELLINGS.get(cell.lower())) is not None:
         return known
     if cell.isalnum():  # Such as `007` or `1E5`.
         return cell

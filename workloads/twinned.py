@@ -191,11 +191,10 @@ class Task(family.Task):
             missing = (official.num_validation_examples or 0) - validation
             if not is_whole or not 0 <= missing <= self.official_data.validation_slack:
                 return (f"not the full data that {name} is defined on",)
-        else:
-            held = {"num_validation_examples": validation, "num_eval_train_examples": train}
-            for key, count in held.items():
-                if (needed := getattr(definition, key) or 0) > count:
-                    raise UsageError(f"`{key}` is {needed:,}, and the data has {count:,}.")
+        elif (needed := definition.num_validation_examples or 0) > validation:
+            raise UsageError(
+                f"`num_validation_examples` is {needed:,}, and the data has {validation:,}."
+            )
         is_same = definition.data.fingerprint in (None, *fingerprints)
         return () if is_same else (f"not the data that {name} was calibrated on",)
 

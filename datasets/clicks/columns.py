@@ -4,7 +4,8 @@ import collections
 import dataclasses
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,8 @@ from timetrial.datasets.tables import Table
 
 _LABELS = ("label", "labels", "target", "click", "clicked", "is_click")
 _SAMPLED_ROWS = 1000
+#: A number with a unit, a currency or an accountant's sign, which mustn't pass for a category.
+_DRESSED = re.compile(r"(\W{0,3}|[A-Z]{3} )\d[\d., ]*\D{0,12}")
 
 #: The first rows' cells that aren't missing, by column.
 _Sample = Mapping[str, Sequence[str]]
@@ -49,7 +52,8 @@ def choose(paths: Sequence[Path], shape: Columns, keys: Mapping[str, Any]) -> di
 def _table(path: Path, width: int, labels: Sequence[str]) -> Table:
     def is_no_title(names: list[str]) -> bool:
         is_wide = sum(map(bool, names)) > max(width // 2, 1)
-        return is_wide or _is_label(names[0]) or (len(names) > 1 and bool({*labels} & {*names}))
+        has_label = len(names) > 1 and bool({*labels} & {*names})
+        return is_wide or has_label or any(map(_is_label, names[:1]))
 
     table = tables.read(path, is_no_title)
     names = [name for name in table.names if name]
@@ -133,17 +137,24 @@ def _numbers(
     table: Table, names: Sequence[str], sample: _Sample, count: int, follow_label: bool
 ) -> list[str]:
     """Those that hold numbers. Categories may too, and then the numbers must come first."""
-    # By most of their cells, so that a bad one is named with its line.
-    numeric = [n for n in names if 2 * sum(map(cells.is_number, sample[n])) >= len(sample[n])]
-    if len(numeric) == count:
+
+    def is_mostly(name: str, test: Callable[[str], object]) -> bool:
+        """Not all, so that a bad cell is named with its line."""
+        return 2 * len([*filter(test, sample[name])]) >= len(sample[name])
+
+    numeric = [name for name in names if is_mostly(name, cells.is_number)]
+    leading, others = list(names[:count]), [name for name in names if name not in numeric]
+    dressed = [
+        n for n in others if 2 * len([*filter(_DRESSED.fullmatch, sample[n])]) > len(sample[n])
+    ]
+    if len(numeric) == count and (numeric == leading or not dressed):
         return numeric
-    leading = list(names[:count])
     has_fractions = {n: any("." in cells.category(c, None) for c in sample[n]) for n in numeric}
     if follow_label and numeric[:count] == leading:
         is_swapped = any(has_fractions[name] for name in numeric[count:])
         if not is_swapped or all(has_fractions[name] for name in leading):
             return leading
-    texts = (f"{name!r} has {_text_in(sample[name])!r}" for name in leading if name not in numeric)
+    texts = (f"{name!r} has {_text_in(sample[name])!r}" for name in (*dressed, *others))
     raise UsageError(
         f"`model.dense_features` is {count}, and the columns of {table.path} that hold numbers "
         f"are: {'; '.join([tables.listed(numeric), *itertools.islice(texts, 1)])}. List in "

@@ -184,7 +184,7 @@ class Own:
 
         distinct, suffix, is_respelled = column.dictionary, b"\t%d" % number, False
         is_plain = compute.and_not(
-            compute.match_substring_regex(distinct, r"^[[:alnum:]]+$|^\pL.*[\pL\d]$"),
+            compute.match_substring_regex(distinct, r"^[[:alnum:]]+$|^\pL\PM*[\pL\d]$"),
             compute.is_in(compute.ascii_lower(distinct), pyarrow.array([*cells.SPELLINGS])),
         )
         values = distinct.cast("large_binary").to_pylist()

@@ -62,7 +62,7 @@ def of_run(
 
 def _of_data(data: Data) -> dict[str, Any]:
     names = ("fingerprint", "source", "tokenizer", "revision", "left_out", "checksum")
-    sampled = data.sampled_fingerprint if data.scores_as_before else None
+    sampled = (data.sampled_fingerprint or data.fingerprint) if data.scores_as_before else None
     return {name: getattr(data, name) for name in names} | {"sampled_fingerprint": sampled}
 
 

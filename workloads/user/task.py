@@ -171,12 +171,8 @@ def _check_splits(splits: Any, definition: Definition) -> None:
                 f"a row of {name!r} has {trees.describe(rows[name])}, and one of 'train' has "
                 f"{trees.describe(rows['train'])}. Their names, axes and kinds must agree."
             )
-    for name, key in (
-        ("validation", "num_validation_examples"),
-        ("train", "num_eval_train_examples"),
-    ):
-        if (needed := getattr(definition, key) or 0) > len(splits[name]):
-            raise UsageError(f"`{key}` is {needed:,}, and {name!r} has {len(splits[name]):,}.")
+    if (needed := definition.num_validation_examples or 0) > (held := len(splits["validation"])):
+        raise UsageError(f"`num_validation_examples` is {needed:,}, and 'validation' has {held:,}.")
 
 
 def _first_row(split: Examples) -> Any:

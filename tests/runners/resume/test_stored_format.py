@@ -11,6 +11,7 @@ import pytest
 import resume_kit
 import trials
 
+import timetrial
 from timetrial.runners import dispatch
 from timetrial.runners.checkpoints import names
 
@@ -45,6 +46,13 @@ def test_so_does_a_stored_trial_of_each_baseline(lab, capsys, baseline, framewor
         {int(step): loss for step, loss in unbroken[framework].items()}, rel=1e-5
     )
     assert not [mark for mark in trials.result(trial)["non_standard"] if "restore" in mark]
+
+
+def test_a_stored_trial_and_a_new_one_are_of_one_workload(lab):
+    shutil.copytree(STORED / "baselines" / "adamw", lab.path / "runs" / "old")
+    flags = {"workload": STORED / "stored.toml", "eval_every_steps": 5, "max_global_steps": 1}
+    assert lab.run("pytorch", experiment_name="runs/new", **flags) == 0
+    assert set(timetrial.load(lab.path / "runs").trials.workload) == {"stored"}
 
 
 def test_stored_trials_are_scored(tmp_path):

@@ -103,6 +103,9 @@ def test_a_bad_row_is_named(tmp_path, row, message):
 @pytest.mark.parametrize(
     ("header", "row", "message"),
     [
+        ("", "", "has no examples for the split"),
+        ("label,age,price,colour,shop", "1,2,({n}.5),a,7", r"'price' has '\(0.5\)'"),
+        ("label,age,price,colour,shop", "1,2,{n} kg,a,7", "'price' has '0 kg'"),
         ("0,1,2,3,4", "1,2,3,a,b", "may be a row or the columns' numbers"),
         ("member,age,bought,colour,shop", "{odd},2,{odd},a,b", "isn't clear which column"),
         ("id,label,age,price,colour,shop", "{n},1,2,3,a,b", r"list columns in `data\.ignore`"),
@@ -113,6 +116,15 @@ def test_columns_that_leave_a_doubt_are_refused(tmp_path, header, row, message):
     samples.tables(tmp_path / "own", header, lambda n: row.format(n=n, odd=n % 2))
     with pytest.raises(UsageError, match=message):
         samples.opened(samples.workload(tmp_path, "dlrm"))
+
+
+def test_a_category_has_one_id_however_it_is_spelled(tmp_path):
+    spellings = [("3", "caf\u00e9s"), ("3.0", "cafe\u0301s")]
+    samples.tables(
+        tmp_path / "own", "label,a,b,c,d", lambda n: "1,2,3,{},{}".format(*spellings[n % 2])
+    )
+    inputs = everything(samples.opened(samples.workload(tmp_path, "dlrm")).data.train)["inputs"]
+    assert (inputs == inputs[0]).all()
 
 
 def test_keys_choose_the_columns(tmp_path):

@@ -185,11 +185,12 @@ def test_a_mistake_in_a_file_is_named(tmp_path, text, message):
 
 def test_own_data_brings_its_own_sizes_and_no_target(tmp_path):
     file = samples.workload(
-        tmp_path, "dlrm", num_validation_examples=None, num_eval_train_examples=None
+        tmp_path, "dlrm", num_validation_examples=None, num_eval_train_examples=99
     )
     task = samples.opened(file)
     workload = registry.build(task.definition, "pytorch", laid_out.Execution(), task.data)
     assert (workload.num_train_examples, workload.num_validation_examples) == (64, 16)
+    assert workload.num_eval_train_examples == 64
     assert workload.validation_target_value is workload.test_target_value is None
     with pytest.raises(UsageError, match="`num_validation_examples` is 17, and the data has 16"):
         samples.opened(samples.workload(tmp_path, "dlrm", num_validation_examples=17))
