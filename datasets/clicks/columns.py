@@ -144,9 +144,7 @@ def _numbers(
 
     numeric = [name for name in names if is_mostly(name, cells.is_number)]
     leading, others = list(names[:count]), [name for name in names if name not in numeric]
-    dressed = [
-        n for n in others if 2 * len([*filter(_DRESSED.fullmatch, sample[n])]) > len(sample[n])
-    ]
+    dressed = [name for name in others if is_mostly(name, _DRESSED.fullmatch)]
     if len(numeric) == count and (numeric == leading or not dressed):
         return numeric
     has_fractions = {n: any("." in cells.category(c, None) for c in sample[n]) for n in numeric}
