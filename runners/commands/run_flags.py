@@ -42,7 +42,7 @@ _FLAGS: dict[str, tuple[Any, str]] = {
     "experiment_dir": (_Text, "Where experiments go. A path or a URL."),
     "experiment_name": (_Text, "The experiment's folder. Default: <plug-in>_<precision>."),
     "append_timestamp": (_Bool, "Add the time to the experiment's name."),
-    "overwrite": (_Bool, "Replace the trials that this command runs, if they exist."),
+    "overwrite": (_Bool, "Replace the experiment's earlier trials on this workload."),
     "resume_last_run": (_Bool, "Skip finished trials, and continue the others from checkpoints."),
     "tuning_ruleset": (_Text, "external: needs a search space. self: one trial, 1.5 x the budget."),
     "tuning_search_space": (_Text, "A JSON file: a list of points, a grid, or ranges to sample."),
