@@ -42,6 +42,11 @@ def _about_board(board: Board) -> Iterator[str]:
                 f"{name} was run with different targets, metrics, files, data or models, so it "
                 f"counts as {count} workloads. Compare times within each; the scores mix them."
             )
+    if emulated := [entry.name for entry in board.entries if entry.is_emulated]:
+        yield (
+            f"{', '.join(emulated)}: the device only emulated the mode, so its seconds get no "
+            "verdict and no score. Compare with --metric=steps or --metric=loss."
+        )
     trials = [t for e in board.entries for result in e.results.values() for t in result.trials]
     if count := sum(not trial.record and bool(trial.log.evals) for trial in trials):
         yield (
@@ -109,11 +114,6 @@ def _about_result(result: Result) -> Iterator[str]:
     for reason, trials in studies.grouped(result.left_out, result.left_out.__getitem__).items():
         others = f", like {text.count(len(trials) - 1, 'other trial')}" * (len(trials) > 1)
         yield f"{trials[0].place.path} {reason} and is not counted{others}."
-    if result.is_emulated:
-        yield (
-            f"{result.facts['precision']} is only emulated on this device, so its seconds get no "
-            "verdict and no score. Compare it with --metric=steps or --metric=loss."
-        )
     if result.has_copied_logs:
         yield "two studies have the same eval times, so one may be a copy. No verdict is given."
     if len(counts := result.trial_counts) > 1:

@@ -1,5 +1,6 @@
 """The ready-made losses: the shapes that each takes, and the metrics that come with it."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,9 +20,18 @@ TYPES = {
 CLASSIFYING = ("cross_entropy", "binary_cross_entropy")
 _FALLING = "loss error error_rate ppl perplexity nll mse rmse mae mape rmsle wer cer fid brier"
 _RISING = "accuracy acc f1 auc auroc roc_auc precision recall r2 bleu ssim psnr iou miou dice ndcg"
-#: For the metrics whose usual names leave no doubt.
-HIGHER_IS_BETTER = dict.fromkeys(_FALLING.split(), False) | dict.fromkeys(_RISING.split(), True)
+_HIGHER_IS_BETTER = dict.fromkeys(_FALLING.split(), False) | dict.fromkeys(_RISING.split(), True)
+#: What may stand around a metric's name without turning it over, as `neg_` would.
+_QUALIFIERS = re.compile(
+    r"^((val|valid|validation|eval|test|mean|avg|macro|micro|weighted|balanced|top_?\d+)_)*"
+    r"|(_score|_macro|_micro|_weighted|_top_?\d+|(@|_at_)\d+)$"
+)
 _DOUBT = 1e-4
+
+
+def is_higher_better(metric: str) -> bool | None:
+    """None unless its name is a usual one, which leaves no doubt."""
+    return _HIGHER_IS_BETTER.get(_QUALIFIERS.sub("", re.sub(r"[ /-]", "_", metric.lower())))
 
 
 def predictions(outputs: Any) -> Any:

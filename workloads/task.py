@@ -74,5 +74,5 @@ class Definition:
         if not (self.step_hint or self.budget_steps or self.budget_tokens):
             raise UsageError("DEFINITION needs a `step_hint`, `budget_steps` or `budget_tokens`.")
         name, rises = self.metric.name, self.metric.higher_is_better
-        if losses.HIGHER_IS_BETTER.get(name.lower(), rises) != rises:
+        if losses.is_higher_better(name) not in (None, rises):
             raise UsageError(f"the metric {name!r} needs higher_is_better={not rises}.")

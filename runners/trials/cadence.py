@@ -17,22 +17,32 @@ _CLOSEST_SHARE = 0.04
 #: A metric may leave a plateau suddenly, as an error rate of 1 does.
 _WIDEST_SHARE = 0.5
 _FIRST_GAPS_IN_A_PERIOD = 8
+#: Of the metric's whole way. Within it, noise may cross the target at any eval, even after a lull.
+_NEAR_SHARE = 0.15
+#: The most of the training time that these evals may cost a plug-in in `prepare_for_eval`.
+_PREPARING_SHARE = 0.05
 
 
 def gap_sec(
-    evals: Sequence[Mapping[str, Any]], metric: Metric, target: float, period_sec: float
+    evals: Sequence[Mapping[str, Any]],
+    metric: Metric,
+    target: float,
+    period_sec: float,
+    prepare_sec: float = 0,
 ) -> float:
-    """The training time from the last eval to the next: half of what the target would take, at
-    the fastest that the metric has lately moved. Noise counts as movement, since it can cross."""
-    if not evals or any(metric.meets(row[metric.column], target) for row in evals):
+    """The training time from the last eval to the next. Far from the target, it is half of what
+    the target would take at the fastest that the metric has lately moved."""
+    curve = [(row["score"], _distance(metric, row[metric.column], target)) for row in evals]
+    distances = [distance for _, distance in curve if distance < math.inf]
+    if not distances or min(distances) <= 0:
         return period_sec
-    recent = [(row["score"], _distance(metric, row[metric.column], target)) for row in evals[-3:]]
-    now, distance = recent[-1]
-    gap = max(_WIDEST_SHARE * now, period_sec / _FIRST_GAPS_IN_A_PERIOD)
-    for (start, before), (end, after) in itertools.pairwise(recent):
+    now, distance = curve[-1]
+    is_near = min(distances) < _NEAR_SHARE * distances[0]
+    gap = 0 if is_near else max(_WIDEST_SHARE * now, period_sec / _FIRST_GAPS_IN_A_PERIOD)
+    for (start, before), (end, after) in itertools.pairwise(curve[-3:]):
         if 0 < (moved := abs(after - before)) < math.inf:
             gap = min(gap, distance * (end - start) / moved / 2)
-    return min(max(gap, _CLOSEST_SHARE * now), period_sec)
+    return min(max(gap, _CLOSEST_SHARE * now, prepare_sec / _PREPARING_SHARE), period_sec)
 
 
 def _distance(metric: Metric, value: float, target: float) -> float:

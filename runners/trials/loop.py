@@ -119,8 +119,9 @@ class Loop:
         rules = self.rules
         if not rules.evals_close_in or rules.target is None:
             return rules.eval_period_sec
-        metric = self.algorithm.workload.definition.metric
-        return cadence.gap_sec(self.progress.evals, metric, rules.target, rules.eval_period_sec)
+        metric, evals = self.algorithm.workload.definition.metric, self.progress.evals
+        prepare_sec = max(self.backend.ranks.gather(self.progress.last_prepare_sec or 0))
+        return cadence.gap_sec(evals, metric, rules.target, rules.eval_period_sec, prepare_sec)
 
     def _train(self) -> None:
         """Steps until something needs the clock stopped."""

@@ -1,6 +1,7 @@
 """Turns the ordinary ways in which a plug-in's run ends badly into short messages."""
 
 import contextlib
+import re
 import traceback
 from collections.abc import Iterator
 
@@ -17,7 +18,7 @@ class TrialFailed(CommandError):
 def explain_cast(error: BaseException, backend: Backend, algorithm: Algorithm) -> None:
     """Raises a message instead, if the model can't run on weights that the plug-in has cast."""
     cause = str(error).partition("\n")[0]
-    is_of_types = isinstance(error, RuntimeError | TypeError) and "type" in cause.lower()
+    is_of_types = isinstance(error, RuntimeError | TypeError) and re.search("(?i)type|float", cause)
     if is_of_types and not backend.is_fp32(algorithm.held_params):
         raise TrialFailed(
             f"the plug-in's parameters are not fp32, and the step or eval failed: {cause[:200]}\n"

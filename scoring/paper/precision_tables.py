@@ -65,7 +65,7 @@ def _table(
     samples = [s for one, _ in rows for key in keys for s in one.samples.get(key, ())]
     if not is_interaction:
         notes += wording.notes(samples)
-    for mark in wording.MARKS:
+    for mark in ("incomplete", "non-standard"):  # An emulated mode's own cells say so.
         if any(mark in wording.marks(sample) for sample in samples):
             notes.append(f"This rests on {mark} runs.")
     return Table(title, header, body if keys else [], notes)

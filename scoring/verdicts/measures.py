@@ -60,15 +60,19 @@ class Sample:
         return {trial: self.read(trial) for trial in self.result.trials}
 
     @functools.cached_property
-    def eval_gap(self) -> float:
-        return ranks.median(np.array([readings.eval_gap(s.best) for s in self.result.studies]))
+    def eval_gaps(self) -> np.ndarray:
+        return np.median([readings.eval_gaps(study.best) for study in self.result.studies], axis=0)
 
     def against(self, *others: "Sample") -> "Sample":
         """As it must be read beside these: warily, if one of them has closer evals."""
         is_steady = self.measure.key == PACE  # Time grows with the steps, and has no dips.
-        if is_steady or all(self.eval_gap <= _LIKE_GAPS * other.eval_gap for other in others):
+        if is_steady or all(map(self._is_as_close_as, others)):
             return self
         return dataclasses.replace(self, read=functools.partial(self.read, wary=True))
+
+    def _is_as_close_as(self, other: "Sample") -> bool:
+        (steps, share), most = self.eval_gaps, _LIKE_GAPS * other.eval_gaps
+        return steps <= most[0] or share <= most[1] < math.inf
 
     def best(self, study: Study) -> Trial:
         def cost(trial: Trial) -> tuple[float, float]:

@@ -105,13 +105,14 @@ def _noise(x: Sequence[float], y: Sequence[float], end: int) -> float:
         return float(sizes[(turns[:-1] * turns[1:] < 0) & np.isfinite(sizes)].max(initial=0))
 
 
-def eval_gap(trial: Trial) -> float:
-    """The steps between its evals: at the target if it got there, and else as a rule."""
-    rows = trial.log.evals
+def eval_gaps(trial: Trial) -> tuple[float, float]:
+    """The gap between its evals, in steps and as a share of the steps so far. Evals that close
+    in keep the share alike. It is the gap at the target, or else the usual one."""
+    if not (rows := trial.log.evals):
+        return math.inf, math.inf
     gaps = np.diff([0, *(row.step for row in rows)])
-    if trial.hit:
-        return float(gaps[rows.index(trial.hit)])
-    return float(np.median(gaps)) if rows else math.inf
+    gap = float(gaps[rows.index(trial.hit)] if trial.hit else np.median(gaps))
+    return gap, gap / max(trial.hit.step, 1) if trial.hit else math.inf
 
 
 def common_point(

@@ -37,6 +37,13 @@ def test_the_same_curves_at_two_cadences_get_no_direction(tmp_path, shape):
         assert mean.interval.low < 1 < mean.interval.high
 
 
+def test_evals_at_one_share_of_the_steps_are_one_cadence(tmp_path):
+    for name, every, scale in (("base", 10, 1), ("new", 5, 0.5)):
+        write_curves(tmp_path / name, "convex", every, scale)
+    base, new = find(tmp_path, "steps").workloads[0].samples["steps"].values()
+    assert base.against(new) is base
+
+
 def test_a_loss_between_evals_gets_no_direction_from_them(tmp_path):
     for name, every in (("base", 5), ("new", 50)):
         for study, crossing in enumerate(CROSSINGS):

@@ -13,6 +13,8 @@ _VIEWS = (torch.ops.aten.view.default, internals.UNSAFE_VIEW)
 
 
 class Watch(internals.DispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(self, policy: Policy, has_tf32: bool) -> None:
         super().__init__()
         self.operators: list[Operator] = []
@@ -25,10 +27,14 @@ class Watch(internals.DispatchMode):
         return True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = func.__name__.partition(".")[0]
         # A kernel may not give the strides that a graph was traced with. Inductor would copy.
         if func in _VIEWS:
             return args[0].reshape(args[1])
+        self._note(*internals.without_rng_wrapper(func, args))
+        return func(*args, **kwargs or {})
+
+    def _note(self, func: Any, args: Any) -> None:
+        name = func.__name__.partition(".")[0]
         count, places = flops.count(name, internals.map_tensors(lambda x: x.shape, args))
         operands = internals.tree_leaves([args[place] for place in places])
         if count and operands[0].is_floating_point():
@@ -40,7 +46,6 @@ class Watch(internals.DispatchMode):
             self.attention_kernels.add(f"sdpa_{fused[1]}{'_in_fp32' * is_widened}")
         elif func is internals.safe_softmax:
             self.attention_kernels.add("unfused")
-        return func(*args, **kwargs or {})
 
     def _type(self, name: str, operands: list[torch.Tensor]) -> str:
         if (dtype := operands[0].dtype.to_real()) != torch.float32:

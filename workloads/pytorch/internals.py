@@ -82,6 +82,14 @@ def around_backward_passes(decorator: Any) -> contextlib.AbstractContextManager[
     return patching.attributes(torch.autograd, _engine_run_backward=decorator(run))
 
 
+def without_rng_wrapper(func: Any, args: Any) -> tuple[Any, Any]:
+    """In a compiled checkpoint, an operator that may draw, as attention may, is inside another."""
+    if not func.__name__.endswith("_rng_state"):
+        return func, args
+    place = next(n for n, each in enumerate(args) if not torch.is_tensor(each))
+    return args[place], args[place + 1 :]
+
+
 def running_node() -> Any:
     """The one whose backward pass this is."""
     return torch._C._current_autograd_node()

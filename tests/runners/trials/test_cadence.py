@@ -31,12 +31,19 @@ def eval_times(metric, value_at, target, period_sec=5.6, step_sec=0.02):
 
 
 @pytest.mark.parametrize("name", CURVES)
-def test_the_crossing_is_bracketed_within_5_percent_by_few_evals(name):
+def test_the_crossing_is_bracketed_within_5_percent(name):
     metric, curve = CURVES[name]
     for crossing in np.geomspace(3, 60, 25):
         times = eval_times(metric, lambda now, at=crossing: curve(now / at), curve(1))
         assert times[-2] < crossing <= times[-1] < 1.05 * crossing
-        assert len(times) < 35
+        assert len(times) < 70
+
+
+def test_a_lull_near_the_target_widens_no_gap():
+    evals = [{"score": at, BLEU.column: bleu} for at, bleu in ((1, 0), (8, 60), (9, 60), (10, 60))]
+    assert cadence.gap_sec(evals, BLEU, 64, period_sec=5) == pytest.approx(0.4)
+    # A costly prepare_for_eval is on the clock, and isn't called for more than a twentieth of it.
+    assert cadence.gap_sec(evals, BLEU, 64, period_sec=5, prepare_sec=0.1) == pytest.approx(2)
 
 
 def test_no_gap_is_longer_than_the_period_and_after_the_target_none_is_shorter():

@@ -79,7 +79,7 @@ REFUSED = {
         "0 for perfect predictions. So it needs higher_is_better=False",
     ),
     "hits_that_fall": ({"extra": HITS, "metric": "task.Metric('hits', False)"}, "better=True"),
-    "a_usual_name": ({"metric": "task.Metric('RMSE', True)"}, "needs higher_is_better=False"),
+    "a_usual_name": ({"metric": "task.Metric('val_RMSE', True)"}, "needs higher_is_better=False"),
 }
 
 

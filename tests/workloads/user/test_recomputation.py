@@ -6,6 +6,7 @@ import own_workloads
 import pytest
 import resume_kit
 import torch
+import trials
 from own_workloads import KEY
 
 from timetrial.runners.trials.checks import precision_check
@@ -95,6 +96,15 @@ def test_pytorchs_gradients_are_the_same_bits_in_every_form(tmp_path, monkeypatc
         assert flops >= plain_flops + 2 * (6 * 16 + 16 * 16), name
         # At most the small layer that turns autocast off: two backward, and four forward products.
         assert escaping <= ("bf16" in mode) * 6 * 2 * 16 * 2, name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["fp32", "bf16"])
+def test_a_compiled_checkpoint_with_dropout_trains(lab, mode):
+    path = written(lab.path, block="nn.Sequential(Block(), nn.Dropout(0.1))", **FORMS["method"])
+    assert lab.run("pytorch", workload=path, precision=mode, torch_compile=True) == 0
+    first, *_, last = trials.losses(lab.trial("pytorch")).values()
+    assert last < first
 
 
 def test_recomputing_leaves_batch_statistics_that_are_to_stay(tmp_path):
