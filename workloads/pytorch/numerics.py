@@ -38,8 +38,10 @@ _IN_FP32 = frozenset(
         *("sum", "mean", "cumsum", "var", "std", "pow", "__pow__", "exp", "log", "rsqrt"),
     )
 )
-#: These start the names of what makes complex numbers, which have no bf16 form.
-_TO_COMPLEX = ("fft_", "stft", "complex", "polar", "view_as_complex")
+#: What makes complex numbers, which have no bf16 form.
+_TO_COMPLEX = frozenset(
+    ("stft", "complex", "polar", "view_as_complex", *(f"fft_{name}" for name in torch.fft.__all__))
+)
 
 
 @dataclasses.dataclass
@@ -121,7 +123,7 @@ class _Mode(TorchFunctionMode):
             return func(*args, **kwargs)
         if name in _IN_FP32 and args and getattr(args[0], "dtype", None) == torch.bfloat16:
             return func(args[0].float(), *args[1:], **kwargs)
-        if self._is_bf16 and name.startswith(_TO_COMPLEX):
+        if name in _TO_COMPLEX and self._is_bf16:
             args, kwargs = internals.map_tensors(_widened, (args, kwargs))
         if name == "instance_norm" and args and args[0].dtype == torch.bfloat16:
             return func(args[0].float(), *args[1:], **kwargs).bfloat16()  # As a batch norm does.

@@ -67,7 +67,7 @@ def test_a_study_that_is_killed_before_its_first_file_stays_in_the_score(lab, ca
         pathlib.Path(f"load_{count}").touch()
         count == 1 and os.kill(os.getpid(), 9)
     """
-    process = start(lab, killed_second, num_studies=3, workload=lab.workload(target=1e6))
+    process = start(lab, killed_second, num_studies=3, workload=lab.workload(target=200))
     assert "1 of 3 trials failed" in process.communicate()[0]
     assert "2 of 3" in (table := score(lab, capsys)) and "(incomplete, non-standard)" in table
 

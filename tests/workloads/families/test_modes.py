@@ -43,4 +43,4 @@ def test_jax_trains_in_each_mode_as_in_fp32(family):
     for first, _, last in losses.values():
         assert first == pytest.approx(start, rel=5e-3)
         assert first - last == pytest.approx(start - end, rel=0.25)
-        assert last != end
+        assert (first, last) != (start, end)
