@@ -42,6 +42,7 @@ def test_the_published_leaderboard_is_reproduced(tmp_path):
         assert list(ours["muon"]) == list(published["muon"])
 
 
+@pytest.mark.slow
 def test_many_workloads_are_printed_a_few_across(tmp_path, capsys):
     for number in range(7):
         write_studies(tmp_path / "runs/adamw", [41 + number], workload=f"w{number}")

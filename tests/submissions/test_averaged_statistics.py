@@ -45,7 +45,6 @@ class Net(nn.Module):
         return nn.Dense(3)(nn.Dropout(0.5, deterministic=not train)(h))
 """,
 }
-SLOW_JAX = ["pytorch", pytest.param("jax", marks=pytest.mark.slow)]
 
 
 def trained(workload, framework, evals):
@@ -73,7 +72,7 @@ def inputs():
 
 
 @pytest.mark.parametrize("size", [None, 16])
-@pytest.mark.parametrize("framework", SLOW_JAX)
+@pytest.mark.parametrize("framework", trials.SLOW_IN_JAX)
 @pytest.mark.usefixtures("quick_compiles")
 def test_they_are_the_averages_on_the_last_batches(tmp_path, framework, size):
     path = own_workloads.write(tmp_path, framework, MODELS[framework])
@@ -92,7 +91,7 @@ def test_they_are_the_averages_on_the_last_batches(tmp_path, framework, size):
     np.testing.assert_allclose(np.stack(found), [mean, variance, mean], rtol=1e-3, atol=1e-4)
 
 
-@pytest.mark.parametrize("framework", SLOW_JAX)
+@pytest.mark.parametrize("framework", trials.SLOW_IN_JAX)
 @pytest.mark.usefixtures("quick_compiles")
 def test_measuring_them_leaves_training_as_it_is(tmp_path, framework):
     path = own_workloads.write(tmp_path, framework, MODELS[framework])
@@ -105,7 +104,7 @@ def test_measuring_them_leaves_training_as_it_is(tmp_path, framework):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, **close), never, often)
 
 
-@pytest.mark.parametrize("framework", SLOW_JAX)
+@pytest.mark.parametrize("framework", trials.SLOW_IN_JAX)
 def test_it_resumes_exactly_unmarked_and_draws_no_more(lab, framework):
     flags = {"workload": own_workloads.write(lab.path, framework)}
     flags["submission_path"] = "schedule_free_adamw"

@@ -8,7 +8,7 @@ import own_workloads
 import pytest
 import torch
 import trials
-from trials import FRAMEWORKS, ROOT
+from trials import FRAMEWORKS, ROOT, SLOW_IN_JAX
 
 from timetrial.common.errors import UsageError
 from timetrial.runners.plugins import loading, plugin_source
@@ -133,7 +133,7 @@ def helper_gradients(framework, mask, **execution):
 
 
 @pytest.mark.parametrize("masked", [False, True])
-@pytest.mark.parametrize("framework", FRAMEWORKS)
+@pytest.mark.parametrize("framework", SLOW_IN_JAX)
 @pytest.mark.usefixtures("quick_compiles")
 def test_micro_batches_give_the_gradient_of_one_large_batch(framework, masked):
     mask = np.tri(7, models.SMALL.context, dtype=np.float32) if masked else None
@@ -172,7 +172,7 @@ def one_step(name, framework, workload, **point):
     return {name: values - before[name] for name, values in own_workloads.by_name(params).items()}
 
 
-@pytest.mark.parametrize("framework", FRAMEWORKS)
+@pytest.mark.parametrize("framework", SLOW_IN_JAX)
 @pytest.mark.usefixtures("quick_compiles")
 def test_muon_orthogonalises_convolutions_and_leaves_nothing_untrained(framework):
     workload = own_workloads.build(own_workloads.DIGITS, framework)

@@ -10,10 +10,13 @@ import sys
 import tomllib
 from pathlib import Path
 
+import pytest
+
 from timetrial.runners import dispatch
 
 ROOT = Path(__file__).resolve().parents[2]
 FRAMEWORKS = ("pytorch", "jax")
+SLOW_IN_JAX = ("pytorch", pytest.param("jax", marks=pytest.mark.slow))
 _TINY_FILE = Path(__file__).with_name("tiny.toml")
 TINY = tomllib.loads(_TINY_FILE.read_text())
 

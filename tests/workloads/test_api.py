@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 from flax import traverse_util
-from trials import FRAMEWORKS
+from trials import FRAMEWORKS, SLOW_IN_JAX
 
 from timetrial.workloads import registry, spec
 from timetrial.workloads.lm.built_in import SOTU_LM
@@ -153,7 +153,7 @@ def test_reference_attention_has_second_derivatives(mode, tolerance):
 
 
 @pytest.mark.parametrize("execution", [{"attention": "reference"}, {"remat": True}])
-@pytest.mark.parametrize("framework", FRAMEWORKS)
+@pytest.mark.parametrize("framework", SLOW_IN_JAX)
 @pytest.mark.usefixtures("quick_compiles")
 def test_other_ways_to_compute_give_the_same_gradients(framework, execution):
     def gradients(workload):

@@ -15,7 +15,7 @@ import resume_kit
 import torch
 import trials
 from own_workloads import KEY
-from trials import FRAMEWORKS
+from trials import FRAMEWORKS, SLOW_IN_JAX
 
 from timetrial.common import trees
 from timetrial.runners.base.ranks import Ranks
@@ -138,7 +138,7 @@ def test_both_frameworks_agree(lab, family):
     assert models.distance(family.in_pytorch(ours, slopes), named) < 1e-5
 
 
-@pytest.mark.parametrize("framework", FRAMEWORKS)
+@pytest.mark.parametrize("framework", SLOW_IN_JAX)
 def test_the_three_modes_are_real(lab, family, framework):
     found = {}
     for mode in MODES:
@@ -163,7 +163,7 @@ def test_resume_is_exact(lab, family, framework):
     resume_kit.assert_resumes_exactly(lab, framework, workload=family.file(lab), precision="bf16")
 
 
-@pytest.mark.parametrize("framework", FRAMEWORKS)
+@pytest.mark.parametrize("framework", SLOW_IN_JAX)
 def test_an_eval_counts_each_example_once(lab, family, framework):
     workload = build(lab, family, framework)
     model, batch = telling_model(family, workload), workload.data.validation.read_fixed(range(13))

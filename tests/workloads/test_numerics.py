@@ -14,7 +14,7 @@ import trials
 from flax import linen
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from trials import FRAMEWORKS
+from trials import SLOW_IN_JAX
 
 from timetrial.workloads import audit, precision, probe
 from timetrial.workloads.jax import audit as jax_audit
@@ -53,7 +53,7 @@ def digits_in_float64():
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("framework", FRAMEWORKS)
+@pytest.mark.parametrize("framework", SLOW_IN_JAX)
 def test_the_cnns_error_against_float64_is_in_the_modes_band(framework, mode):
     model, weights, rows, exact = digits_in_float64()
     workload = own_workloads.build(own_workloads.DIGITS, framework, precision=mode)
@@ -241,7 +241,7 @@ ESCAPING = {
 }
 
 
-@pytest.mark.parametrize("framework", FRAMEWORKS)
+@pytest.mark.parametrize("framework", SLOW_IN_JAX)
 def test_the_audit_prints_the_share_and_refuses_a_model_that_mostly_escapes(lab, capsys, framework):
     def run(classes):
         path = own_workloads.write(lab.path, framework, ESCAPING[framework].format(classes=classes))

@@ -75,6 +75,7 @@ more = {"provenance": provenance, "flops_per_token": 1e9, "matmul_flops_per_sec"
     assert "GFLOP/s: pytorch bf16 800,000, jax bf16 400,000" in machine.out
 
 
+@pytest.mark.slow
 def test_the_headline_rows_run_first_and_later_rounds_go_there_and_back(machine, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,3")
     assert machine.bench("--remat") == 0

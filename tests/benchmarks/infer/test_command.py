@@ -106,6 +106,7 @@ def test_the_latency_scenarios(infer, trial_of, scenario, trained_in, served_by)
     assert (judged["agreement"], judged["tokens"]) == (1, 8 * record["loadgen"]["samples"])
 
 
+@pytest.mark.slow
 def test_both_frameworks_checkpoints_read_as_the_same_weights(trial_of):
     one, other = (trained.read_weights(trained.find(str(trial_of(f)), None)) for f in FRAMEWORKS)
     assert list(one) == list(other)

@@ -6,7 +6,7 @@ import importlib
 import numpy as np
 import pytest
 from models import SMALL, reference_weights
-from trials import FRAMEWORKS
+from trials import FRAMEWORKS, SLOW_IN_JAX
 
 from timetrial.benchmarks.infer import accuracy
 from timetrial.benchmarks.infer.engine import Engine, Request
@@ -87,7 +87,7 @@ def check_cached_equals_uncached(framework):
     assert len(np.unique(list(expected.values()))) > 20
 
 
-@pytest.mark.parametrize("framework", FRAMEWORKS)
+@pytest.mark.parametrize("framework", SLOW_IN_JAX)
 @pytest.mark.usefixtures("quick_compiles")
 def test_cached_decoding_equals_uncached_with_unequal_prompts_in_one_batch(framework):
     check_cached_equals_uncached(framework)

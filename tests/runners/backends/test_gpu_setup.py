@@ -7,7 +7,7 @@ import jax
 import plugin_kit
 import pytest
 import trials
-from trials import FRAMEWORKS
+from trials import SLOW_IN_JAX
 
 from timetrial.benchmarks.bench import launching
 from timetrial.common.errors import UsageError
@@ -43,7 +43,7 @@ def test_a_gpu_that_the_user_hides_is_no_problem(nvidia_smi, monkeypatch, hidden
     assert idle_gpu.explain("jax") is None
 
 
-@pytest.mark.parametrize("framework", FRAMEWORKS)
+@pytest.mark.parametrize("framework", SLOW_IN_JAX)
 def test_a_small_workload_gets_a_warning_and_a_mark(lab, nvidia_smi, capsys, framework):
     nvidia_smi()
     assert lab.run(framework, max_global_steps=1) == 0
@@ -105,6 +105,7 @@ def test_a_launchers_processes_share_all_of_a_hosts_gpus(
     assert asked == [ids]
 
 
+@pytest.mark.slow
 def test_run_bench_and_plan_have_one_pool(lab):
     name = "XLA_PYTHON_CLIENT_MEM_FRACTION"
     plugin = plugin_kit.write(lab.path, "jax", f"import os; seen.append(os.environ['{name}'])")

@@ -16,6 +16,7 @@ assert gc.get_freeze_count() > len(gc.get_objects())
 """
 
 
+@pytest.mark.slow
 def test_the_collector_skips_the_framework_and_still_runs_for_the_rest(lab):
     flags = lab.flags("pytorch", max_global_steps=1)
     ran = subprocess.run([sys.executable, "-c", COLLECTING, *flags], capture_output=True, text=True)

@@ -136,6 +136,7 @@ def test_with_compilation_off_a_plugins_own_compile_is_off_too(run):
     assert result["provenance"]["execution"]["compile"] is False
 
 
+@pytest.mark.slow
 def test_a_jax_plugin_with_its_own_mesh_compiles_once_and_keeps_numpy_state(run, caplog):
     own_mesh = """
         import numpy as np

@@ -33,7 +33,7 @@ def test_a_stored_trial_resumes(lab, capsys, framework):
     )
 
 
-@pytest.mark.parametrize("framework", trials.FRAMEWORKS)
+@pytest.mark.parametrize("framework", trials.SLOW_IN_JAX)
 @pytest.mark.parametrize("baseline", ["adamw", "nadamw", "muon", "schedule_free_adamw"])
 def test_so_does_a_stored_trial_of_each_baseline(lab, capsys, baseline, framework):
     shutil.copytree(STORED / "baselines" / baseline, lab.path / "run")
@@ -66,7 +66,7 @@ def test_stored_trials_are_scored(tmp_path):
         assert trials.rows(trial)[-1]["score"][:6] in table
 
 
-@pytest.mark.parametrize("framework", trials.FRAMEWORKS)
+@pytest.mark.parametrize("framework", trials.SLOW_IN_JAX)
 def test_ordinary_state_needs_no_pickle_and_none_of_our_private_names(lab, framework):
     assert lab.run(framework, max_global_steps=1) == 0
     (checkpoint,) = resume_kit.checkpoints(lab.trial(framework))

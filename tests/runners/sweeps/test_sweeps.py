@@ -104,6 +104,7 @@ def test_hparams_fix_a_value_in_a_search_space(lab):
     assert len({point["weight_decay"] for point in points}) == 3
 
 
+@pytest.mark.slow
 def test_a_sweep_ranks_its_points_and_the_best_runs_again(lab, started, capsys):
     flags = TUNED | {"budget_tokens": 1280, "max_global_steps": None, "batch_size": None}
     grid = "learning_rate=[1e-5,0.03,1e30],batch_size=[4,8]"
@@ -127,6 +128,7 @@ def test_a_sweep_ranks_its_points_and_the_best_runs_again(lab, started, capsys):
     assert again["seed"]["trial_seed"] != chosen["provenance"]["seed"]["trial_seed"]
 
 
+@pytest.mark.slow
 def test_the_best_of_a_range_is_on_its_edge_within_a_tenth_of_it(lab, started, capsys):
     (lab.path / "space.json").write_text(
         json.dumps({"learning_rate": {"min": 1e-5, "max": 1e-3, "scaling": "log"}})

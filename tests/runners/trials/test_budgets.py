@@ -82,7 +82,7 @@ def test_a_run_that_is_cut_short_resumes_to_its_budget_and_no_other(lab, capsys)
     assert "budget_steps" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("framework", trials.FRAMEWORKS)
+@pytest.mark.parametrize("framework", trials.SLOW_IN_JAX)
 def test_the_control_starts_one_rounding_away(tmp_path, framework):
     plain, nudged = (
         own_workloads.by_name(

@@ -68,11 +68,11 @@ def test_a_last_step_that_is_due_anyway_is_evaluated_once(world):
 
 
 def test_evals_close_in_on_the_target_unless_a_period_is_stated(world):
-    world.curve, rules = lambda step: 10 * (103 / step) ** 0.5, {"eval_period_sec": None}
+    world.curve, rules = lambda step: 10 * (23 / step) ** 0.5, {"eval_period_sec": None}
     result = world.run(rules=rules)  # It has sotu_lm's period of 2.8 s.
-    assert (result["last_miss_sec"], result["provenance"]["rules"]["evals_close_in"]) == (101, True)
+    assert (result["last_miss_sec"], result["provenance"]["rules"]["evals_close_in"]) == (22, True)
     world.run(overwrite=True)
-    assert [step for step, _ in world.evals] == list(range(1, 106, 4))
+    assert [step for step, _ in world.evals] == list(range(1, 26, 4))
 
 
 def test_a_stored_trial_keeps_its_cadence(world, monkeypatch):

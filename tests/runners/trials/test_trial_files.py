@@ -90,6 +90,7 @@ def test_logging_a_row_touches_no_earlier_row(tmp_path, monkeypatch):
     assert 0 < after.st_size - before.st_size < 40
 
 
+@pytest.mark.slow
 def test_weights_and_biases_gets_the_evals_offline(lab):
     folders = {f"WANDB_{kind}_DIR": str(lab.path / kind) for kind in ("CACHE", "CONFIG", "DATA")}
     ran = trials.timetrial("run", *lab.flags("pytorch", use_wandb=True), env=folders)
@@ -99,6 +100,7 @@ def test_weights_and_biases_gets_the_evals_offline(lab):
         assert repr(loss).encode() in stored.read_bytes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("framework", "flag"), list(zip(FRAMEWORKS, ("profile", "capture_jax_trace"), strict=True))
 )

@@ -9,7 +9,7 @@ import soundfile
 import torch
 import trials
 from models import KEY
-from trials import FRAMEWORKS
+from trials import SLOW_IN_JAX
 
 from timetrial.common.errors import UsageError
 from timetrial.datasets import speech, vocabularies
@@ -32,7 +32,7 @@ def front_end(framework, audio, lengths, trains):
     return module(torch.tensor(np.float32(audio)), torch.tensor(paddings))[0].numpy()
 
 
-@pytest.mark.parametrize("framework", FRAMEWORKS)
+@pytest.mark.parametrize("framework", SLOW_IN_JAX)
 def test_the_front_end_is_algoperfs(framework):
     z = np.random.RandomState(999).standard_normal((3, 16_000))
     audio = np.rint(2000 * z * (1.1 + np.sin(np.arange(16_000) / 500)))

@@ -15,7 +15,7 @@ import torch
 import trials
 from optional_tools import peer_timetrial
 from own_workloads import DIGITS
-from trials import FRAMEWORKS
+from trials import FRAMEWORKS, SLOW_IN_JAX
 
 from timetrial.benchmarks import result_files
 from timetrial.common.storage import Folder
@@ -71,7 +71,7 @@ def metrics(outputs, targets, weights):
 """
 
 
-@pytest.mark.parametrize("framework", FRAMEWORKS)
+@pytest.mark.parametrize("framework", SLOW_IN_JAX)
 def test_a_metric_of_a_whole_split_may_be_negative_and_is_scored(lab, framework):
     settings = {
         "loss": "'squared_error'",

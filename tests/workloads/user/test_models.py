@@ -13,7 +13,7 @@ import resume_kit
 import torch
 import trials
 from own_workloads import KEY
-from trials import FRAMEWORKS
+from trials import FRAMEWORKS, SLOW_IN_JAX
 
 from timetrial.common.errors import UsageError
 from timetrial.submissions import jax_gradients, pytorch_gradients
@@ -80,7 +80,7 @@ def running_mean(state):
     return np.array(state["batch_stats"]["BatchNorm_0"]["mean"] if found is None else found.numpy())
 
 
-@pytest.mark.parametrize("framework", FRAMEWORKS)
+@pytest.mark.parametrize("framework", SLOW_IN_JAX)
 def test_the_helper_carries_batch_statistics_through_its_micro_batches(tmp_path, framework):
     workload, model, batch = built(tmp_path, framework, micro_batch_size=4)
     x = workload.sample(8)["inputs"]
@@ -101,7 +101,7 @@ def test_batch_statistics_stay_unless_they_are_to_be_updated(tmp_path, framework
     assert not running_mean(state or model[0].state_dict()).any()
 
 
-@pytest.mark.parametrize("framework", FRAMEWORKS)
+@pytest.mark.parametrize("framework", SLOW_IN_JAX)
 def test_evals_get_the_state_that_training_left(lab, framework):
     still = {"tuning_ruleset": "external", "hparams": "learning_rate=0"}
     assert lab.run(framework, workload=own_workloads.write(lab.path, framework), **still) == 0
@@ -117,7 +117,7 @@ def test_jaxs_helper_without_state_refuses_a_model_with_some(tmp_path):
         own_workloads.outputs(workload, (params, None), batch)
 
 
-@pytest.mark.parametrize("framework", FRAMEWORKS)
+@pytest.mark.parametrize("framework", SLOW_IN_JAX)
 def test_the_helper_passes_on_dropout_and_smoothing(tmp_path, framework):
     workload, model, batch = built(tmp_path, framework)
 
@@ -180,7 +180,7 @@ def test_each_rank_has_its_own_dropout_masks_and_the_same_global_generator(tmp_p
 
 
 @pytest.mark.parametrize("micro_batch_size", [None, 3])
-@pytest.mark.parametrize("framework", FRAMEWORKS)
+@pytest.mark.parametrize("framework", SLOW_IN_JAX)
 def test_the_helper_divides_by_the_valid_targets_and_passes_other_keys(
     tmp_path, framework, micro_batch_size
 ):
@@ -229,7 +229,7 @@ def test_parameters_get_their_layers_types(framework):
     assert not workload.has_reached_validation_target({"validation/accuracy": 0.97})
 
 
-@pytest.mark.parametrize("framework", ["pytorch", pytest.param("jax", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("framework", SLOW_IN_JAX)
 @pytest.mark.parametrize("baseline", ["adamw", "nadamw", "muon", "schedule_free_adamw", "template"])
 def test_each_baseline_trains_tied_weights_and_leaves_frozen_ones(lab, framework, baseline):
     path = own_workloads.write(lab.path, framework, TIED[framework])
@@ -261,7 +261,7 @@ ALGOPERF_STEP = {
 }
 
 
-@pytest.mark.parametrize("framework", FRAMEWORKS)
+@pytest.mark.parametrize("framework", SLOW_IN_JAX)
 def test_an_algoperf_plugin_runs_unmarked_under_an_observer(lab, framework):
     observer = """
         plain_init = init_optimizer_state
