@@ -1,6 +1,8 @@
 import subprocess
 import sys
 
+import pytest
+
 COLLECTING = """
 import gc, sys, weakref
 from timetrial.runners import dispatch

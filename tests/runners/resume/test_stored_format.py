@@ -48,7 +48,7 @@ def test_so_does_a_stored_trial_of_each_baseline(lab, capsys, baseline, framewor
     assert not [mark for mark in trials.result(trial)["non_standard"] if "restore" in mark]
 
 
-def test_a_stored_trial_and_a_new_one_are_of_one_workload(lab):
+def test_a_stored_pytorch_trial_and_a_new_one_are_of_one_workload(lab):
     shutil.copytree(STORED / "baselines" / "adamw", lab.path / "runs" / "old")
     flags = {"workload": STORED / "stored.toml", "eval_every_steps": 5, "max_global_steps": 1}
     assert lab.run("pytorch", experiment_name="runs/new", **flags) == 0
