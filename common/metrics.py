@@ -27,6 +27,11 @@ class Metric:
             return math.inf
         return target - value if self.higher_is_better else value - target
 
+    def distance(self, value: float, target: float) -> float:
+        """As `shortfall`, but a perplexity's is in logs, so that it moves as the loss does."""
+        is_exponential = self == PERPLEXITY and target > 0 and 0 < value < math.inf
+        return math.log(value / target) if is_exponential else self.shortfall(value, target)
+
     def meets(self, value: float, target: float | None) -> bool:
         return target is not None and self.shortfall(value, target) <= 0
 

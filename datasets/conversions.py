@@ -34,14 +34,6 @@ def place(kind: str, origin: Path, settings: Any = ()) -> Path:
 
 
 @contextlib.contextmanager
-def working_in(folder: Path) -> Iterator[None]:
-    """Alone, so that of several ranks or trials one converts and the others wait."""
-    waiting = f"Waiting for another process that prepares {folder}."
-    with _explained(), host.locked(folder.with_suffix(".lock"), waiting):
-        yield
-
-
-@contextlib.contextmanager
 def _explained() -> Iterator[None]:
     try:
         yield
@@ -64,7 +56,9 @@ def made(
     home = place(kind, first, (first.name, settings))  # Two splits may be links to one file.
     with _explained():
         state = _state(sources)  # Before the lock, so that all ranks do it at once.
-    with working_in(home):
+    # Of several ranks or trials, one converts and the others wait.
+    waiting = f"Waiting for another process that prepares {home}."
+    with _explained(), host.locked(home.with_suffix(".lock"), waiting):
         whole = next(filter(_is_whole, home.glob(f"{state}-*")), None)
         for version in list(home.glob("*")):
             _tidy(version, keep=version == whole)

@@ -105,8 +105,8 @@ def read(
 
 def _take_seeds(point: Any) -> tuple[int, ...]:
     """Takes the note out of a point."""
-    match point:
-        case {"_chosen_by": {"rng_seeds": [*found]}} if all(type(each) is int for each in found):
+    match isinstance(point, dict) and point.get(NOTE):
+        case {"rng_seeds": [*found]} if all(type(each) is int for each in found):
             del point[NOTE]
             return tuple(found)
     return ()

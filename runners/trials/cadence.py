@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from timetrial.common.metrics import PERPLEXITY, Metric
+from timetrial.common.metrics import Metric
 from timetrial.runners.base.options import Options
 from timetrial.workloads import families, registry
 from timetrial.workloads.definition import EVALS_IN_A_BUDGET, Definition
@@ -32,7 +32,7 @@ def gap_sec(
 ) -> float:
     """The training time from the last eval to the next. Far from the target, it is half of what
     the target would take at the fastest that the metric has lately moved."""
-    curve = [(row["score"], _distance(metric, row[metric.column], target)) for row in evals]
+    curve = [(row["score"], metric.distance(row[metric.column], target)) for row in evals]
     distances = [distance for _, distance in curve if distance < math.inf]
     if not distances or min(distances) <= 0:
         return period_sec
@@ -43,12 +43,6 @@ def gap_sec(
         if 0 < (moved := abs(after - before)) < math.inf:
             gap = min(gap, distance * (end - start) / moved / 2)
     return min(max(gap, _CLOSEST_SHARE * now, prepare_sec / _PREPARING_SHARE), period_sec)
-
-
-def _distance(metric: Metric, value: float, target: float) -> float:
-    """A perplexity falls far faster at first than its log, the loss, does."""
-    is_exponential = metric == PERPLEXITY and 0 < target < value < math.inf
-    return math.log(value / target) if is_exponential else metric.shortfall(value, target)
 
 
 def closes_in(definition: Definition, options: Options) -> bool:

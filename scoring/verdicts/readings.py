@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from timetrial.common.metrics import PERPLEXITY
 from timetrial.scoring.trial_facts import TUNED
 from timetrial.scoring.trials import Trial
 
@@ -68,12 +67,11 @@ def to_target(trial: Trial, axis: str, wary: bool = False) -> Reading:
 
 
 def _shortfalls(trial: Trial) -> list[float]:
-    """A perplexity's are in logs, so that its crossing agrees with the loss's."""
+    """All on one scale, which can't be that of logs if a value has none."""
     assert trial.target
     values, target = [row.value for row in trial.log.evals], trial.target.value
-    if trial.metric == PERPLEXITY and not any(value <= 0 for value in (*values, target)):
-        return [math.log(v / target) if math.isfinite(v) else math.inf for v in values]
-    return [trial.target.shortfall(value) for value in values]
+    measure = trial.metric.shortfall if any(v <= 0 for v in values) else trial.metric.distance
+    return [measure(value, target) for value in values]
 
 
 def _turns(x: Sequence[float], y: Sequence[float], end: int, before: int) -> np.ndarray:
