@@ -9,11 +9,9 @@ OUTPUT_DIR ?= experiments/gpu_check
 
 BIN := .venv/bin
 PINS := constraints.txt setup.cfg
-FOLDERS := benchmarks common datasets runners scoring submissions workloads
 QUICKSTART := experiments/quickstart
 LAPTOP := experiments/laptop_$(FRAMEWORK)
 ALL_EXTRAS := pytorch,jax,data,laptop,loadgen,s3,gcs,tensorboard,wandb,dev
-WITH_IMPORT_NAME = scratch=$$(mktemp -d) && trap 'rm -r "$$scratch"' EXIT && ln -s "$$PWD" "$$scratch/timetrial"
 
 ifeq ($(filter pytorch jax,$(FRAMEWORK)),)
 $(error FRAMEWORK must be pytorch or jax, not '$(FRAMEWORK)')
@@ -46,21 +44,19 @@ test-all: .venv/.has-all peer-env
 test-gpu: .venv/.has-all
 	$(BIN)/pytest --gpu -m gpu
 
-# It installs nothing, so it finds the checkout under its import name, as mypy does.
+# It installs nothing.
 gpu-check:
-	$(WITH_IMPORT_NAME) && PYTHONPATH="$$scratch$${PYTHONPATH:+:$$PYTHONPATH}" \
+	PYTHONPATH="$$PWD/src$${PYTHONPATH:+:$$PYTHONPATH}" \
 		$(CHECK_PYTHON) -P -m timetrial.benchmarks.gpu_check '$(OUTPUT_DIR)' \
 		$(if $(PART),--part='$(PART)') --only='$(ONLY)' $(if $(filter-out 0,$(REHEARSE)),--rehearse)
 
 lint: .venv/.has-all
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(WITH_IMPORT_NAME) && cd "$$scratch" && "timetrial/$(BIN)/mypy" --config-file timetrial/pyproject.toml \
-		-m timetrial $(addprefix -p timetrial.,$(FOLDERS))
-	@# Without the top __init__.py, under which import-linter would miss the folders that have none.
-	scratch=$$(mktemp -d) && trap 'rm -r "$$scratch"' EXIT && mkdir "$$scratch/timetrial" \
-		&& ln -s $(addprefix "$$PWD"/,$(FOLDERS)) "$$scratch/timetrial" \
-		&& PYTHONPATH="$$scratch" $(BIN)/lint-imports --no-cache --no-logo
+	$(BIN)/mypy
+	@# As a namespace package, or import-linter would miss the folders that have no __init__.py.
+	$(BIN)/python -P -c 'import timetrial, importlinter.cli as cli; \
+		timetrial.__spec__.has_location = False; cli.lint_imports_command()' --no-cache --no-logo
 
 # With a compiler installed, every JAX program looks for its device, so each has an environment.
 gpu-env: .venv-gpu/.has-gpu

@@ -25,7 +25,7 @@ def installed(tmp_path_factory):
     folder = tmp_path_factory.mktemp("install")
     source, environment = folder / "source", folder / "environment"
     leave_out = (".*", "experiments", "build", "tests", "*.egg-info", "__pycache__")
-    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(*leave_out))
+    shutil.copytree(ROOT, source, symlinks=True, ignore=shutil.ignore_patterns(*leave_out))
     author = ("-c", "user.name=test", "-c", "user.email=test@localhost")
     for arguments in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Copy"]):
         call("git", *author, *arguments, cwd=source)
