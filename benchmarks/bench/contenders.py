@@ -3,7 +3,7 @@
 import dataclasses
 from pathlib import Path
 
-from timetrial.benchmarks.bench.task import Task
+from timetrial.benchmarks.bench.measurement import Measurement
 from timetrial.datasets.examples import Data
 from timetrial.runners.backends.interface import Backend
 from timetrial.runners.base.clock import Clock
@@ -16,20 +16,27 @@ from timetrial.workloads import audit, families, registry
 _SYNTHETIC_EXAMPLES = 4096
 
 
-def data_for(task: Task) -> Data:
-    family = families.task_for(task.definition)
-    if task.data_location is not None:
-        return family.open(task.data_location)
-    data = family.synthetic(max(_SYNTHETIC_EXAMPLES, task.flags["batch_size"]))
+def data_for(measurement: Measurement) -> Data:
+    family = families.task_for(measurement.definition)
+    if measurement.data_location is not None:
+        return family.open(measurement.data_location)
+    data = family.synthetic(max(_SYNTHETIC_EXAMPLES, measurement.flags["batch_size"]))
     assert data is not None
     return data
 
 
-def set_up(task: Task, options: Options, backend: Backend) -> Setup:
-    plugin = _plugin_path(task.contender, options.framework)
-    job = Job(options, task.definition, plugin, task.data_location or "", "bench", rng_seed=0)
-    variant = None if task.contender in ("ours", "empty") else task.contender
-    setup = Setup(job, backend, Clock(), data_for(task), variant)
+def set_up(measurement: Measurement, options: Options, backend: Backend) -> Setup:
+    plugin = _plugin_path(measurement.contender, options.framework)
+    job = Job(
+        options,
+        measurement.definition,
+        plugin,
+        measurement.data_location or "",
+        "bench",
+        rng_seed=0,
+    )
+    variant = None if measurement.contender in ("ours", "empty") else measurement.contender
+    setup = Setup(job, backend, Clock(), data_for(measurement), variant)
     setup.start_algorithm()
     return setup
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from timetrial.benchmarks.bench import endings
-from timetrial.benchmarks.bench.task import Task
+from timetrial.benchmarks.bench.measurement import Measurement
 from timetrial.common import processes
 
 _WORKER = "timetrial.benchmarks.bench.worker"
@@ -27,7 +27,7 @@ class Ending:
 
 def run(
     python: str,
-    task: Task,
+    measurement: Measurement,
     platform: str,
     folder: Path,
     cache: Path | None,
@@ -35,30 +35,32 @@ def run(
 ) -> Ending:
     """`folder` is new scratch space. Without a `cache`, the user's own compile caches are used."""
     folder.mkdir()
-    (folder / "task.json").write_text(task.dumps())
-    command, log = [*_command(python, task), str(folder)], folder / "log"
-    exit_code = processes.run(command, log, _environment(task, platform, cache), limit_sec)
+    (folder / "measurement.json").write_text(measurement.dumps())
+    command, log = [*_command(python, measurement), str(folder)], folder / "log"
+    exit_code = processes.run(command, log, _environment(measurement, platform, cache), limit_sec)
     sample, trace = (_read(folder / name) for name in ("sample.json", "trace.json.gz"))
     status, reason = endings.diagnose(exit_code, folder, log)
     return Ending(status, reason, json.loads(sample) if sample else None, log.read_bytes(), trace)
 
 
-def _command(python: str, task: Task) -> list[str]:
-    if task.flags["framework"] == "jax" or task.devices == 1:
+def _command(python: str, measurement: Measurement) -> list[str]:
+    if measurement.flags["framework"] == "jax" or measurement.devices == 1:
         return [python, "-P", "-m", _WORKER]
     torchrun = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    return [python, "-P", "-m", *torchrun, f"--nproc-per-node={task.devices}", "-m", _WORKER]
+    return [python, "-P", "-m", *torchrun, f"--nproc-per-node={measurement.devices}", "-m", _WORKER]
 
 
-def _environment(task: Task, platform: str, cache: Path | None) -> dict[str, str]:
+def _environment(measurement: Measurement, platform: str, cache: Path | None) -> dict[str, str]:
     variables = {"HF_HUB_OFFLINE": "1", **os.environ}
     if cache is not None:
         variables |= {name: str(cache / name.lower()) for name in _CACHE_VARIABLES}
     if platform == "gpu":
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(task.devices)))
-        variables["CUDA_VISIBLE_DEVICES"] = ",".join(visible.split(",")[: task.devices])
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(
+            map(str, range(measurement.devices))
+        )
+        variables["CUDA_VISIBLE_DEVICES"] = ",".join(visible.split(",")[: measurement.devices])
     elif platform == "cpu":
-        variables["JAX_NUM_CPU_DEVICES"] = str(task.devices)
+        variables["JAX_NUM_CPU_DEVICES"] = str(measurement.devices)
     return variables
 
 

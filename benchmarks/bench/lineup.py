@@ -11,8 +11,8 @@ from timetrial.benchmarks.bench import cases, environments
 from timetrial.benchmarks.bench.bench_flags import Request
 from timetrial.benchmarks.bench.cases import Case
 from timetrial.benchmarks.bench.environments import Support
+from timetrial.benchmarks.bench.measurement import Measurement
 from timetrial.benchmarks.bench.rows import Row
-from timetrial.benchmarks.bench.task import Task
 from timetrial.common.errors import UsageError
 from timetrial.common.storage import Folder
 from timetrial.runners.base import console
@@ -53,9 +53,11 @@ def draw_up(request: Request) -> Lineup:
     for case in _cases(request, definition, frameworks, best):
         flags = _run_flags(request, case) | {"batch_size": batch_size}
         evaluates = case.evaluates and not request.skip_evals
-        task = Task(case.contender, definition, flags, devices, location, request.steps, evaluates)
+        measurement = Measurement(
+            case.contender, definition, flags, devices, location, request.steps, evaluates
+        )
         for python, folder, support in zip(pythons, folders, supports, strict=True):
-            rows.append(Row(case, task, python, folder, call))
+            rows.append(Row(case, measurement, python, folder, call))
             if reason := cases.obstacle(case, definition.family, support[case.framework], platform):
                 rows[-1].status, rows[-1].reason = "skipped", reason
     for python, folder in zip(pythons, folders, strict=True):

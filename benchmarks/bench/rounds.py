@@ -43,8 +43,8 @@ def save(row: Row) -> None:
 
 def _sample(row: Row, round_number: int, scratch: Path, schedule: Schedule) -> None:
     is_first = round_number == 0
-    task = dataclasses.replace(
-        row.task,
+    measurement = dataclasses.replace(
+        row.measurement,
         fingerprints=is_first and row.case.contender != "empty",
         traces=is_first and schedule.profile,
     )
@@ -54,7 +54,7 @@ def _sample(row: Row, round_number: int, scratch: Path, schedule: Schedule) -> N
     start = time.monotonic()
     limit_sec = schedule.deadline - start
     folder = scratch / f"round_{round_number}"
-    ending = launching.run(row.python, task, schedule.platform, folder, cache, limit_sec)
+    ending = launching.run(row.python, measurement, schedule.platform, folder, cache, limit_sec)
     row.add(ending, round_number, cold=is_first and cache is not None)
     save(row)
     with storage_errors(f"can't write to {row.folder}"):

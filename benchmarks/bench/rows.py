@@ -9,7 +9,7 @@ from timetrial.benchmarks import result_files
 from timetrial.benchmarks.bench import utilisation
 from timetrial.benchmarks.bench.cases import Case
 from timetrial.benchmarks.bench.launching import Ending
-from timetrial.benchmarks.bench.task import Task
+from timetrial.benchmarks.bench.measurement import Measurement
 from timetrial.common.storage import Folder
 from timetrial.runners.trials import provenance
 from timetrial.workloads import families
@@ -29,7 +29,7 @@ _VARIABLES = (
 @dataclasses.dataclass
 class Row:
     case: Case
-    task: Task
+    measurement: Measurement
     python: str
     folder: Folder
     #: Names this call of `bench`. The samples of one round of one call were taken back to back.
@@ -45,7 +45,9 @@ class Row:
 
     @property
     def name(self) -> str:
-        return "_".join((self.task.definition.name, *dataclasses.astuple(self.case), self.call))
+        return "_".join(
+            (self.measurement.definition.name, *dataclasses.astuple(self.case), self.call)
+        )
 
     @property
     def can_run(self) -> bool:
@@ -66,16 +68,19 @@ class Row:
             self.status, self.reason = "ok", None
 
     def record(self) -> dict[str, Any]:
-        task, model = self.task, dataclasses.asdict(self.task.definition)["model"]
+        measurement, model = (
+            self.measurement,
+            dataclasses.asdict(self.measurement.definition)["model"],
+        )
         block = self.provenance or provenance.of_machine()
         dimensions = {
-            "workload": task.definition.name,
+            "workload": measurement.definition.name,
             **dataclasses.asdict(self.case),
             "layers": model.get("layers"),
-            "batch_size": task.flags["batch_size"],
-            "devices": task.devices,
+            "batch_size": measurement.flags["batch_size"],
+            "devices": measurement.devices,
             "device_kind": block.get("devices", {}).get("kind"),
-            "data": "synthetic" if task.data_location is None else "prepared",
+            "data": "synthetic" if measurement.data_location is None else "prepared",
         }
         return result_files.make(
             "bench",
@@ -85,7 +90,7 @@ class Row:
             status=self.status,
             reason=self.reason,
             call=self.call,
-            unit=families.task_class(task.definition.family).unit,
+            unit=families.task_class(measurement.definition.family).unit,
             samples=self.samples,
             fingerprint=self.fingerprint,
             variables={name: os.environ[name] for name in _VARIABLES if name in os.environ},
@@ -102,7 +107,7 @@ class Row:
         precision = block["precision"]
         counted = (  # An earlier release's process doesn't give it.
             self.samples[0].get("flops_per_token")
-            or families.task_for(self.task.definition).flops_per_token()
+            or families.task_for(self.measurement.definition).flops_per_token()
             or precision["flops_per_example"]
         )
         flops_per_sec = metrics["tokens_per_sec"] * counted

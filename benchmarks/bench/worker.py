@@ -1,6 +1,6 @@
 """One fresh process, one sample: `python -m timetrial.benchmarks.bench.worker FOLDER`.
 
-It reads FOLDER/task.json, drives the runner's own loop, and writes FOLDER/sample.json.
+It reads FOLDER/measurement.json, drives the runner's own loop, and writes FOLDER/sample.json.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from timetrial.benchmarks.bench import contenders, endings, matmul_rate
-from timetrial.benchmarks.bench.task import Task
+from timetrial.benchmarks.bench.measurement import Measurement
 from timetrial.common.errors import CommandError
 from timetrial.common.storage import Folder
 from timetrial.runners.backends import session
@@ -73,10 +73,10 @@ class _Trial:
         self._recorder.close({})
 
 
-def measure(task: Task, folder: Path) -> None:
-    options = task.options(str(folder))
+def measure(measurement: Measurement, folder: Path) -> None:
+    options = measurement.options(str(folder))
     with session.open_backend(options) as backend, endings.noted(folder):
-        setup = contenders.set_up(task, options, backend)
+        setup = contenders.set_up(measurement, options, backend)
         sample = {"provenance": setup.provenance}
 
         def keep(figures: dict[str, Any]) -> None:
@@ -87,18 +87,18 @@ def measure(task: Task, folder: Path) -> None:
                 Folder.at(folder).write_json("sample.json", sample)
 
         with contextlib.closing(setup.algorithm.queue), contextlib.closing(_Trial(setup)) as trial:
-            if task.contender == "empty":
-                keep(_overhead(trial, task.steps or _EMPTY_STEPS))
+            if measurement.contender == "empty":
+                keep(_overhead(trial, measurement.steps or _EMPTY_STEPS))
             else:
-                keep(_training(setup, trial, task.steps))
-                keep({"matmul_flops_per_sec": matmul_rate.flops_per_sec(setup, task.steps)})
-            if task.evaluates:
-                keep(_evaluation(setup, task.steps))
+                keep(_training(setup, trial, measurement.steps))
+                keep({"matmul_flops_per_sec": matmul_rate.flops_per_sec(setup, measurement.steps)})
+            if measurement.evaluates:
+                keep(_evaluation(setup, measurement.steps))
             # Last, since a profiler can leave a process slower than it found it.
-            if task.fingerprints:
+            if measurement.fingerprints:
                 module = importlib.import_module(f"{__package__}.costs_{options.framework}")
                 keep({"fingerprint": module.of_step(setup, lambda: trial.run(1))})
-            if task.traces:
+            if measurement.traces:
                 _trace(setup, trial, folder)
 
 
@@ -176,7 +176,7 @@ def main(argv: list[str]) -> int:
     folder = Path(argv[0])
     try:
         with endings.noted(folder):
-            measure(Task.loads((folder / "task.json").read_text()), folder)
+            measure(Measurement.loads((folder / "measurement.json").read_text()), folder)
     except (CommandError, KeyboardInterrupt) as error:
         return session.report(error)
     return 0

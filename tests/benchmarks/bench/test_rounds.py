@@ -21,12 +21,12 @@ GPUS = Support("gpu", devices=4, has_tf32=True, has_peer=True)
 WORKER = """
 import json, os, pathlib, signal, subprocess, sys, time
 folder, notes = pathlib.Path(sys.argv[1]), pathlib.Path(__file__).with_name("notes")
-task = json.loads((folder / "task.json").read_text())
-flags = task["flags"]
-row = " ".join((flags["framework"], flags["precision"], task["contender"]))
+measurement = json.loads((folder / "measurement.json").read_text())
+flags = measurement["flags"]
+row = " ".join((flags["framework"], flags["precision"], measurement["contender"]))
 with notes.open("a") as file:
-    print(json.dumps({"row": row, "task": task, "environment": dict(os.environ)}), file=file)
-speed = {"ours": 300_000, "plain": 100_000, "peer": 150_000}[task["contender"]]
+    print(json.dumps({"row": row, "asked": measurement, "environment": dict(os.environ)}), file=file)
+speed = {"ours": 300_000, "plain": 100_000, "peer": 150_000}[measurement["contender"]]
 BEFORE
 provenance = {"devices": {"kind": "NVIDIA H200", "count": 1}, "precision": {"realisation": "bf16"}}
 sample = {"tokens_per_sec": speed, "step_sec": 1, "first_step_sec": 9, "peak_memory_bytes": 2**30}
@@ -41,7 +41,7 @@ class Machine:
         self.supports = {"pytorch": GPUS, "jax": GPUS}
         monkeypatch.setattr(environments, "inspect", lambda _, name: self.supports[name])
         command = [sys.executable, "-S", str(path / "worker.py")]
-        monkeypatch.setattr(launching, "_command", lambda python, task: command)
+        monkeypatch.setattr(launching, "_command", lambda python, measurement: command)
 
     def bench(self, *flags, before="", after=""):
         source = WORKER.replace("BEFORE", textwrap.dedent(before)).replace("AFTER", after)
@@ -65,7 +65,7 @@ def machine(tmp_path, monkeypatch, capsys):
 
 def test_a_row_is_a_share_of_the_best_matmul_rate_of_its_framework_and_mode(machine):
     after = """
-rate = {"ours": 4e14, "plain": 8e14}[task["contender"]] / (1 + (flags["framework"] == "jax"))
+rate = {"ours": 4e14, "plain": 8e14}[measurement["contender"]] / (1 + (flags["framework"] == "jax"))
 more = {"provenance": provenance, "flops_per_token": 1e9, "matmul_flops_per_sec": rate}
 (folder / "sample.json").write_text(json.dumps(sample | more))
 """
@@ -88,9 +88,12 @@ def test_the_headline_rows_run_first_and_later_rounds_go_there_and_back(machine,
     caches = {(start["row"], start["environment"]["TORCHINDUCTOR_CACHE_DIR"]) for start in starts}
     assert len(caches) == len({cache for _, cache in caches}) == 10
     for start in starts:
-        task = start["task"]
-        assert (task["definition"]["name"], task["flags"]["batch_size"]) == ("finewebedu_lm", 16)
-        assert task["flags"].get("remat", False) == (task["contender"] == "ours")
+        measurement = start["asked"]
+        assert (measurement["definition"]["name"], measurement["flags"]["batch_size"]) == (
+            "finewebedu_lm",
+            16,
+        )
+        assert measurement["flags"].get("remat", False) == (measurement["contender"] == "ours")
         assert start["environment"]["CUDA_VISIBLE_DEVICES"] == "2"
     ours = machine.rows()["jax bf16 ours"]
     assert [sample["cold"] for sample in ours["samples"]] == [True, False, False]
@@ -147,7 +150,7 @@ def test_a_cpu_gets_the_small_workload_and_no_plain_tf32(machine):
 
 def test_a_signal_ends_the_process_and_its_children_and_keeps_the_table(machine):
     hang = f"""
-        if task["contender"] == "plain":
+        if measurement["contender"] == "plain":
             child = subprocess.Popen(["sleep", "600"])
             notes.with_name("pids").write_text(f"{{os.getpid()}} {{child.pid}}")
             time.sleep(0.5)

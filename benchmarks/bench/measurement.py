@@ -12,7 +12,7 @@ _LONG_ENOUGH = 1000  # A step hint, where the workload leaves it to a budget.
 
 
 @dataclasses.dataclass(frozen=True)
-class Task:
+class Measurement:
     contender: str
     definition: Definition
     #: The fields of `Options` that are set.
@@ -39,6 +39,6 @@ class Task:
         return json.dumps(fields)
 
     @classmethod
-    def loads(cls, text: str) -> "Task":
+    def loads(cls, text: str) -> "Measurement":
         fields = json.loads(text)
         return cls(**fields | {"definition": families.from_record(fields["definition"])})
