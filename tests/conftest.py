@@ -29,6 +29,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 # With both frameworks loaded, a full collection walks a great many objects.
 gc.set_threshold(50_000)
 sys.path.append(str(Path(__file__).parent / "support"))
+sys.path.append(str(Path(__file__).parents[1] / "scripts"))
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")

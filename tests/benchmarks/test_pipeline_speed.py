@@ -1,8 +1,9 @@
 import math
 
+import click_speed
+import image_speed
 import pytest
 
-from timetrial.benchmarks import click_speed, image_speed
 from timetrial.datasets import decoded
 
 pytestmark = pytest.mark.slow

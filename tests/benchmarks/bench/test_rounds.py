@@ -24,8 +24,8 @@ folder, notes = pathlib.Path(sys.argv[1]), pathlib.Path(__file__).with_name("not
 measurement = json.loads((folder / "measurement.json").read_text())
 flags = measurement["flags"]
 row = " ".join((flags["framework"], flags["precision"], measurement["contender"]))
-with notes.open("a") as file:
-    print(json.dumps({"row": row, "asked": measurement, "environment": dict(os.environ)}), file=file)
+with notes.open("a") as out:
+    print(json.dumps({"row": row, "asked": measurement, "environment": dict(os.environ)}), file=out)
 speed = {"ours": 300_000, "plain": 100_000, "peer": 150_000}[measurement["contender"]]
 BEFORE
 provenance = {"devices": {"kind": "NVIDIA H200", "count": 1}, "precision": {"realisation": "bf16"}}

@@ -3,6 +3,7 @@
 import os
 import threading
 
+import click_speed
 import decoded_samples
 import family_samples as samples
 import numpy as np
@@ -11,7 +12,6 @@ from family_samples import write
 from hypothesis import given
 from hypothesis import strategies as st
 
-from timetrial.benchmarks import click_speed
 from timetrial.common.errors import UsageError
 from timetrial.datasets import shuffle
 from timetrial.datasets.clicks import cache, parsing, rows

@@ -1,4 +1,4 @@
-"""How fast click logs are converted and read: `python -m timetrial.benchmarks.click_speed`."""
+"""How fast click logs are converted and read: `python scripts/click_speed.py`."""
 
 import os
 import tempfile
@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import psutil
 from absl import flags
+from goals import Result, in_child, report, run_prepare, run_script
 
-from timetrial.benchmarks.figures import Figure, in_child, report, run_prepare, run_script
 from timetrial.common import machine
 from timetrial.common.errors import UsageError
 from timetrial.common.flags import parse
@@ -20,9 +20,9 @@ from timetrial.datasets.loader import TrainBatches
 from timetrial.workloads import families
 
 _USAGE = """
-Usage: python -m timetrial.benchmarks.click_speed [--rows=N]
+Usage: python scripts/click_speed.py [--rows=N]
 
-Converts made-up rows in Criteo's format, and then ten times as many. Reads full-size batches from
+Converts synthetic rows in Criteo's format, and then ten times as many. Reads full-size batches from
 sparse files of Criteo's size, on Linux. Its files go in TMPDIR, and take about 4 GB.
 The exit status is 1 if a goal is missed.
 """
@@ -46,20 +46,20 @@ def write_logs(folder: Path, count: int) -> None:
             file.writelines([text] * (count // 2 // size))
 
 
-def measure(scratch: Path, count: int) -> Iterator[Figure]:
+def measure(scratch: Path, count: int) -> Iterator[Result]:
     seconds, peaks = [], []
     for size in (count, 10 * count):
         in_child(write_logs, folder := scratch / str(size), size)
         elapsed_sec, peak_bytes = run_prepare("--workload=criteo1tb", f"--data_dir={folder}")
         seconds.append(elapsed_sec)
         peaks.append(peak_bytes)
-        yield Figure(f"convert {size:,} rows with start-up, M rows/s", size / elapsed_sec / 1e6)
-        yield Figure(f"convert {size:,} rows, a process's peak memory in GB", peak_bytes / 1e9)
-    yield Figure("time at ten times the rows, ratio", seconds[1] / seconds[0], below=11)
-    yield Figure("peak memory at ten times the rows, ratio", peaks[1] / peaks[0], below=1.2)
+        yield Result(f"convert {size:,} rows with start-up, M rows/s", size / elapsed_sec / 1e6)
+        yield Result(f"convert {size:,} rows, a process's peak memory in GB", peak_bytes / 1e9)
+    yield Result("time at ten times the rows, ratio", seconds[1] / seconds[0], below=11)
+    yield Result("peak memory at ten times the rows, ratio", peaks[1] / peaks[0], below=1.2)
 
 
-def measure_reading(scratch: Path, sizes: Sequence[int], batch_size: int) -> Iterator[Figure]:
+def measure_reading(scratch: Path, sizes: Sequence[int], batch_size: int) -> Iterator[Result]:
     """Reads from files with so many rows, which are holes but for the rows that it reads.
 
     Those are real blocks, with a margin around them where a read-ahead would find more.
@@ -83,9 +83,9 @@ def measure_reading(scratch: Path, sizes: Sequence[int], batch_size: int) -> Ite
     ratio = (_bytes_from_disk() - before) / (_BATCHES * batch_size * _ROW.itemsize)
     if not ratio:
         raise UsageError(f"no read in {scratch} reaches a disk. Set TMPDIR to a folder on one.")
-    yield Figure("bytes read for a cold batch, over its size", ratio, below=1.2)
-    yield Figure("read from the disk, M rows/s", cold, _GOAL_M_ROWS_PER_SEC)
-    yield Figure("read from the page cache, M rows/s", timed(range(_BATCHES)), _GOAL_M_ROWS_PER_SEC)
+    yield Result("bytes read for a cold batch, over its size", ratio, below=1.2)
+    yield Result("read from the disk, M rows/s", cold, _GOAL_M_ROWS_PER_SEC)
+    yield Result("read from the page cache, M rows/s", timed(range(_BATCHES)), _GOAL_M_ROWS_PER_SEC)
 
 
 def _write_blocks(files: Sequence[Path], sizes: Sequence[int], batch_size: int) -> None:

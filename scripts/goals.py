@@ -1,4 +1,4 @@
-"""A measured figure beside its goal, and the helpers of the scripts that print such."""
+"""What the speed scripts share: a result beside its goal, and running child processes."""
 
 import dataclasses
 import multiprocessing
@@ -15,7 +15,7 @@ from timetrial.common.errors import CommandError
 
 
 @dataclasses.dataclass(frozen=True)
-class Figure:
+class Result:
     name: str
     value: float
     at_least: float | None = None
@@ -52,12 +52,12 @@ def run_prepare(*flags: str) -> tuple[float, int]:
     return elapsed_sec, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def report(figures: Iterable[Figure]) -> int:
+def report(results: Iterable[Result]) -> int:
     """Prints each as it comes. Returns 1 if a goal is missed."""
     missed = False
-    for figure in figures:
-        print(figure, flush=True)
-        missed |= figure.missed
+    for result in results:
+        print(result, flush=True)
+        missed |= result.missed
     return int(missed)
 
 

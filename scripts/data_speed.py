@@ -1,4 +1,4 @@
-"""How fast text is prepared and loaded: `python -m timetrial.benchmarks.data_speed`."""
+"""How fast text is prepared and loaded: `python scripts/data_speed.py`."""
 
 import importlib.metadata
 import itertools
@@ -12,8 +12,8 @@ from pathlib import Path
 
 import psutil
 from absl import flags
+from goals import Result, in_child, report, run_prepare, run_script
 
-from timetrial.benchmarks.figures import Figure, in_child, report, run_prepare, run_script
 from timetrial.common.errors import require
 from timetrial.common.flags import parse
 from timetrial.common.storage import Folder
@@ -24,7 +24,7 @@ from timetrial.datasets.text.sources import sotu
 from timetrial.datasets.text.windows import TokenWindows
 
 _USAGE = """
-Usage: python -m timetrial.benchmarks.data_speed [flags]
+Usage: python scripts/data_speed.py [flags]
 
 Measures `timetrial prepare` against the GPT-2 tokenizer alone, and the loader. Its files go in
 TMPDIR. The exit status is 1 if a goal is missed.
@@ -34,7 +34,7 @@ _SPARSE_TOKENS = 9_000_000_000
 _CONTEXT, _BATCH_SIZE = 1024, 64
 
 
-def measure_prepare(folder: Path, megabytes: float, ending: str) -> Iterator[Figure]:
+def measure_prepare(folder: Path, megabytes: float, ending: str) -> Iterator[Result]:
     tokenizer_file = tokenization.locate("gpt2")[1]
     rates, peaks = [], []
     for size in (megabytes, 10 * megabytes):
@@ -43,12 +43,12 @@ def measure_prepare(folder: Path, megabytes: float, ending: str) -> Iterator[Fig
         rate, peak = _run_prepare(source, tokenizer_file, folder / f"{size:g}MB")
         rates.append(rate)
         peaks.append(peak)
-        yield Figure(f"prepare {size:g} MB with start-up, M tokens/s", rate / 1e6)
-        yield Figure(f"prepare {size:g} MB, peak memory in GB", peak / 1e9, below=1.5)
+        yield Result(f"prepare {size:g} MB with start-up, M tokens/s", rate / 1e6)
+        yield Result(f"prepare {size:g} MB, peak memory in GB", peak / 1e9, below=1.5)
     alone = in_child(_tokenizer_rate, tokenizer_file, megabytes)
-    yield Figure("tokenizer alone at its best batch size, M tokens/s", alone / 1e6)
-    yield Figure("prepare's share of that rate, on the larger input", rates[1] / alone, 0.7)
-    yield Figure("peak memory at ten times the input, ratio", peaks[1] / peaks[0], below=1.2)
+    yield Result("tokenizer alone at its best batch size, M tokens/s", alone / 1e6)
+    yield Result("prepare's share of that rate, on the larger input", rates[1] / alone, 0.7)
+    yield Result("peak memory at ten times the input, ratio", peaks[1] / peaks[0], below=1.2)
 
 
 def _documents(megabytes: float) -> Iterator[str]:
@@ -93,21 +93,21 @@ def _tokenizer_rate(tokenizer_file: Path, megabytes: float) -> float:
     return max(rates)
 
 
-def measure_loader(folder: Path, num_tokens: int = _SPARSE_TOKENS) -> Iterator[Figure]:
+def measure_loader(folder: Path, num_tokens: int = _SPARSE_TOKENS) -> Iterator[Result]:
     _write_sparse_dataset(folder, num_tokens)
     time.sleep(verification.CLOCK_TICK_SEC)  # Files newer than this are hashed at every open.
     start = time.perf_counter()
     open_dataset(str(folder))
-    yield Figure(f"first open of {num_tokens / 1e9:g} G tokens, hashing all, s", _since(start))
+    yield Result(f"first open of {num_tokens / 1e9:g} G tokens, hashing all, s", _since(start))
 
     start = time.perf_counter()
     batches = TrainBatches(TokenWindows(open_dataset(str(folder)).train, _CONTEXT), _BATCH_SIZE, 0)
     batches.batch(70_000)
-    yield Figure("open again and read batch 70,000, s", _since(start), below=2)
+    yield Result("open again and read batch 70,000, s", _since(start), below=2)
 
     start = time.perf_counter()
     tokens = sum(batches.batch(n)["targets"].size for n in range(1000))
-    yield Figure("loader, 64 x 1025, one thread, M tokens/s", tokens / _since(start) / 1e6, 5)
+    yield Result("loader, 64 x 1025, one thread, M tokens/s", tokens / _since(start) / 1e6, 5)
 
 
 def _write_sparse_dataset(folder: Path, num_tokens: int) -> None:

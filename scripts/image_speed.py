@@ -1,4 +1,4 @@
-"""How fast images are loaded: `python -m timetrial.benchmarks.image_speed`."""
+"""How fast images are loaded: `python scripts/image_speed.py`."""
 
 import contextlib
 import functools
@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import psutil
 from absl import flags
+from goals import Result, in_child, report, run_script
 from PIL import Image
 
-from timetrial.benchmarks.figures import Figure, in_child, report, run_script
 from timetrial.common import machine, trees
 from timetrial.common.errors import require
 from timetrial.common.flags import parse
@@ -28,7 +28,7 @@ from timetrial.workloads import families
 from timetrial.workloads.vision.task import MEAN, STD
 
 _USAGE = """
-Usage: python -m timetrial.benchmarks.image_speed [--data_dir=IMAGENET]
+Usage: python scripts/image_speed.py [--data_dir=IMAGENET]
 
 Measures ImageNet's training pipelines beside a plain PIL DataLoader, on Linux. The exit status is 1
 if a goal is missed.
@@ -63,7 +63,7 @@ class _Rates(NamedTuple):
     by_own_cpu_time: float
 
 
-def measure(folder: Path, batches: int) -> Iterator[Figure]:
+def measure(folder: Path, batches: int) -> Iterator[Result]:
     """The contenders take turns, and each one's best round counts."""
     cores = machine.usable_cores()
     contenders: dict[tuple[str, int], Any] = {("plain", count): _plain for count in (0, 1)}
@@ -74,16 +74,16 @@ def measure(folder: Path, batches: int) -> Iterator[Figure]:
     ]
     best = dict(zip(contenders, map(_Rates._make, np.max(rounds, axis=0).tolist()), strict=True))
     plain = max(best["plain", count].per_core for count in (0, 1))
-    yield Figure("plain DataLoader, with or without a worker, images/s a core", plain)
+    yield Result("plain DataLoader, with or without a worker, images/s a core", plain)
     for name, least_ratio in _WORKLOADS.items():
         rates, rules = best[name, cores], families.built_in()[name]
-        yield Figure(f"{name}, images/s a core", rates.per_core)
-        yield Figure(f"{name}, that over the plain one's", rates.per_core / plain, least_ratio)
-        yield Figure(f"{name}, images/s with {cores} workers", rates.by_wall_clock)
+        yield Result(f"{name}, images/s a core", rates.per_core)
+        yield Result(f"{name}, that over the plain one's", rates.per_core / plain, least_ratio)
+        yield Result(f"{name}, images/s with {cores} workers", rates.by_wall_clock)
         most = best[name, _MANY_WORKERS].by_own_cpu_time
-        yield Figure(f"{name}, images/s of own CPU time, {_MANY_WORKERS} workers", most, 12_000)
+        yield Result(f"{name}, images/s of own CPU time, {_MANY_WORKERS} workers", most, 12_000)
         needed = rules.batch_size * (rules.step_hint or 0) / rules.budget_sec
-        yield Figure(
+        yield Result(
             f"cores for {name} at AlgoPerf's {needed:,.0f} images/s",
             math.ceil(needed / rates.per_core),
         )
@@ -156,7 +156,7 @@ def _plain(name: str, workers: int, folder: Path) -> Iterator[Iterator[Any]]:
 
 def main(argv: list[str]) -> int:
     values = flags.FlagValues()
-    flags.DEFINE_string("data_dir", None, "Has train/ and val/. Default: made-up files.", values)
+    flags.DEFINE_string("data_dir", None, "Has train/ and val/. Default: synthetic files.", values)
     flags.DEFINE_integer("batches", 12, "Of 256, in each round.", 1, flag_values=values)
     parse(values, argv, _USAGE)
     print(machine.cpu_kind())
