@@ -1,14 +1,29 @@
 """The record that `bench`, `plan`, `infer` and `suite` write: one JSON file for each result."""
 
 import datetime
+import secrets
+import time
 from collections.abc import Mapping
 from typing import Any
 
 from timetrial.common.errors import UsageError
 from timetrial.common.storage import Folder
+from timetrial.runners.records.ownership import storage_errors
 
 FORMAT_VERSION = 1
 SUFFIX = ".record.json"
+
+
+def new_call_id() -> str:
+    """A name that no earlier call of a command has, so that one folder can collect many."""
+    return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(2)}"
+
+
+def check_writable(folder: Folder) -> None:
+    probe = f".probe-{new_call_id()}"
+    with storage_errors(f"can't write to --output_dir {folder}", error_type=UsageError):
+        folder.write_bytes(probe, b"")
+        folder.remove(probe)
 
 
 def make(

@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -21,6 +22,11 @@ def handled_by(handler: Callable[[int, FrameType | None], None]) -> Iterator[Non
     finally:
         for number, old in previous.items():
             signal.signal(number, old or signal.SIG_DFL)
+
+
+def unwinding() -> contextlib.AbstractContextManager[None]:
+    """Either signal raises SystemExit(128 + its number), so that `finally` blocks run."""
+    return handled_by(lambda number, frame: sys.exit(128 + number))
 
 
 class StopRequest:

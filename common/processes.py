@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import pickle
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -74,6 +75,24 @@ def describe(exit_code: int) -> str:
         return f"ended with exit status {exit_code}"
     names = {each.value: each.name for each in signal.Signals}
     return f"was killed by {names.get(-exit_code, f'signal {-exit_code}')}"
+
+
+def find_python(location: str) -> str | None:
+    """The Python at a path, on PATH or in an environment's folder, or None.
+
+    Links stay unresolved, since a virtual environment's Python is a link to the system's.
+    """
+    path = os.path.expanduser(location)
+    found = shutil.which(os.path.join(path, "bin", "python") if os.path.isdir(path) else path)
+    return found and os.path.abspath(found)
+
+
+def module_command(python: str, module: str, ranks: int = 0) -> list[str]:
+    """The command that runs a module, under torchrun on this host if `ranks` is given."""
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    launcher = [*torchrun, f"--nproc-per-node={ranks}"] if ranks else []
+    # -P: a file in the working folder must not shadow a module.
+    return [python, "-P", *launcher, "-m", module]
 
 
 def run(

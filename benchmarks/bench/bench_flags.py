@@ -2,15 +2,14 @@
 
 import dataclasses
 import math
-import os
-import shutil
 from collections.abc import Sequence
 from typing import Any
 
 from absl import flags
 
-from timetrial.benchmarks.bench.cases import CONTENDERS
+from timetrial.benchmarks.bench.rows import CONTENDERS
 from timetrial.common import flags as common_flags
+from timetrial.common import processes
 from timetrial.common.errors import UsageError, unknown
 from timetrial.runners.base.options import Options
 from timetrial.runners.commands import run_flags
@@ -102,8 +101,10 @@ def parse(argv: Sequence[str]) -> Request:
     for name in ("layers", "devices", "batch_size", "repeats", "steps", "time_limit_sec"):
         if given[name] is not None and not 0 < given[name] < math.inf:
             raise UsageError(f"--{name} must be above 0, not {given[name]}.")
-    if given["other_python"]:
-        given["other_python"] = _locate_python(given["other_python"])
+    if location := given["other_python"]:
+        given["other_python"] = processes.find_python(location)
+        if not given["other_python"]:
+            raise UsageError(f"--other_python={location} is neither a Python nor an environment.")
     request = Request(**given, ours_only=run_flags.given(shared))
     for framework in request.framework or FRAMEWORKS:
         run_flags.check(Options("", "", framework, **request.ours_only))
@@ -116,12 +117,3 @@ def _choices(flag: str, names: Sequence[str], known: Sequence[str]) -> list[str]
         if name not in known:
             raise UsageError(unknown(f"--{flag}", name, known))
     return names
-
-
-def _locate_python(location: str) -> str:
-    """Not resolved: a virtual environment's Python is a link to the system's."""
-    path = os.path.expanduser(location)
-    found = shutil.which(os.path.join(path, "bin", "python") if os.path.isdir(path) else path)
-    if found is None:
-        raise UsageError(f"--other_python={location} is neither a Python nor an environment.")
-    return os.path.abspath(found)

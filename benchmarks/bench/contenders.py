@@ -3,7 +3,7 @@
 import dataclasses
 from pathlib import Path
 
-from timetrial.benchmarks.bench.measurement import Measurement
+from timetrial.benchmarks.bench.launching import Measurement
 from timetrial.datasets.examples import Data
 from timetrial.runners.backends.interface import Backend
 from timetrial.runners.base.clock import Clock

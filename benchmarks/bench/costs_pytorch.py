@@ -1,8 +1,8 @@
-"""What one PyTorch step does, in figures that repeat exactly where timings don't.
+"""The counts of what one PyTorch step does, and a bare matmul to compare with.
 
-They come from the profiler, which unlike a dispatch mode sees compiled code as it really runs. It
-can't see what a fused kernel reads, so the bytes are those allocated: a lost fusion, a new copy or
-an upcast shows there.
+The counts repeat exactly, unlike timings. They come from the profiler, which unlike a dispatch mode
+sees compiled code as it really runs. It can't see what a fused kernel reads, so the bytes are those
+allocated: a lost fusion, a new copy or an upcast shows there.
 """
 
 import collections
@@ -12,10 +12,13 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+import torch.nn.functional as F
 from torch import profiler
 
 from timetrial.runners.trials.setup import Setup
-from timetrial.workloads.pytorch import flops
+from timetrial.workloads.pytorch import cpu, flops
+from timetrial.workloads.pytorch.adapter import Workload
 
 _COLLECTIVE = re.compile(r"(?:gloo|nccl):(\w+)")
 _FLOATS = {"float": ("f32", 4), "c10::BFloat16": ("bf16", 2), "c10::Half": ("f16", 2)}
@@ -55,3 +58,15 @@ def _flops(event: Any) -> int:
     values = itertools.zip_longest(event.shapes(), event.concrete_inputs())
     arguments = [shape if value is None else value for shape, value in values]
     return flops.count(event.name().removeprefix("aten::"), arguments)[0]
+
+
+def matmuls(workload: Workload, side: int) -> list[Callable[[], object]]:
+    """Functions that multiply two squares and wait. An emulated mode multiplies in fp32."""
+    is_bf16 = workload.precision.mode == "bf16" and (workload.platform == "gpu" or cpu.has_bf16())
+    a, b = torch.randn(2, side, side, device=workload.device).to(
+        torch.bfloat16 if is_bf16 else torch.float32
+    )
+    products = [lambda: F.linear(a, b)]
+    if workload.platform == "cpu":  # Its convolutions are another library's, and may be faster.
+        products.append(lambda: F.conv2d(a[None, None].permute(0, 3, 1, 2), b[..., None, None]))
+    return [lambda product=product: product()[0, 0].cpu() for product in products]  # type: ignore[misc]

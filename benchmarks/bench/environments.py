@@ -8,8 +8,8 @@ import sys
 
 from timetrial.common.errors import CommandError, UsageError
 
-#: Of the files that `bench` and its children exchange, which may be of two releases.
-PROTOCOL = 1
+#: The version of the files that `bench` and its workers exchange. Both sides must have the same.
+PROTOCOL = 2
 _MARK = "timetrial-support "
 _TIMEOUT_SEC = 300
 
@@ -27,10 +27,9 @@ class Support:
 
 
 def inspect(python: str, framework: str) -> Support:
-    command = [python, "-P", "-m", __name__, framework]
     try:
         child = subprocess.run(
-            command,
+            [python, "-P", "-m", __name__, framework],
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
@@ -51,7 +50,7 @@ def inspect(python: str, framework: str) -> Support:
     if len(replies) == 1:
         cause = child.stderr.strip().rpartition("\n")[2] or f"exit status {child.returncode}"
         return Support(problem=f"{framework} failed to start: {cause}")
-    return Support(**replies[1], idle_gpu=next(iter(replies[2:]), None))
+    return Support(**replies[1])
 
 
 def _own_support(framework: str) -> Support:
@@ -78,6 +77,4 @@ def _own_support(framework: str) -> Support:
 
 if __name__ == "__main__":
     print(f"{_MARK}{PROTOCOL}", flush=True)
-    fields = dataclasses.asdict(_own_support(sys.argv[1]))
-    later = fields.pop("idle_gpu")  # On a line of its own, which the first release passes over.
-    print(f"{_MARK}{json.dumps(fields)}\n{_MARK}{json.dumps(later)}")
+    print(f"{_MARK}{json.dumps(dataclasses.asdict(_own_support(sys.argv[1])))}")

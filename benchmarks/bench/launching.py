@@ -1,4 +1,4 @@
-"""Starts one measuring process, waits for it, and tells how it ended."""
+"""What one worker process is asked to measure, and how it is started and waited for."""
 
 import dataclasses
 import json
@@ -6,16 +6,51 @@ import os
 from pathlib import Path
 from typing import Any
 
-from timetrial.benchmarks.bench import endings
-from timetrial.benchmarks.bench.measurement import Measurement
+from timetrial.benchmarks.bench import exit_status
 from timetrial.common import processes
+from timetrial.runners.base.options import Options
+from timetrial.workloads import families
+from timetrial.workloads.definition import Definition
 
+_LONG_ENOUGH = 1000  # A step hint, where the workload leaves it to a budget.
 _WORKER = "timetrial.benchmarks.bench.worker"
 _CACHE_VARIABLES = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "JAX_COMPILATION_CACHE_DIR")
 
 
 @dataclasses.dataclass(frozen=True)
-class Ending:
+class Measurement:
+    """It travels as JSON, since the worker may be in another Python environment."""
+
+    contender: str
+    definition: Definition
+    #: The fields of `Options` that are set.
+    flags: dict[str, Any]
+    devices: int
+    #: None stands for synthetic data.
+    data_location: str | None
+    #: None takes as many as fill a few seconds.
+    steps: int | None
+    evaluates: bool
+    fingerprints: bool = False
+    traces: bool = False
+
+    def options(self, experiment_dir: str) -> Options:
+        flags: dict[str, Any] = self.flags | {"save_checkpoints": False, "tuning_ruleset": "self"}
+        return Options(self.contender, self.definition.name, experiment_dir=experiment_dir, **flags)
+
+    def dumps(self) -> str:
+        fields = dataclasses.asdict(self)
+        fields["definition"]["step_hint"] = self.definition.step_hint or _LONG_ENOUGH
+        return json.dumps(fields)
+
+    @classmethod
+    def loads(cls, text: str) -> "Measurement":
+        fields = json.loads(text)
+        return cls(**fields | {"definition": families.from_record(fields["definition"])})
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
     #: ok, failed, out_of_memory or out_of_time.
     status: str
     reason: str | None
@@ -32,22 +67,20 @@ def run(
     folder: Path,
     cache: Path | None,
     limit_sec: float,
-) -> Ending:
+) -> Outcome:
     """`folder` is new scratch space. Without a `cache`, the user's own compile caches are used."""
     folder.mkdir()
     (folder / "measurement.json").write_text(measurement.dumps())
     command, log = [*_command(python, measurement), str(folder)], folder / "log"
     exit_code = processes.run(command, log, _environment(measurement, platform, cache), limit_sec)
     sample, trace = (_read(folder / name) for name in ("sample.json", "trace.json.gz"))
-    status, reason = endings.diagnose(exit_code, folder, log)
-    return Ending(status, reason, json.loads(sample) if sample else None, log.read_bytes(), trace)
+    status, reason = exit_status.diagnose(exit_code, folder, log)
+    return Outcome(status, reason, json.loads(sample) if sample else None, log.read_bytes(), trace)
 
 
 def _command(python: str, measurement: Measurement) -> list[str]:
-    if measurement.flags["framework"] == "jax" or measurement.devices == 1:
-        return [python, "-P", "-m", _WORKER]
-    torchrun = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    return [python, "-P", "-m", *torchrun, f"--nproc-per-node={measurement.devices}", "-m", _WORKER]
+    uses_torchrun = measurement.flags["framework"] == "pytorch" and measurement.devices > 1
+    return processes.module_command(python, _WORKER, measurement.devices if uses_torchrun else 0)
 
 
 def _environment(measurement: Measurement, platform: str, cache: Path | None) -> dict[str, str]:

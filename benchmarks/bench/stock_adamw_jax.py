@@ -29,8 +29,8 @@ def data_selection(workload: spec.Workload, input_queue: Any, *unused: Any) -> A
 def _train_step(
     workload: Any, update: Any, state: Any, params: Any, model_state: Any, batch: Any, rng: Any
 ) -> Any:
-    loss, slopes, model_state = gradients(workload, params, model_state, batch, rng)
-    updates, state = update(slopes, state, params)
+    loss, grads, model_state = gradients(workload, params, model_state, batch, rng)
+    updates, state = update(grads, state, params)
     return state, optax.apply_updates(params, updates), model_state, loss
 
 

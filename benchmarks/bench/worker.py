@@ -16,8 +16,8 @@ from typing import Any
 
 import numpy as np
 
-from timetrial.benchmarks.bench import contenders, endings, matmul_rate
-from timetrial.benchmarks.bench.measurement import Measurement
+from timetrial.benchmarks.bench import contenders, exit_status
+from timetrial.benchmarks.bench.launching import Measurement
 from timetrial.common.errors import CommandError
 from timetrial.common.storage import Folder
 from timetrial.runners.backends import session
@@ -32,6 +32,9 @@ _TRAINING_SEC = 3.0
 _EVAL_SEC = 1.0
 _EMPTY_STEPS = 100_000
 _TRACED_STEPS = 5
+# The side of the square that each device multiplies. A smaller one would leave it partly idle.
+_CPU_SIDE, _ACCELERATOR_SIDE = 2048, 8192
+_MATMUL_TRIES = 5
 
 
 class _Trial:
@@ -75,14 +78,14 @@ class _Trial:
 
 def measure(measurement: Measurement, folder: Path) -> None:
     options = measurement.options(str(folder))
-    with session.open_backend(options) as backend, endings.noted(folder):
+    with session.open_backend(options) as backend, exit_status.noted(folder):
         setup = contenders.set_up(measurement, options, backend)
         sample = {"provenance": setup.provenance}
 
-        def keep(figures: dict[str, Any]) -> None:
+        def keep(metrics: dict[str, Any]) -> None:
             """At once, so that a failure in a later part doesn't cost the earlier ones."""
             setup.update_provenance()
-            sample.update(figures)
+            sample.update(metrics)
             if backend.ranks.is_leader:
                 Folder.at(folder).write_json("sample.json", sample)
 
@@ -91,7 +94,7 @@ def measure(measurement: Measurement, folder: Path) -> None:
                 keep(_overhead(trial, measurement.steps or _EMPTY_STEPS))
             else:
                 keep(_training(setup, trial, measurement.steps))
-                keep({"matmul_flops_per_sec": matmul_rate.flops_per_sec(setup, measurement.steps)})
+                keep({"matmul_flops_per_sec": _matmul_flops_per_sec(setup, measurement.steps)})
             if measurement.evaluates:
                 keep(_evaluation(setup, measurement.steps))
             # Last, since a profiler can leave a process slower than it found it.
@@ -172,10 +175,27 @@ def _trace(setup: Setup, trial: _Trial, folder: Path) -> None:
         shutil.move(trace, folder / "trace.json.gz")
 
 
+def _matmul_flops_per_sec(setup: Setup, limit: int | None) -> float:
+    """The most that the row's devices multiply in its mode, as a yardstick for the step."""
+    workload, ranks = setup.workload, setup.backend.ranks
+    side = _CPU_SIDE if workload.platform == "cpu" else _ACCELERATOR_SIDE
+    module = importlib.import_module(f"{__package__}.costs_{setup.job.options.framework}")
+
+    def seconds(multiply: Callable[[], object]) -> float:
+        ranks.gather(None)  # They may share cores, so they work at the same time.
+        start = time.perf_counter()
+        multiply()
+        return max(ranks.gather(time.perf_counter() - start))
+
+    tries = 1 + min(_MATMUL_TRIES, limit or _MATMUL_TRIES)  # The first may compile.
+    best = min(seconds(way) for way in module.matmuls(workload, side) for _ in range(tries))
+    return 2 * math.pow(side, 3) * workload.device_count / best
+
+
 def main(argv: list[str]) -> int:
     folder = Path(argv[0])
     try:
-        with endings.noted(folder):
+        with exit_status.noted(folder):
             measure(Measurement.loads((folder / "measurement.json").read_text()), folder)
     except (CommandError, KeyboardInterrupt) as error:
         return session.report(error)

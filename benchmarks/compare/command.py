@@ -7,8 +7,8 @@ from typing import Any
 
 from absl import flags
 
-from timetrial.benchmarks.compare import changes, ratios, sets
-from timetrial.benchmarks.compare.sets import Series
+from timetrial.benchmarks.compare import ratios, records
+from timetrial.benchmarks.compare.records import Series
 from timetrial.common import flags as common_flags
 from timetrial.common import tables
 from timetrial.common.errors import UsageError
@@ -32,14 +32,14 @@ def main(argv: Sequence[str]) -> int:
     a, b = common_flags.parse(values, argv, _USAGE, positional=("A", "B"))
     if not 0 <= tolerance.value < 1:
         raise UsageError(f"--tolerance is a share, such as 0.03 for 3%, not {tolerance.value:g}.")
-    return report(sets.read(a), sets.read(b), tolerance.value)
+    return report(records.read(a), records.read(b), tolerance.value)
 
 
 def report(
     a: Sequence[Mapping[str, Any]], b: Sequence[Mapping[str, Any]], tolerance: float = _TOLERANCE
 ) -> int:
     """Prints the comparison, and returns the exit status."""
-    pairs = sets.pair(a, b)
+    pairs = records.pair(a, b)
     several_sizes = len({str(s.size) for pair in pairs for s in pair if s}) > 1
     names = [_name(next(filter(None, pair)), several_sizes) for pair in pairs]
     measured = {
@@ -118,9 +118,9 @@ def _notes(measured: Mapping[str, tuple[Series, Series]], tolerance: float) -> s
 def _changes(measured: Mapping[str, tuple[Series, Series]]) -> str:
     rows_by_change, steps = collections.defaultdict(list), []
     for name, (one, other) in measured.items():
-        for change in changes.between(one.record, other.record):
+        for change in records.changed_settings(one.record, other.record):
             rows_by_change[change].append(name)
-        found = changes.in_costs(one.record, other.record)
+        found = records.changed_costs(one.record, other.record)
         summary = ["not counted"] if found is None else found or ["unchanged"]
         steps += [f"  {name}: {line}" for line in summary]
     settings = [

@@ -23,8 +23,8 @@ def main(arguments: list[str], now: Callable[[], float] = time.monotonic) -> int
         not any(map(importlib.util.find_spec, ("torch", "jax")))
     ):
         return _refuse(f"{sys.executable} lacks {', '.join(missing)}. Set PYTHON.")
-    from timetrial.benchmarks.gpu_check import checks, parts, verdict
-    from timetrial.benchmarks.gpu_check.bed import Bed
+    from timetrial.benchmarks.gpu_check import checks, parts
+    from timetrial.benchmarks.gpu_check.harness import Harness, is_good, write_verdict
     from timetrial.common import processes
 
     every = parts.all_parts()
@@ -56,11 +56,11 @@ def main(arguments: list[str], now: Callable[[], float] = time.monotonic) -> int
         with stop.listening(), tempfile.TemporaryDirectory(prefix="timetrial-") as scratch:
             for part in asked:
                 left = functools.partial(lambda end: end - now(), now() + limit_sec)
-                bed = Bed(folder, Path(scratch), platform, left, stop)
-                outcomes |= parts.run([check for check in part if check.name in chosen], bed)
+                harness = Harness(folder, Path(scratch), platform, left, stop)
+                outcomes |= parts.run([check for check in part if check.name in chosen], harness)
     unasked = sum(map(len, every)) - len(chosen)
-    print(f"\n{verdict.write(folder, outcomes, unasked, given.rehearse, now() - start)}")
-    return 128 + stop.signal if stop.signal else int(not verdict.is_good(outcomes))
+    print(f"\n{write_verdict(folder, outcomes, unasked, given.rehearse, now() - start)}")
+    return 128 + stop.signal if stop.signal else int(not is_good(outcomes))
 
 
 def _refuse(message: str) -> int:

@@ -11,10 +11,9 @@ from typing import Any
 import psutil
 
 from timetrial.benchmarks.gpu_check import cases, checks
-from timetrial.benchmarks.gpu_check.bed import Bed, Unfinished
 from timetrial.benchmarks.gpu_check.cases import Case
-from timetrial.benchmarks.gpu_check.training import Training
-from timetrial.benchmarks.gpu_check.verdict import Outcome
+from timetrial.benchmarks.gpu_check.checks import Training
+from timetrial.benchmarks.gpu_check.harness import Harness, Outcome, Unfinished
 from timetrial.common import machine
 from timetrial.workloads.execution import FRAMEWORKS
 
@@ -28,7 +27,7 @@ _MOST_AT_ONCE = 16
 @dataclasses.dataclass(frozen=True)
 class Check:
     name: str
-    run: Callable[[Bed], Outcome]
+    run: Callable[[Harness], Outcome]
     #: The modules without which it is skipped.
     needs: Sequence[str] = ()
 
@@ -71,22 +70,22 @@ def all_parts() -> list[list[Check]]:
     ]
 
 
-def run(part: Sequence[Check], bed: Bed) -> dict[str, Outcome]:
+def run(part: Sequence[Check], harness: Harness) -> dict[str, Outcome]:
     """Starts them in order, one on each core, and prints each outcome as it comes."""
     room = psutil.virtual_memory().available // _BYTES_EACH
     workers = max(1, min(machine.usable_cores(), room, _MOST_AT_ONCE))
     with concurrent.futures.ThreadPoolExecutor(workers) as pool:
-        names = {pool.submit(_outcome, check, bed): check.name for check in part}
+        names = {pool.submit(_outcome, check, harness): check.name for check in part}
         for future in concurrent.futures.as_completed(names):
             print(future.result().line(names[future]), flush=True)
     return {name: future.result() for future, name in names.items()}
 
 
-def _outcome(check: Check, bed: Bed) -> Outcome:
+def _outcome(check: Check, harness: Harness) -> Outcome:
     if missing := [name for name in check.needs if importlib.util.find_spec(name) is None]:
         return Outcome("skipped", f"needs {', '.join(missing)}")
     try:
-        return check.run(bed)
+        return check.run(harness)
     except Unfinished as reason:
         return Outcome("not_run", str(reason))
     except Exception as error:  # The other checks' outcomes must not be lost with it.

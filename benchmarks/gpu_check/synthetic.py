@@ -1,4 +1,4 @@
-"""Made-up text, for checks on a machine that has no corpus and no network."""
+"""Synthetic text, for checks on a machine that has no corpus and no network."""
 
 import random
 import tempfile

@@ -2,19 +2,16 @@
 
 import dataclasses
 import math
-import secrets
 import tempfile
-import time
 from collections.abc import Sequence
 from pathlib import Path
-from types import FrameType
 from typing import Any
 
 import numpy as np
 from absl import flags
 
 from timetrial.benchmarks import result_files
-from timetrial.benchmarks.infer import prompts, report, supervisor, trained
+from timetrial.benchmarks.infer import engine, report, supervisor, trained
 from timetrial.benchmarks.infer.settings import SCENARIOS, Load, Settings, defaults_for
 from timetrial.common import flags as common_flags
 from timetrial.common import interrupts
@@ -92,15 +89,12 @@ def main(argv: list[str]) -> int:
     for framework in (trial.framework, settings.framework):
         registry.check_framework(framework)
     dataset = trained.open_data(trial, given.get("data_dir"))
-    pool = prompts.pool(dataset.validation, trial.definition.model.context)
+    pool = engine.prompt_pool(dataset.validation, trial.definition.model.context)
 
     output = Folder.at(given["output_dir"])
-    # Never the name of an earlier test, so that one folder can collect many.
-    call_id = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(2)}"
+    result_files.check_writable(output)
+    call_id = result_files.new_call_id()
     name = "_".join((settings.scenario, settings.framework, settings.precision, call_id))
-    with storage_errors(f"can't write to {output}", error_type=UsageError):
-        output.write_bytes(f".{name}", b"")
-        output.remove(f".{name}")
 
     console.say(report.heading(trial, settings, len(pool)))
     measured = _supervised(trial, settings, pool, output / name, given["stall_limit_sec"])
@@ -149,7 +143,7 @@ def _supervised(
 
     if settings.load:  # The longest pause between two queries is no stall.
         stall_limit_sec += math.floor(math.log(_MOST_QUERIES) / settings.load.target_qps)
-    with tempfile.TemporaryDirectory(prefix="timetrial-") as name, interrupts.handled_by(_stop):
+    with tempfile.TemporaryDirectory(prefix="timetrial-") as name, interrupts.unwinding():
         scratch = Path(name)
         try:
             return supervisor.call(
@@ -166,8 +160,3 @@ def _supervised(
             with storage_errors(f"can't write to {logs}"):
                 for file in scratch.iterdir():
                     logs.write_bytes(file.name, file.read_bytes())
-
-
-def _stop(number: int, frame: FrameType | None) -> None:
-    """SIGTERM too unwinds, so that the child is ended and the logs are kept."""
-    raise SystemExit(128 + number)

@@ -12,9 +12,8 @@ from typing import Any
 import numpy as np
 
 from timetrial.benchmarks.infer import accuracy, loadgen, trained
-from timetrial.benchmarks.infer.engine import Decoder, Engine
+from timetrial.benchmarks.infer.engine import Decoder, Engine, Lengths
 from timetrial.benchmarks.infer.loadgen_logs import Logs
-from timetrial.benchmarks.infer.prompts import Lengths
 from timetrial.benchmarks.infer.report import Measurement
 from timetrial.benchmarks.infer.settings import Settings
 from timetrial.benchmarks.infer.supervisor import Pulse

@@ -6,8 +6,8 @@ from typing import Any
 
 from timetrial.benchmarks import result_files
 from timetrial.benchmarks.infer.accuracy import Accuracy
+from timetrial.benchmarks.infer.engine import Lengths
 from timetrial.benchmarks.infer.loadgen_logs import PERCENTILES, Logs
-from timetrial.benchmarks.infer.prompts import Lengths
 from timetrial.benchmarks.infer.settings import Load, Settings
 from timetrial.benchmarks.infer.trained import Trial
 

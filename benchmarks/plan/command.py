@@ -3,7 +3,6 @@
 import hashlib
 import json
 import re
-import uuid
 from collections.abc import Sequence
 from typing import Any
 
@@ -42,16 +41,13 @@ _OUTPUT_DIR = "experiments/plan"
 
 
 def main(argv: Sequence[str]) -> int:
-    values = parse_flags(argv)
-    defaults: dict[str, Any] = {"framework": "jax", "submission_path": "adamw"}
-    options = run_flags.check(Options(**defaults | run_flags.given(values)))
-    topology = Topology.parse(values.topology)
+    options, topology, output_dir = parse(argv)
     definition = registry.find_definition(options.workload)
     plugin_source.locate(options.submission_path, options.framework)
     point = _first_point(options.tuning_search_space)
-    output = Folder.at(values.output_dir or _OUTPUT_DIR)
+    output = Folder.at(output_dir)
     _check_framework(options.framework, topology)
-    _check_writable(output)
+    result_files.check_writable(output)
 
     record = sizing.size(options, definition, topology, point)
     print(summary.render(record))
@@ -60,14 +56,17 @@ def main(argv: Sequence[str]) -> int:
     return 0
 
 
-def parse_flags(argv: Sequence[str]) -> flags.FlagValues:
+def parse(argv: Sequence[str]) -> tuple[Options, Topology, str]:
+    """The run to size, the devices to size it for, and --output_dir."""
     values = flags.FlagValues()
     run_flags.define(values, _RUN_FLAGS)
     flags.DEFINE_string("topology", None, _TOPOLOGY_HELP, flag_values=values)
     flags.DEFINE_string("output_dir", _OUTPUT_DIR, "Where the record goes.", flag_values=values)
     common_flags.parse(values, argv, _USAGE)
     common_flags.require_flags(values, "workload", "topology")
-    return values
+    defaults: dict[str, Any] = {"framework": "jax", "submission_path": "adamw"}
+    options = run_flags.check(Options(**defaults | run_flags.given(values)))
+    return options, Topology.parse(values.topology), values.output_dir or _OUTPUT_DIR
 
 
 def _first_point(path: str | None) -> dict[str, Any] | None:
@@ -83,13 +82,6 @@ def _check_framework(framework: str, topology: Topology) -> None:
     elif topology.platform == "tpu":
         raise UsageError("a TPU runs JAX. Drop --framework, or name GPUs, as in a100-40gb:4.")
     registry.check_framework(framework)
-
-
-def _check_writable(output: Folder) -> None:
-    probe = f".probe-{uuid.uuid4().hex}"
-    with storage_errors(f"can't write in --output_dir {output}", error_type=UsageError):
-        output.write_bytes(probe, b"")
-        output.remove(probe)
 
 
 def _name(record: dict[str, Any]) -> str:

@@ -26,7 +26,7 @@ class Meter(internals.DispatchMode):
         super().__init__()
         self.live_bytes = self.peak_bytes = 0
         #: Whether something asked for a tensor's numbers, and was given ones.
-        self.made_up_values = False
+        self.has_faked_values = False
         self._counted: set[int] = set()
 
     @classmethod
@@ -38,7 +38,7 @@ class Meter(internals.DispatchMode):
         if args and _is_meta(x := args[0]):
             to_host = func is internals.COPY_TO and str(kwargs.get("device")) == "cpu"
             if to_host or func is internals.READ_VALUE:
-                self.made_up_values = True
+                self.has_faked_values = True
                 ones = torch.ones((), dtype=kwargs.get("dtype") or x.dtype, device="cpu")
                 return ones.expand(x.shape).clone() if to_host else ones.item()
         return self._count(func(*args, **kwargs))

@@ -3,12 +3,12 @@
 import contextlib
 import itertools
 from collections.abc import Iterator
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
 
-from timetrial.benchmarks.plan import sizer
+from timetrial.benchmarks.plan import sizing
 from timetrial.benchmarks.plan.meta_gpus import DataParallel
 from timetrial.benchmarks.plan.meta_memory import Meter
 from timetrial.benchmarks.plan.topology import Gpus
@@ -23,7 +23,7 @@ from timetrial.workloads.pytorch import adapter
 _STEPS = 2  # Most optimizers make their state in the first.
 
 
-class Sizer(sizer.Sizer):
+class Sizer(sizing.Sizer):
     workload: "_Workload"
     left_out = (
         "CUDA's and NCCL's own memory, kernels' scratch space, fragmentation, and branches that "
@@ -44,20 +44,21 @@ class Sizer(sizer.Sizer):
         self.devices = {"platform": "gpu", "kind": gpus.card.kind, **counts}
         self._meter = Meter()
 
-    def train(self, batch_size: int) -> sizer.Step:
+    def train(self, batch_size: int) -> sizing.Step:
         workload, meter = self.workload, self._meter
+        backend: Any = _Host()
         queue: Any = (workload.batch(batch_size) for _ in itertools.count())
         with self._measuring():
-            self._algorithm = Algorithm(self.plugin, workload, _Backend, queue, self.point, seed=0)
+            self._algorithm = Algorithm(self.plugin, workload, backend, queue, self.point, seed=0)
             self._fresh_bytes = meter.live_bytes
             for step in range(_STEPS):
                 self._algorithm.update(step, train_state)
         self._trained_bytes = meter.live_bytes
-        if meter.made_up_values:
+        if meter.has_faked_values:
             self.left_out += ". The plug-in reads tensors' values, and was given 1 for each"
         return self._step()
 
-    def evaluate(self, rows: int) -> sizer.Step:
+    def evaluate(self, rows: int) -> sizing.Step:
         workload, algorithm = self.workload, self._algorithm
         self._meter.peak_bytes = 0
         with self._measuring():
@@ -72,7 +73,7 @@ class Sizer(sizer.Sizer):
         weights = sum(p.nbytes for p in self._algorithm.params.parameters())
         return self._fresh_bytes + self._trained_bytes - weights
 
-    def _step(self) -> sizer.Step:
+    def _step(self) -> sizing.Step:
         """`arguments` are what stays between two steps: weights, gradients and optimizer state."""
         peak, held = self._meter.peak_bytes, self._meter.live_bytes
         return {
@@ -105,11 +106,8 @@ class _Workload(adapter.Workload):
 class _Host:
     """All that an algorithm asks of a backend."""
 
-    def keys(self, words: np.ndarray) -> list[Any]:
-        return list(words)
+    def keys(self, seeds: np.ndarray) -> list[Any]:
+        return list(seeds)
 
     def place_state(self, optimizer_state: Any, params: Any) -> Any:
         return optimizer_state
-
-
-_Backend = cast(Any, _Host())

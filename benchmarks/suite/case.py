@@ -9,8 +9,7 @@ from typing import Any
 from timetrial.benchmarks.bench import bench_flags
 from timetrial.benchmarks.infer import command as infer_command
 from timetrial.benchmarks.plan import command as plan_command
-from timetrial.benchmarks.plan.topology import Topology
-from timetrial.runners.base.options import Options
+from timetrial.common import processes
 from timetrial.runners.commands import run_flags
 from timetrial.runners.plugins import plugin_source
 from timetrial.runners.sweeps import entries, request
@@ -61,13 +60,8 @@ class Case:
         return [*filter(None, [trial_dir]), *flags, f"--output_dir={parent}/{self.id}"]
 
     def command_line(self, python: str, parent: str, trial_dir: str | None) -> list[str]:
-        launcher = []
-        if self.torchrun:
-            launcher = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-            launcher.append(f"--nproc-per-node={self.torchrun}")
-        # -P: a file beside the suite's must not shadow a module.
-        start = [python, "-P", *launcher, "-m", _DISPATCH, self.command]
-        return start + self.arguments(parent, trial_dir)
+        start = processes.module_command(python, _DISPATCH, self.torchrun)
+        return [*start, self.command, *self.arguments(parent, trial_dir)]
 
     def check_flags(self, folder: Path) -> None:
         """By the command's own parser, so that a typo shows now and not after a night's work."""
@@ -97,12 +91,7 @@ def _check_bench(arguments: list[str]) -> None:
 
 
 def _check_plan(arguments: list[str]) -> None:
-    values = plan_command.parse_flags(arguments)
-    defaults: dict[str, Any] = {"framework": "jax", "submission_path": ""}
-    registry.find_definition(
-        run_flags.check(Options(**defaults | run_flags.given(values))).workload
-    )
-    Topology.parse(values.topology)
+    registry.find_definition(plan_command.parse(arguments)[0].workload)
 
 
 _CHECKS: dict[str, Callable[[list[str]], object]] = {

@@ -12,8 +12,7 @@ from trials import FRAMEWORKS, ROOT
 
 from timetrial.benchmarks.gpu_check import __main__ as command
 from timetrial.benchmarks.gpu_check import cases, checks, comparison, parts
-from timetrial.benchmarks.gpu_check.bed import Bed, Unfinished
-from timetrial.benchmarks.gpu_check.verdict import Outcome
+from timetrial.benchmarks.gpu_check.harness import Harness, Outcome, Unfinished
 from timetrial.benchmarks.suite import launching
 from timetrial.workloads import families
 from timetrial.workloads.precision import MODES
@@ -208,7 +207,9 @@ def test_each_part_has_its_time_and_a_check_without_a_turn_is_not_passed(tmp_pat
         return "over its time limit" if limit_sec < 400 else None
 
     def check(name, *needs):
-        return parts.Check(name, lambda bed: Outcome("passed", bed.run(name, "any") or ""), needs)
+        return parts.Check(
+            name, lambda harness: Outcome("passed", harness.run(name, "any") or ""), needs
+        )
 
     every = [[check("a"), check("b"), check("c")], [check("d"), check("e", "no_such_library")]]
     monkeypatch.setattr(parts, "all_parts", lambda: every)
@@ -231,9 +232,9 @@ def test_each_part_has_its_time_and_a_check_without_a_turn_is_not_passed(tmp_pat
 def test_bench_gets_the_time_that_is_left(tmp_path, monkeypatch):
     calls = []
     monkeypatch.setattr(launching, "run", lambda *arguments: calls.append(arguments))
-    assert checks.bench(Bed(tmp_path, tmp_path, "gpu", lambda: 215)).status == "passed"
+    assert checks.bench(Harness(tmp_path, tmp_path, "gpu", lambda: 215)).status == "passed"
     with pytest.raises(Unfinished):
-        checks.bench(Bed(tmp_path, tmp_path, "gpu", lambda: 9))
+        checks.bench(Harness(tmp_path, tmp_path, "gpu", lambda: 9))
     ((line, *_, limit_sec, _),) = calls
     assert (line[-1], limit_sec) == ("--time_limit_sec=200", 215)
 

@@ -7,7 +7,7 @@ import time
 import numpy as np
 
 from timetrial.benchmarks.infer import loadgen, measurement
-from timetrial.benchmarks.infer.prompts import Lengths
+from timetrial.benchmarks.infer.engine import Lengths
 from timetrial.benchmarks.infer.settings import Load, Settings
 
 LENGTHS = Lengths.of(8)

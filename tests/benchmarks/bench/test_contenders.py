@@ -12,7 +12,7 @@ from optional_tools import peer_python
 from torch.utils.flop_counter import FlopCounterMode
 from trials import FRAMEWORKS
 
-from timetrial.benchmarks.bench import costs_pytorch, utilisation
+from timetrial.benchmarks.bench import costs_pytorch, rows
 from timetrial.submissions import jax_gradients
 from timetrial.workloads import families, registry
 from timetrial.workloads.execution import Execution
@@ -86,7 +86,7 @@ def test_mfu_of_algoperfs_published_step():
     # Batch 64 in 0.395 s on four A100s in TF32, at 1.668 GFLOP a token.
     devices = {"kind": "NVIDIA A100-SXM4-40GB", "count": 4}
     flops = families.task_for(FINEWEBEDU_LM).flops_per_token()
-    mfu = utilisation.mfu(64 * 1024 / 0.395 * flops, devices, "tf32")
+    mfu = rows.mfu(64 * 1024 / 0.395 * flops, devices, "tf32")
     assert mfu == pytest.approx(64 * 1024 / 0.395 * 1.668e9 / (4 * 156e12), rel=1e-3)
 
 
@@ -94,7 +94,7 @@ def test_mfu_of_algoperfs_published_step():
     "kind", ["AMD EPYC, 2 cores", "NVIDIA A100-SXM4-40GB MIG 1g.5gb", "NVIDIA H200 NVL", "TPU v9"]
 )
 def test_an_unknown_device_has_no_mfu(kind):
-    assert utilisation.mfu(1e14, {"kind": kind, "count": 1}, "bf16") is None
+    assert rows.mfu(1e14, {"kind": kind, "count": 1}, "bf16") is None
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pytest
 from trials import FRAMEWORKS, Lab, timetrial
 
 from timetrial.benchmarks import result_files
-from timetrial.benchmarks.infer import accuracy, loadgen, prompts, supervisor, trained
+from timetrial.benchmarks.infer import accuracy, engine, loadgen, supervisor, trained
 from timetrial.common.storage import Folder
 from timetrial.datasets.text.shards import TokenStream
 from timetrial.runners import dispatch
@@ -125,7 +125,7 @@ def test_a_missed_threshold_fails_and_keeps_the_record(infer, trial, tmp_path, m
 
 def test_the_pool_is_as_large_as_the_data_allows():
     tokens = np.arange(17 * 40 + 5)
-    pool = prompts.pool(TokenStream([tokens]), context=16)
+    pool = engine.prompt_pool(TokenStream([tokens]), context=16)
     assert [prompt[0] for prompt in pool] == list(range(0, 17 * 40, 17))
     assert {len(prompt) for prompt in pool} == set(range(2, 9))
 

@@ -9,8 +9,7 @@ from models import SMALL, reference_weights
 from trials import FRAMEWORKS, SLOW_IN_JAX
 
 from timetrial.benchmarks.infer import accuracy
-from timetrial.benchmarks.infer.engine import Engine, Request
-from timetrial.benchmarks.infer.prompts import Lengths
+from timetrial.benchmarks.infer.engine import Engine, Lengths, Request
 from timetrial.workloads.execution import Execution
 from timetrial.workloads.lm.built_in import FINEWEBEDU_LM, SOTU_LM
 from timetrial.workloads.lm.weights import initial_weights

@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 from infer_stand_ins import EASY_LOAD, LENGTHS, POOL, Counter, counter_logits, serve, settings
 
 from timetrial.benchmarks.infer import accuracy, loadgen, measurement, report, supervisor
-from timetrial.benchmarks.infer.engine import Engine
-from timetrial.benchmarks.infer.prompts import Lengths
+from timetrial.benchmarks.infer.engine import Engine, Lengths
 from timetrial.benchmarks.infer.settings import Load, defaults_for
 from timetrial.common.errors import CommandError
 from timetrial.workloads.lm.built_in import FINEWEBEDU_LM, SOTU_LM

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import models
 import pytest
 
-from timetrial.benchmarks.plan import command, costs, program, steps
+from timetrial.benchmarks.plan import command, costs, program, sizer_jax
 from timetrial.benchmarks.plan.topology import Topology
 from timetrial.common.errors import UsageError
 from timetrial.runners import dispatch
@@ -50,7 +50,7 @@ def test_a_mistake_gets_a_short_message(flags, message, capsys, monkeypatch, tmp
 def test_an_output_folder_that_cant_be_written_is_refused_before_compiling(tmp_path, monkeypatch):
     monkeypatch.setattr(Topology, "check_compiler", lambda self: None)
     (tmp_path / "file").touch()
-    with pytest.raises(UsageError, match="can't write in --output_dir"):
+    with pytest.raises(UsageError, match="can't write to --output_dir"):
         command.main(["--workload=sotu_lm", "--topology=v6e:2x2", f"--output_dir={tmp_path}/file"])
 
 
@@ -72,7 +72,7 @@ def test_jax_is_not_imported_before_libtpus_environment_is_set():
 @pytest.mark.parametrize("name", ["nadamw", "schedule_free_adamw"])
 def test_a_model_of_a_terabyte_is_traced_without_its_weights(name):
     workload = models.build("jax", dataclasses.replace(models.SMALL, width=2**18, layers=1))
-    training = steps.Training(workload, loading.load(plugin_source.locate(name, "jax")))
+    training = sizer_jax.Training(workload, loading.load(plugin_source.locate(name, "jax")))
     inputs = jax.tree.leaves(training.lower(8).args_info)
     donated = sum(4 * jax.ShapeDtypeStruct(x.shape, x.dtype).size for x in inputs if x.donated)
     weights = program.bytes_per_device(jax.tree.leaves(workload.abstract_model()))
@@ -86,7 +86,7 @@ def test_a_step_that_needs_values_is_refused():
         data_selection=lambda *unused: None,
         update_params=lambda optimizer_state, **unused: float(optimizer_state),
     )
-    training = steps.Training(models.build("jax"), loading.Plugin(module, (), ""))
+    training = sizer_jax.Training(models.build("jax"), loading.Plugin(module, (), ""))
     with pytest.raises(UsageError, match="update_params reads an array's value"):
         training.lower(8)
 

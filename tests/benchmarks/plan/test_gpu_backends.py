@@ -1,7 +1,7 @@
 import jax
 import pytest
 
-from timetrial.benchmarks.plan import gpu_program, program
+from timetrial.benchmarks.plan import program
 
 
 @pytest.mark.parametrize("message", ["Couldn't find output tile sizes that satisfy", "Other"])
@@ -11,9 +11,9 @@ def test_only_a_tiling_that_does_not_fit_leaves_triton_out(message, monkeypatch)
             raise jax.errors.JaxRuntimeError(f"INTERNAL: {message}")
         return {"fits": True, "memory_bytes": 7}
 
-    monkeypatch.setattr(program, "compile_and_read", compile_and_read)
+    monkeypatch.setattr(program, "_compile_and_read", compile_and_read)
     if message == "Other":
         with pytest.raises(jax.errors.JaxRuntimeError, match=message):
-            gpu_program.describe(None, 10)
+            program.describe_on_gpu(None, 10)
     else:
-        assert list(gpu_program.describe(None, 10)["backends"]) == ["cublas"]
+        assert list(program.describe_on_gpu(None, 10)["backends"]) == ["cublas"]

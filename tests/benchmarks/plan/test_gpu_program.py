@@ -7,7 +7,7 @@ import models
 import numpy as np
 import pytest
 
-from timetrial.benchmarks.plan import gpu_program
+from timetrial.benchmarks.plan import program
 from timetrial.workloads import jax_devices
 from timetrial.workloads.lm.jax import attention
 from timetrial.workloads.precision import Policy
@@ -59,7 +59,7 @@ def test_a_programs_text_gives_its_matmuls_kernels_and_repeats():
       %i = (f32[8], u8[0]) custom-call(%a, %a), custom_call_target="__cudnn$convBackwardFilter"
       %g.remat = f32[8,8] negate(%e.remat2), metadata={{op_name="checkpoint/rematted_computation"}}
     """
-    assert gpu_program.details(text) == {
+    assert program.gpu_details(text) == {
         "recomputed": 2,
         "matmuls": {"bf16": 1, "fp32": 1, "tf32": 2},
         "matmul_results": {"f32": 4},

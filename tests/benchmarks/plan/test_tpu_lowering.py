@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import models
 import pytest
 
-from timetrial.benchmarks.plan import steps
+from timetrial.benchmarks.plan import sizer_jax
 from timetrial.runners.plugins import loading, plugin_source
 from timetrial.workloads.jax.adapter import Workload
 from timetrial.workloads.lm.jax import matmul, splash
@@ -33,7 +33,7 @@ def lowered(monkeypatch):
     def lower(mode):
         workload = models.build("jax", SHAPE, precision=mode)
         plugin = loading.load(plugin_source.locate("adamw", "jax"))
-        return steps.Training(workload, plugin).lower(2).as_text()
+        return sizer_jax.Training(workload, plugin).lower(2).as_text()
 
     return lower
 

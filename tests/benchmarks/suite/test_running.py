@@ -14,7 +14,7 @@ import tomli_w
 from trials import command
 
 from timetrial.benchmarks import result_files
-from timetrial.benchmarks.suite import needs
+from timetrial.benchmarks.suite import launching
 from timetrial.common import processes
 from timetrial.common.storage import Folder
 from timetrial.runners import dispatch
@@ -251,7 +251,7 @@ def test_tpu_chips_are_told_from_googles_other_devices(desk, monkeypatch):
     for slot, device in enumerate(("0x006f", "0x006f", "0x0042")):
         script(desk.path / f"pci/{slot}/vendor", "0x1ae0\n")
         script(desk.path / f"pci/{slot}/device", f"{device}\n")
-    monkeypatch.setattr(needs, "_PCI_DEVICES", desk.path / "pci")
+    monkeypatch.setattr(launching, "_PCI_DEVICES", desk.path / "pci")
     assert desk.run(case("a", tpus=4)) == 0
     assert desk.outcomes()["a"] == ("skipped", "it needs 4 TPU chips, and this machine has 2")
 

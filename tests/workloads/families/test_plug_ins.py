@@ -8,7 +8,7 @@ import pytest
 import torch
 from models import KEY
 
-from timetrial.benchmarks.plan import steps
+from timetrial.benchmarks.plan import sizer_jax
 from timetrial.runners.plugins import loading, plugin_source
 from timetrial.runners.plugins.algorithm import as_namedtuple
 from timetrial.runners.plugins.compat import pmap_adapter
@@ -38,7 +38,7 @@ def test_each_baseline_traces_a_step_in_jax(name):
     workload = laid_out.build(name, "jax")
     for baseline in BASELINES[1:]:
         plugin = loading.load(plugin_source.locate(baseline, "jax"))
-        results = steps.Training(workload, plugin, None).lower(4).out_info
+        results = sizer_jax.Training(workload, plugin, None).lower(4).out_info
         assert sum(each.size for each in results) >= 2 * workload.parameter_count
 
 

@@ -1,18 +1,17 @@
 """Turns the flags into rows, with the defaults that suit this machine."""
 
 import dataclasses
-import secrets
+import itertools
 import sys
-import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from timetrial.benchmarks.bench import cases, environments
+from timetrial.benchmarks import result_files
+from timetrial.benchmarks.bench import environments
 from timetrial.benchmarks.bench.bench_flags import Request
-from timetrial.benchmarks.bench.cases import Case
 from timetrial.benchmarks.bench.environments import Support
-from timetrial.benchmarks.bench.measurement import Measurement
-from timetrial.benchmarks.bench.rows import Row
+from timetrial.benchmarks.bench.launching import Measurement
+from timetrial.benchmarks.bench.rows import Case, Row
 from timetrial.common.errors import UsageError
 from timetrial.common.storage import Folder
 from timetrial.runners.base import console
@@ -24,7 +23,7 @@ from timetrial.workloads.execution import FRAMEWORKS
 
 
 @dataclasses.dataclass(frozen=True)
-class Lineup:
+class Matrix:
     platform: str
     #: Each case's rows are neighbours: this Python's, then the other's.
     rows: list[Row]
@@ -32,7 +31,7 @@ class Lineup:
     folders: list[Folder]
 
 
-def draw_up(request: Request) -> Lineup:
+def build(request: Request) -> Matrix:
     named = registry.find_definition(request.workload) if request.workload else None
     frameworks = _frameworks(request, named)
     pythons = [sys.executable, *filter(None, [request.other_python])]
@@ -46,7 +45,7 @@ def draw_up(request: Request) -> Lineup:
     batch_size = _batch_size(request.batch_size, definition, devices)
     location = _data_location(request.data_dir, definition, batch_size)
 
-    call = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{secrets.token_hex(2)}"
+    call = result_files.new_call_id()
     output = Folder.at(request.output_dir or f"experiments/bench/{call}")
     folders = [output / "a", output / "b"] if request.other_python else [output]
     rows = []
@@ -58,13 +57,13 @@ def draw_up(request: Request) -> Lineup:
         )
         for python, folder, support in zip(pythons, folders, supports, strict=True):
             rows.append(Row(case, measurement, python, folder, call))
-            if reason := cases.obstacle(case, definition.family, support[case.framework], platform):
+            if reason := _obstacle(case, definition.family, support[case.framework], platform):
                 rows[-1].status, rows[-1].reason = "skipped", reason
     for python, folder in zip(pythons, folders, strict=True):
         own = [row for row in rows if row.folder == folder]
         if not any(row.can_run for row in own):
             raise UsageError(f"{python} can measure nothing: {own[0].reason}.")
-    return Lineup(platform, rows, folders)
+    return Matrix(platform, rows, folders)
 
 
 def _frameworks(request: Request, named: Definition | None) -> list[str]:
@@ -143,13 +142,13 @@ def _cases(
     precisions = ["bf16", "tf32" if support.has_tf32 else "fp32"]
     if contenders == ["empty"]:  # It multiplies nothing, so one mode tells all.
         precisions = ["fp32"]
-    return cases.all_of(frameworks, request.precision or precisions, contenders)
+    return _in_table_order(frameworks, request.precision or precisions, contenders)
 
 
 def _run_flags(request: Request, case: Case) -> dict[str, Any]:
     flags = request.ours_only if case.contender == "ours" else {}
     return flags | {
-        **({"allow_cpu": True} if request.allow_cpu else {}),  # Another release may not have it.
+        "allow_cpu": bool(request.allow_cpu),
         "framework": case.framework,
         "precision": case.precision,
         "eval_precision": request.eval_precision or case.precision,
@@ -157,3 +156,33 @@ def _run_flags(request: Request, case: Case) -> dict[str, Any]:
         # The launcher decides which caches those are.
         "reuse_compile_cache": True,
     }
+
+
+def _in_table_order(
+    frameworks: Sequence[str], precisions: Sequence[str], contenders: Sequence[str]
+) -> list[Case]:
+    """In the table's order. transformers has no JAX models, so JAX has a peer only on demand."""
+    cases = [Case(*parts) for parts in itertools.product(frameworks, precisions, contenders)]
+    usual = [case for case in cases if (case.framework, case.contender) != ("jax", "peer")]
+    return usual or cases
+
+
+def _obstacle(case: Case, family: str, support: Support, platform: str) -> str | None:
+    """Why the case can't run, in a call that measures on `platform`."""
+    if support.problem:
+        return support.problem
+    if support.platform != platform:
+        return f"{case.framework} doesn't see the {platform.upper()}"
+    if case.contender == "peer" and case.framework == "jax":
+        return "transformers has no JAX models"
+    is_ours = case.contender in ("ours", "empty")
+    if not (is_ours or families.has_variant(family, case.framework, case.contender)):
+        return f"this workload has no {case.contender} model"
+    if case.contender == "peer" and not support.has_peer:
+        return (
+            "transformers is not installed: in timetrial's checkout, run `make peer-env`, "
+            "then `.venv-peer/bin/timetrial bench`"
+        )
+    if case.contender in ("plain", "peer") and case.precision == "tf32" and not support.has_tf32:
+        return "this device has no TF32, and only timetrial's model emulates it"
+    return None

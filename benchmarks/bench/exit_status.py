@@ -48,7 +48,7 @@ def diagnose(exit_code: int | None, folder: Path, log: Path) -> tuple[str, str |
 def _errors(folder: Path, log: Path) -> Sequence[str]:
     """The most telling first: one rank's failure makes the others fail after it."""
     notes = [json.loads(file.read_text()) for file in folder.glob("ending_*.json")]
-    if not notes:  # A worker of release 0.1.0 writes none, nor does one that fails to import.
+    if not notes:  # A worker that fails to import writes none.
         return processes.tail(log)[0][::-1]
     return [line for note in sorted(notes, key=lambda n: n["time"]) for line in note["errors"]]
 
