@@ -47,11 +47,13 @@ class Runs:
     """The runs under a folder. The frames join on `entry`, `workload`, `study` and `trial`.
 
     Attributes:
-        trials: a row for each trial, with a column for each hyperparameter. One whose name is
-            taken gets the prefix `hparam_`. A miss is infinite, a run that diverged has the worst
-            final figures there are, and one that was cut short has none. `replicate` numbers
-            the studies as `score` counts them, and is missing for a trial that it leaves out.
-        curves: a row for each eval.
+        trials: a row for each trial. docs/paper.md lists the columns. Each hyperparameter has a
+            column, with the prefix `hparam_` if its name is taken. The time to a missed target is
+            infinite. A diverged trial's final loss and metric are the worst possible, and those of
+            a trial that was cut short are NaN. `replicate` numbers the studies as `score` counts
+            them, and is missing for a trial that `score` leaves out.
+        curves: a row for each eval, with `step`, `tokens`, `time_sec`, `train_loss`,
+            `validation_loss` and `validation_metric`.
     """
 
     trials: pd.DataFrame
@@ -67,6 +69,13 @@ def load(
         folder: a folder of experiments, or one experiment: a path or a URL.
         workload_targets: AlgoPerf's `workload_targets.json`, for logs that don't record their
             metric and target. Without it, their metric is the loss and they have no target.
+
+    Returns:
+        A `Runs` with two pandas frames: `trials` has a row for each trial, and `curves` has a row
+        for each eval.
+
+    Raises:
+        timetrial.Error: if the folder holds no trials.
     """
     given = targets.TargetsFile()
     if workload_targets is not None:

@@ -10,26 +10,40 @@ __all__ = ["batch_sharding", "mesh", "replicate", "replicated_sharding", "shard_
 
 
 def mesh() -> Mesh:
-    """All devices of all hosts, along the one axis `batch`."""
+    """Returns a mesh of all devices of all hosts. Its only axis is `batch`."""
     # Not jax.make_mesh: its Explicit axes can't be mixed with the meshes that plug-ins build.
     return Mesh(np.array(jax.devices()), ("batch",))
 
 
 def replicated_sharding() -> NamedSharding:
-    """A whole copy on every device."""
+    """Returns the sharding that puts a whole copy of an array on every device."""
     return NamedSharding(mesh(), PartitionSpec())
 
 
 def batch_sharding() -> NamedSharding:
-    """The first axis split among the devices."""
+    """Returns the sharding that splits an array's first axis among the devices."""
     return NamedSharding(mesh(), PartitionSpec("batch"))
 
 
 def replicate(tree: Any) -> Any:
-    """Places every leaf with `replicated_sharding`."""
+    """Copies arrays to every device.
+
+    Args:
+        tree: a pytree of arrays.
+
+    Returns:
+        A pytree of the same structure, whose arrays have `replicated_sharding()`.
+    """
     return jax.device_put(tree, replicated_sharding())
 
 
 def shard_batch(tree: Any) -> Any:
-    """Places every leaf with `batch_sharding`."""
+    """Splits arrays among the devices, along their first axis.
+
+    Args:
+        tree: a pytree of arrays. The number of devices must divide each array's first axis.
+
+    Returns:
+        A pytree of the same structure, whose arrays have `batch_sharding()`.
+    """
     return jax.device_put(tree, batch_sharding())

@@ -30,6 +30,19 @@ MANTISSA_BITS = {"fp32": 23, "tf32": 10, "bf16": 7}
 
 
 def policy_for(mode: str, platform: str, has_tf32: bool) -> Policy:
+    """Chooses how a device realises a precision mode.
+
+    Args:
+        mode: one of `MODES`.
+        platform: `cpu`, `gpu` or `tpu`.
+        has_tf32: whether the device has TF32 matmuls. Without them, tf32 is emulated.
+
+    Returns:
+        The mode and its realisation.
+
+    Raises:
+        UsageError: if the mode is unknown.
+    """
     if mode not in MODES:
         raise UsageError(unknown("precision", mode, MODES))
     if platform == "tpu":

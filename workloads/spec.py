@@ -48,6 +48,8 @@ Steps: TypeAlias = int
 
 
 class LossType(enum.Enum):
+    """The kind of loss that `Workload.loss_fn` computes."""
+
     SOFTMAX_CROSS_ENTROPY = 0
     SIGMOID_CROSS_ENTROPY = 1
     MEAN_SQUARED_ERROR = 2
@@ -56,11 +58,15 @@ class LossType(enum.Enum):
 
 
 class ForwardPassMode(enum.Enum):
+    """Whether `Workload.model_fn` runs the model for training or for an eval."""
+
     TRAIN = 0
     EVAL = 1
 
 
 class ParameterType(enum.Enum):
+    """A parameter's role in the model, as `Workload.model_params_types` lists it."""
+
     WEIGHT = 0
     BIAS = 1
     CONV_WEIGHT = 2
@@ -94,7 +100,13 @@ class TrainingCompleteError(Exception):
 
 class _MetricsLogger(Protocol):
     def append_scalar_metrics(self, metrics: Mapping[str, Any], global_step: int) -> None:
-        """Adds a row to measurements.csv. 0-d device arrays don't make the host wait."""
+        """Adds a row to the trial's measurements.csv.
+
+        Args:
+            metrics: numbers by column name. Pass 0-d device arrays as they are, so that the host
+                doesn't wait for the device.
+            global_step: the step that the row belongs to.
+        """
 
 
 class Workload(abc.ABC):
@@ -140,11 +152,17 @@ class Workload(abc.ABC):
         dropout_rate: float | None = None,
         aux_dropout_rate: float | None = None,
     ) -> ModelInitState:
-        """Returns `(params, model_state)` of a new model.
+        """Builds a new model.
 
-        In PyTorch they are a module and None. In JAX they are a nested dict, and a dict of what
-        isn't trained (batch statistics, frozen weights) or None. `rng` is two uint32 words.
-        A `dropout_rate` becomes the default of `model_fn`. `aux_dropout_rate` has no effect.
+        Args:
+            rng: the seed of the initial weights, as two uint32 words.
+            dropout_rate: if given, it becomes the default rate of `model_fn`.
+            aux_dropout_rate: accepted for AlgoPerf's plug-ins, and ignored.
+
+        Returns:
+            `(params, model_state)`. In PyTorch, `params` is a module and `model_state` is None.
+            In JAX, `params` is a nested dict, and `model_state` is a dict of what isn't trained
+            (batch statistics, frozen weights) or None.
         """
 
     @abc.abstractmethod
@@ -158,12 +176,22 @@ class Workload(abc.ABC):
         update_batch_norm: bool,
         dropout_rate: float | None = None,
     ) -> tuple[Tensor, ModelAuxiliaryState]:
-        """Returns the model's outputs, for `loss_fn`, and the new model state.
+        """Runs the forward pass, in the run's precision mode.
 
-        The language model's are logits of shape (batch, length, vocabulary), bf16 in bf16 mode.
-        `dropout_rate` goes to every dropout layer. Without `update_batch_norm`, the running
-        statistics stay as they are. In PyTorch it puts the module in train or eval mode, and
-        `ForwardPassMode.EVAL` records no graph.
+        Args:
+            params: the module in PyTorch, or the tree of parameters in JAX.
+            augmented_and_preprocessed_input_batch: a batch from the input queue.
+            model_state: the state from `init_model_fn`, or from the previous call.
+            mode: `TRAIN` or `EVAL`. In PyTorch, the module is put in that mode, and `EVAL` records
+                no autograd graph.
+            rng: the key for dropout and other random draws in JAX. PyTorch doesn't use it.
+            update_batch_norm: whether to update BatchNorm's running statistics.
+            dropout_rate: the rate of every dropout layer. None selects the search space's rate, or
+                else the model's own.
+
+        Returns:
+            `(outputs, model_state)`. Pass the outputs to `loss_fn`. The language model's outputs
+            are logits of shape (batch, length, vocabulary), which are bf16 in bf16 mode.
         """
 
     @abc.abstractmethod
@@ -174,24 +202,54 @@ class Workload(abc.ABC):
         mask_batch: Tensor | None = None,
         label_smoothing: float = 0.0,
     ) -> dict[str, Tensor]:
-        """The loss in fp32: `summed`, `n_valid_examples` and `per_example`.
+        """Computes the loss in fp32. Nothing is reduced across PyTorch ranks.
 
-        The mean is `summed / n_valid_examples`, where the language model counts tokens. Nothing
-        is reduced across PyTorch ranks.
+        Args:
+            label_batch: the batch's `targets`.
+            logits_batch: the outputs of `model_fn`.
+            mask_batch: the batch's `weights`, which multiply the losses, or None.
+            label_smoothing: the share of each label's probability that is spread over the classes.
+
+        Returns:
+            A dict with the losses (`per_example`), their sum (`summed`) and their count
+            (`n_valid_examples`). The mean loss is `summed / n_valid_examples`. The language model
+            counts tokens.
         """
 
     @abc.abstractmethod
     def output_activation_fn(self, logits_batch: Tensor, framework: str) -> Tensor:
-        """Probabilities in fp32 for a classifier, and otherwise the outputs."""
+        """Turns the model's outputs into predictions.
+
+        Args:
+            logits_batch: the outputs of `model_fn`.
+            framework: accepted for AlgoPerf's plug-ins, and ignored.
+
+        Returns:
+            A classifier's probabilities in fp32, or another model's outputs.
+        """
 
     @abc.abstractmethod
     def is_output_params(self, param_key: ParameterKey) -> bool:
-        """Whether the parameter is the output layer's, which may be tied to an embedding."""
+        """Returns whether a parameter belongs to the output layer, which may be a tied embedding.
+
+        Args:
+            param_key: the parameter's name.
+        """
 
     @abc.abstractmethod
     def has_reached_validation_target(self, eval_result: Mapping[str, float]) -> bool:
-        """Whether `validation/<metric>` is at least as good as the target."""
+        """Returns whether an eval is at least as good as the validation target.
+
+        Args:
+            eval_result: the metrics of one eval, with the key `validation/<metric>`.
+        """
 
     @abc.abstractmethod
     def has_reached_test_target(self, eval_result: Mapping[str, float]) -> bool:
-        """The same for `test/<metric>`. False without a test target or a test split."""
+        """Returns whether an eval is at least as good as the test target.
+
+        Without a test target or a test split, the result is False.
+
+        Args:
+            eval_result: the metrics of one eval, with the key `test/<metric>`.
+        """
