@@ -12,9 +12,9 @@ _USAGE = """
 Usage: timetrial prepare --source=SOURCE --data_dir=FOLDER [flags]
        timetrial prepare --workload=NAME [--data_dir=FOLDER]
 
-The first turns text into token shards, split into training and validation documents. The second
-checks and converts any other workload's data, as its first run would. If either is interrupted,
-the same command continues.
+With --source, turns text into token shards, split into training and validation documents. With
+--workload, checks and converts that workload's data, as its first run would. If the command is
+interrupted, run it again to continue.
 """
 _OF_A_WORKLOAD = ("workload", "imagenet_v2_data_dir", "librispeech_tokenizer_vocab_path")
 
@@ -28,7 +28,7 @@ def main(argv: list[str]) -> int:
     for name in values:
         if values[name].present and name not in (*_OF_A_WORKLOAD, "data_dir"):
             raise UsageError(f"--{name} is for text. Drop it, or --workload.")
-    options = Options(submission_path="", framework="", **run_flags.given(values))
+    options = Options(**run_flags.given(values))
     if options.workload not in families.groups():
         _prepare(options.workload, options)
         return 0
