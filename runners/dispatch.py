@@ -41,7 +41,9 @@ def _run(command: str, *arguments: str) -> int:
         print("Usage: timetrial COMMAND [--flag=value ...]\n")
         for name, (_, summary) in _COMMANDS.items():
             print(f"  {name:<10} {summary}")
-        print("\n`timetrial COMMAND --help` lists a command's flags.")
+        print(
+            "\n`timetrial COMMAND --help` lists a command's main flags, and --help_all all of them."
+        )
         return 0
     if command == "--version":
         print(importlib.metadata.version("timetrial"))

@@ -89,6 +89,6 @@ def test_commands_keep_their_flags(capsys):
     for line in (ROOT / "tests" / "released_flags.txt").read_text().splitlines():
         command, *released = line.split()
         with pytest.raises(SystemExit):
-            dispatch.main([command, "--help"])
+            dispatch.main([command, "--help_all"])
         offered = re.findall(r"^  --(?:\[no\])?(\w+)$", capsys.readouterr().out, re.MULTILINE)
         assert set(released) <= set(offered), command

@@ -32,7 +32,7 @@ class Options:
 
     tuning_ruleset: str = _flag(
         "external: you give the hyperparameters. self: the plug-in uses its own, in one trial with "
-        "1.5 times the time budget.",
+        "1.5 times the time budget. Default: external if hyperparameters are given, else self.",
         "external",
     )
     tuning_search_space: str | None = _flag("A JSON file of points or ranges, or a baseline.")

@@ -2,7 +2,6 @@
 
 import csv
 import dataclasses
-import importlib.util
 import json
 import math
 import os
@@ -28,7 +27,7 @@ Usage: timetrial calibrate --workload=my_task.py|my_lm.toml [--output=FILE.toml]
 
 Trains a baseline for the workload's step hint with several seeds, and writes a workload file with
 the target, budget and eval period that follow. By default the baseline is adamw, the seed is 0,
-and the framework is PyTorch if it is installed.
+and the framework is PyTorch unless the plug-in, the workload or what is installed calls for JAX.
 """
 _RUN_FLAGS = (
     *("workload", "framework", "submission_path", "data_dir", "experiment_dir", "experiment_name"),
@@ -36,6 +35,10 @@ _RUN_FLAGS = (
     *("torch_compile", "remat", "sharding", "deterministic", "hparams", "tuning_search_space"),
     *("imagenet_v2_data_dir", "librispeech_tokenizer_vocab_path"),
     *("allow_cpu", "distributed", "coordinator_address", "num_processes", "process_id"),
+)
+_COMMON = (
+    *("workload", "output", "submission_path", "framework", "hparams", "tuning_search_space"),
+    *("num_seeds", "budget_factor", "data_dir", "overwrite"),
 )
 
 
@@ -82,9 +85,12 @@ def main(argv: list[str]) -> int:
 def _parse(argv: list[str]) -> flags.FlagValues:
     values = flags.FlagValues()
     run_flags.define(values, _RUN_FLAGS)
-    flags.DEFINE_integer("num_seeds", 3, "Runs of the baseline.", flag_values=values)
+    flags.DEFINE_integer("num_seeds", 3, "How many times the baseline trains.", flag_values=values)
     flags.DEFINE_float(
-        "budget_factor", 1.5, "The budget over the slowest run's time.", flag_values=values
+        "budget_factor",
+        1.5,
+        "The budget, as a multiple of the slowest run's time.",
+        flag_values=values,
     )
     flags.DEFINE_string(
         "output",
@@ -92,7 +98,7 @@ def _parse(argv: list[str]) -> flags.FlagValues:
         "The file to write. Default: <workload>_calibrated.toml.",
         flag_values=values,
     )
-    parse(values, argv, _USAGE)
+    parse(values, argv, _USAGE, common=_COMMON)
     require_flags(values, "workload")
     if values.num_seeds < 2:
         raise UsageError("--num_seeds must be at least 2, or the target would fit one lucky run.")
@@ -102,19 +108,14 @@ def _parse(argv: list[str]) -> flags.FlagValues:
 
 
 def _options(values: flags.FlagValues, definition: Definition) -> Options:
-    offered = families.task_for(definition).frameworks()
-    defaults: dict[str, Any] = {
-        "framework": offered[0 if importlib.util.find_spec("torch") else -1],
+    defaults = {
         "submission_path": "adamw",
         "experiment_name": f"calibrate_{definition.name}",
         "rng_seed": 0,
+        "num_studies": values.num_seeds,
+        "save_intermediate_checkpoints": False,
     }
-    options = Options(
-        **defaults | run_flags.given(values),
-        tuning_ruleset="external" if values.hparams or values.tuning_search_space else "self",
-        num_studies=values.num_seeds,
-        save_intermediate_checkpoints=False,
-    )
+    options = run_flags.options_of(defaults | run_flags.given(values), default_framework="pytorch")
     if options.resume_last_run:  # With --overwrite too, only the file is replaced.
         options = dataclasses.replace(options, overwrite=False)
     return run_flags.check(options)

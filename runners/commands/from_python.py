@@ -11,6 +11,7 @@ from typing import Any
 from timetrial.common.errors import CommandError, UsageError
 from timetrial.common.storage import Folder
 from timetrial.runners.backends import session
+from timetrial.runners.base import console
 from timetrial.runners.base.job import Job
 from timetrial.runners.commands import run_flags
 from timetrial.runners.sweeps import request, scheduling, sweep
@@ -44,11 +45,11 @@ def run(
         timetrial.Error: for a mistake in the call, or if its only trial fails.
     """
     has_space = bool(flags.get("grid") or flags.get("tuning_search_space"))
-    is_tuned = hparams is not None or has_space
     is_one_point = hparams is not None and not has_space
-    defaults = {"tuning_ruleset": "external" if is_tuned else "self", "same_seed": is_one_point}
+    defaults = {"same_seed": is_one_point}
     given = defaults | {k: v for k, v in (flags | {"hparams": hparams}).items() if v is not None}
-    options = run_flags.parse([f"--{name}={_as_text(value)}" for name, value in given.items()])
+    argv = [f"--{name}={_as_text(value)}" for name, value in given.items()]
+    options = run_flags.parse(argv, console.say)
     if session.is_one_of_several(options):
         raise UsageError("timetrial.run is for one process. Launch `timetrial run` for several.")
     requests = request.requests_of(options)

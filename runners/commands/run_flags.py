@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from absl import flags
@@ -12,21 +12,37 @@ from timetrial.common import flags as common_flags
 from timetrial.common.errors import UsageError, check_installed
 from timetrial.runners.base.options import Options
 from timetrial.runners.plugins.compat import ignored_flags
-from timetrial.runners.sweeps import entries
+from timetrial.runners.sweeps import entries, frameworks
 from timetrial.workloads.execution import ATTENTIONS, FRAMEWORKS, SHARDINGS
 from timetrial.workloads.precision import MODES
 
 _USAGE = """
-Usage: timetrial run --framework=pytorch|jax --workload=NAME --submission_path=FILE
-                     --tuning_ruleset=self [--precision=fp32|tf32|bf16] ...
+Usage: timetrial run --workload=NAME --submission_path=FILE [--precision=fp32|tf32|bf16] ...
 
-Trains the workload with the plug-in, and reports the time to the target. Lists of plug-ins,
-precisions and workloads, with commas, run every combination with the same seeds. --workload also
-takes algoperf, for AlgoPerf's nine, and laptop, for their small twins. --precision also takes
-nudged: fp32 with the initial weights moved by a rounding error. A flag that says "Non-standard"
-departs from the timing rules, and the result is marked.
+Trains the workload with the plug-in, and reports the time to the target.
+
+The framework follows from the plug-in's imports, the workload, or what is installed.
+Without --hparams, --grid or a search space, the plug-in uses its own settings (the self ruleset).
+
+--submission_path, --workload and --precision take lists with commas, and run every combination
+with the same seeds. The workload algoperf stands for AlgoPerf's nine, and laptop for their small
+twins. The precision nudged is fp32 with the initial weights moved by a rounding error.
 """
 
+_COMMON = (
+    *("submission_path", "workload", "framework", "precision", "hparams", "grid", "budget_steps"),
+    *("data_dir", "experiment_dir", "resume_last_run"),
+)
+#: The headings of --help_all, by the flag that each comes before.
+_HEADINGS = {
+    "submission_path": "What to train",
+    "experiment_dir": "Results and checkpoints",
+    "tuning_ruleset": "Tuning",
+    "budget_steps": "Length and evals",
+    "precision": "Precision, memory and speed",
+    "sharding": "Several devices and hosts",
+    "pytorch_eval_num_workers": "For AlgoPerf's launch scripts",
+}
 _FLAGS = {field.name: field for field in dataclasses.fields(Options) if field.metadata}
 _DEFINERS: dict[type, Callable[..., object]] = {
     str: flags.DEFINE_string,
@@ -60,7 +76,7 @@ def define(values: flags.FlagValues, names: Sequence[str]) -> None:
     """Defines some of these flags, for the commands that start trials."""
     for field in (_FLAGS[name] for name in names):
         kind, *_ = typing.get_args(field.type) or [field.type]
-        default = None if field.default == "" else field.default
+        default = None if field.default == "" or field.name == "tuning_ruleset" else field.default
         _DEFINERS[kind](field.name, default, field.metadata["help"], flag_values=values)
 
 
@@ -74,17 +90,29 @@ def given(values: flags.FlagValues) -> dict[str, Any]:
     }
 
 
-def parse(argv: Sequence[str]) -> Options:
-    """Its lists are left for `entries.expand`."""
+def parse(argv: Sequence[str], say: Callable[[str], None] = lambda note: None) -> Options:
+    """Lists with commas are left for `entries.expand`. `say` is told of a framework's choice."""
     values = flags.FlagValues()
     define(values, list(_FLAGS))
     ignored_flags.define(values)
-    common_flags.parse(values, argv, _USAGE)
-    common_flags.require_flags(values, "framework", "workload", "submission_path")
-    options = Options(**given(values))
+    common_flags.parse(values, argv, _USAGE, common=_COMMON, headings=_HEADINGS)
+    common_flags.require_flags(values, "workload", "submission_path")
+    options = options_of(given(values), say=say)
     for each in entries.expand(options):
         check(each)
     return options
+
+
+def options_of(
+    values: Mapping[str, Any],
+    default_framework: str | None = None,
+    say: Callable[[str], None] = lambda note: None,
+) -> Options:
+    """The `given` values, with the ruleset and the framework that follow if they aren't given."""
+    is_tuned = values.keys() & {"tuning_search_space", "hparams", "grid"}
+    options = Options(**{"tuning_ruleset": "external" if is_tuned else "self", **values})
+    framework = options.framework or frameworks.choose(options, default_framework, say)
+    return dataclasses.replace(options, framework=framework)
 
 
 def check(options: Options) -> Options:

@@ -1,15 +1,23 @@
 """Finds a plug-in's file, and tells what it can from the source without running it."""
 
 import ast
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from timetrial.common import python_source
 from timetrial.common.errors import UsageError
+from timetrial.runners.plugins.plugin_files import Sources
 
 _HELPERS = {name: {f"{name}_gradients", f"{name}_recipe"} for name in ("pytorch", "jax")}
+#: timetrial's and AlgoPerf's modules that work only in one framework's trials.
+_OWN_MODULES = {
+    "pytorch": {"pytorch_utils", "pytorch_devices", *_HELPERS["pytorch"]},
+    "jax": {"jax_sharding_utils", "jax_devices", *_HELPERS["jax"]},
+}
 _FRAMEWORK_MODULES = {
-    "pytorch": {"torch", "pytorch_utils", "pytorch_devices", *_HELPERS["pytorch"]},
-    "jax": {"jax", "flax", "optax", "jax_sharding_utils", "jax_devices", *_HELPERS["jax"]},
+    "pytorch": {"torch", *_OWN_MODULES["pytorch"]},
+    "jax": {"jax", "flax", "optax", *_OWN_MODULES["jax"]},
 }
 _SHIPPED = Path(__file__).parents[2] / "submissions"
 
@@ -18,15 +26,53 @@ def baseline_names() -> list[str]:
     return sorted({path.parts[-3] for path in _SHIPPED.glob("*/*/submission.py")})
 
 
+def is_baseline(name: str) -> bool:
+    """A user's own file of that name comes first."""
+    return name in baseline_names() and not Path(name).is_file()
+
+
 def shipped_file(name: str, file: str) -> str:
-    """A file of the shipped baseline `name`, unless `name` is the user's own file."""
-    if name in baseline_names() and not Path(name).is_file():
-        return str(_SHIPPED / name / file)
-    return name
+    """A file of the baseline `name`, or else `name` itself."""
+    return str(_SHIPPED / name / file) if is_baseline(name) else name
 
 
 def locate(submission_path: str, framework: str) -> Path:
-    path = Path(shipped_file(submission_path, f"{framework}/submission.py")).expanduser()
+    path = _checked(shipped_file(submission_path, f"{framework}/submission.py"))
+    written_for = _frameworks_among(_imported_names(path), _FRAMEWORK_MODULES)
+    if written_for and framework not in written_for:
+        raise UsageError(
+            f"{path} is a plug-in for {written_for[0]}, and --framework is {framework}. "
+            f"Pass --framework={written_for[0]}."
+        )
+    return path.resolve()
+
+
+def framework_of(file: str) -> str | None:
+    """The one framework that the plug-in's imports, its helpers' or else its folder point to."""
+    path = _checked(file).resolve()
+    own = _imported_names(path)
+    helpers = (python_source.parse(source) for source in Sources(path).contents.values())
+    everywhere = {name for tree in helpers for name in _names_in(tree)}
+    clues = (
+        _frameworks_among(own, _FRAMEWORK_MODULES),
+        _frameworks_among(own, _OWN_MODULES),
+        _frameworks_among(everywhere, _FRAMEWORK_MODULES),
+        _frameworks_among(everywhere, _OWN_MODULES),
+        [
+            name
+            for name in _HELPERS
+            if name in re.split(r"[\W_]", f"{path.parent.name} {path.stem}")
+        ],
+    )
+    return next((found[0] for found in clues if len(found) == 1), None)
+
+
+def _frameworks_among(imported: set[str], modules: Mapping[str, set[str]]) -> list[str]:
+    return [framework for framework in modules if imported & modules[framework]]
+
+
+def _checked(file: str) -> Path:
+    path = Path(file).expanduser()
     if not path.is_file():
         raise UsageError(
             f"there is no plug-in file at {path}. Give the path of a .py file, or one of: "
@@ -34,14 +80,7 @@ def locate(submission_path: str, framework: str) -> Path:
         )
     if path.suffix.lower() != ".py":
         raise UsageError(f"the plug-in {path} must be a .py file.")
-    imported = _imported_names(path)
-    written_for = [name for name, modules in _FRAMEWORK_MODULES.items() if imported & modules]
-    if written_for and framework not in written_for:
-        raise UsageError(
-            f"{path} is a plug-in for {written_for[0]}, and --framework is {framework}. "
-            f"Pass --framework={written_for[0]}."
-        )
-    return path.resolve()
+    return path
 
 
 def short_name(path: Path) -> str:
@@ -55,18 +94,18 @@ def uses_gradient_helper(files: Iterable[Path]) -> bool:
 
 
 def _imported_names(path: Path) -> set[str]:
-    """Every part of every dotted name that the file imports."""
-    dotted: list[str] = []
-    for node in _nodes(path):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            dotted += [getattr(node, "module", None) or "", *(alias.name for alias in node.names)]
-    return {part for name in dotted for part in name.split(".")}
-
-
-def _nodes(path: Path) -> Iterable[ast.AST]:
     try:
-        return ast.walk(ast.parse(path.read_bytes(), str(path)))
+        return _names_in(ast.parse(path.read_bytes(), str(path)))
     except SyntaxError as error:
         raise UsageError(f"{path}, line {error.lineno}, is not valid Python: {error.msg}") from None
     except OSError as error:
         raise UsageError(f"can't read the plug-in {path}: {error.strerror}.") from None
+
+
+def _names_in(tree: ast.AST) -> set[str]:
+    """Every part of every dotted name that is imported."""
+    dotted: list[str] = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            dotted += [getattr(node, "module", None) or "", *(alias.name for alias in node.names)]
+    return {part for name in dotted for part in name.split(".")}

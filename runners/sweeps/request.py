@@ -71,8 +71,8 @@ def read_search_space(options: Options) -> search_space.SearchSpace | None:
         return None
     if not given:
         raise UsageError(
-            "--tuning_ruleset=external, the default, needs --tuning_search_space=FILE, --hparams "
-            "or --grid. To run the plug-in with its own settings, pass --tuning_ruleset=self."
+            "--tuning_ruleset=external needs --tuning_search_space=FILE, --hparams or --grid. "
+            "To run the plug-in with its own settings, pass --tuning_ruleset=self."
         )
     path = options.tuning_search_space
     return search_space.read(

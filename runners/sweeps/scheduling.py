@@ -72,17 +72,17 @@ def _following_stored(request: Request, jobs: list[Job]) -> list[Job]:
 def _placed(request: Request, now: str) -> list[Job]:
     options, definition = request.options, request.definition
     plugin_path = plugin_source.locate(options.submission_path, options.framework)
-    name = entries.named([options], [definition.reference_precision])[0].experiment_name
+    (named,) = entries.named([options], [definition.reference_precision])
     try:
         data_location = families.task_for(definition, options.data_paths).locate(options.data_dir)
     except UsageError as error:
         if not options.in_group:
             raise
-        console.warn(f"{name} skips {definition.name}: {error}")
+        console.warn(f"{named.experiment_name} skips {definition.name}: {error}")
         return []
     return [
         Job(options, definition, plugin_path, data_location, experiment, 0, study, trial)
-        for study, experiment in _studies(str(name), options, now).items()
+        for study, experiment in studies(named, now).items()
         for trial in request.trials
     ]
 
@@ -111,8 +111,9 @@ def _with_seed(request: Request, jobs: list[Job], seed: int) -> list[Job]:
     return jobs
 
 
-def _studies(name: str, options: Options, now: str) -> dict[int, str]:
+def studies(options: Options, now: str) -> dict[int, str]:
     """Each study's experiment name. A name that ends in `study_<k>` is that study."""
+    name = str(options.experiment_name)
     parts = [part for part in name.split("/") if part not in ("", ".")]
     if not parts or ".." in parts:
         raise UsageError(f"--experiment_name={name} must name a folder inside --experiment_dir.")

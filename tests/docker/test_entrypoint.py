@@ -113,7 +113,7 @@ def test_the_mounts_are_only_defaults(entrypoint, arguments, data_dir):
         (["-f", "jax", "-a", "perhaps"], "-a must be followed by true or false, not 'perhaps'"),
         (["-f", "jax", "--dataset"], "--dataset must be followed by the value"),
         (["-f", "jax", "-x", "1"], "unknown flag"),
-        ([], "missing --framework"),
+        (["--workload="], "missing --workload"),
     ],
 )
 def test_a_mistake_is_one_line(entrypoint, capsys, arguments, message):
