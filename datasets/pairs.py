@@ -3,7 +3,6 @@
 import array
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -17,7 +16,9 @@ _HASHED_ROWS = 1024
 Pair = tuple[ledger.Spot, Sequence[Sequence[int]], Sequence[str]]
 
 
-def converted(pairs: Iterable[Pair], length: int, vocabulary: Any) -> dict[str, np.ndarray]:
+def converted(
+    pairs: Iterable[Pair], length: int, vocabulary: vocabularies.Vocabulary
+) -> dict[str, np.ndarray]:
     """`as_arrays`, with their places. A pair with a side above `length` is left out."""
     kept = ledger.Ledger("pair")
     unknown = references.Collector(vocabulary, kept)

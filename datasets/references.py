@@ -16,7 +16,7 @@ KEY = "true_texts"
 class Collector:
     """Notes the unknown characters of the examples that a ledger is about to keep."""
 
-    def __init__(self, vocabulary: Any, ledger: Ledger) -> None:
+    def __init__(self, vocabulary: vocabularies.Vocabulary, ledger: Ledger) -> None:
         self._vocabulary, self._ledger, self._texts = vocabulary, ledger, dict[int, bytes]()
 
     def add(self, spot: Spot, texts: Sequence[str], ids: Sequence[Sequence[int]]) -> None:

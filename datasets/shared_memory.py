@@ -1,4 +1,4 @@
-"""Memory that worker processes write a batch into, and that the trial then uses without a copy."""
+"""Memory that worker processes share with their trial: batches, and lists of file names."""
 
 import collections
 import ctypes
@@ -7,6 +7,7 @@ import mmap
 import os
 import tempfile
 import weakref
+from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Any
 
 import numpy as np
@@ -93,3 +94,21 @@ class Blocks:
     def _take_back(self, block: Block) -> None:
         self._lent.remove(block)
         self._spare[block.size].append(block)
+
+
+class Paths(Sequence[str]):
+    """File names in one array. As strings, ImageNet's would take over 150 MB in each worker."""
+
+    def __init__(self, paths: Iterable[str]) -> None:
+        self._encoded = np.array([os.fsencode(path) for path in paths], np.bytes_)
+
+    def __len__(self) -> int:
+        return len(self._encoded)
+
+    def __iter__(self) -> Iterator[str]:
+        return map(os.fsdecode, self._encoded.tolist())
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [os.fsdecode(path) for path in self._encoded[index]]
+        return os.fsdecode(self._encoded[index])

@@ -14,7 +14,7 @@ from timetrial.common.errors import UsageError, require
 from timetrial.datasets import examples, ledger
 from timetrial.datasets.decoded import Decoded
 from timetrial.datasets.examples import Batch
-from timetrial.datasets.paths import Paths
+from timetrial.datasets.shared_memory import Paths
 from timetrial.datasets.vocabularies import PAD
 
 SAMPLE_RATE, FULL_SCALE = 16_000, 32_768

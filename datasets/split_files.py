@@ -79,8 +79,8 @@ def _tables(entries: list[Path], name: str, ending: str) -> list[Path]:
             )
         numbers, stem = tuple(map(int, _PART.findall(rest))), match[1] + _PART.sub("", rest)
         stems.setdefault(stem, path)
-        if (twin := targets.setdefault(os.path.realpath(path), path)) != path:
-            raise UsageError(f"{twin} and {path.name} are one file, by a link. Keep one.")
+        if (linked := targets.setdefault(os.path.realpath(path), path)) != path:
+            raise UsageError(f"{linked} and {path.name} are one file, by a link. Keep one.")
         if (first := parts.setdefault(numbers, path)) != path or len(stems) > 1:
             other = first if first != path else next(iter(stems.values()))
             raise UsageError(

@@ -4,12 +4,17 @@ import io
 import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from timetrial.common.errors import UsageError, require
 from timetrial.datasets import conversions, examples
+
+if TYPE_CHECKING:
+    from sentencepiece import SentencePieceProcessor
+
+Vocabulary: TypeAlias = "SentencePieceProcessor"
 
 #: The unknown piece is padding and CTC's blank too.
 PAD, EOS = 0, 2
@@ -22,17 +27,15 @@ _UNSPACED = re.compile(
 )
 
 
-def read(path: Path, vocab_size: int, advice: str) -> Any:
+def read(path: Path, vocab_size: int, advice: str) -> Vocabulary:
     try:
         vocabulary = load(path.read_bytes())
     except OSError as error:
         raise UsageError(f"can't read the tokenizer {path}: {error.strerror}. {advice}") from None
     except RuntimeError:
         raise UsageError(f"{path} is not a binary SentencePiece model. {advice}") from None
-    if not 0 < len(vocabulary) <= vocab_size or (vocabulary.unk_id(), vocabulary.eos_id()) != (
-        PAD,
-        EOS,
-    ):
+    special_ids = (vocabulary.unk_id(), vocabulary.eos_id())
+    if not 0 < len(vocabulary) <= vocab_size or special_ids != (PAD, EOS):
         raise UsageError(
             f"{path} has {len(vocabulary):,} pieces, with the end at {vocabulary.eos_id()}. "
             f"The model needs at most {vocab_size:,}, the end at {EOS} and the unknown at {PAD}."
@@ -40,7 +43,7 @@ def read(path: Path, vocab_size: int, advice: str) -> Any:
     return vocabulary
 
 
-def load(model: Any) -> Any:
+def load(model: bytes | np.ndarray) -> Vocabulary:
     """From a model's bytes."""
     vocabulary = require("sentencepiece", "translation").SentencePieceProcessor()
     vocabulary.LoadFromSerializedProto(bytes(model))
@@ -72,7 +75,7 @@ def train(texts: Iterable[str], vocab_size: int) -> np.ndarray:
 
 def trained(
     texts: Callable[[], Iterable[str]], sources: Sequence[Path], size: int, columns: Any
-) -> Any:
+) -> Vocabulary:
     """A model of the texts in those columns of the sources, through the cache."""
 
     def convert() -> dict[str, np.ndarray]:
@@ -81,12 +84,12 @@ def trained(
     return load(conversions.arrays("pieces", sources, convert, (size, columns))["model"])
 
 
-def fingerprint(vocabulary: Any) -> str:
+def fingerprint(vocabulary: Vocabulary) -> str:
     """Of the pieces. Their scores differ by machine in the last bits, and act through the ids."""
     return examples.joined(vocabulary.id_to_piece(list(range(len(vocabulary)))))
 
 
-def normalized(vocabulary: Any, text: str) -> str:
+def normalized(vocabulary: Vocabulary, text: str) -> str:
     """As a perfect model would write it: in NFKC and with single spaces, but with nothing lost."""
     return vocabulary.normalize(text).replace("\u2581", " ").strip()
 
@@ -100,6 +103,6 @@ def spaced(text: str) -> str:
     return _UNSPACED.sub(r" \g<0> ", text)
 
 
-def text_of(vocabulary: Any, ids: list[int]) -> str:
+def text_of(vocabulary: Vocabulary, ids: list[int]) -> str:
     """A model may have more outputs than there are pieces. Those count as unknown."""
     return vocabulary.decode([each if each < len(vocabulary) else PAD for each in ids])

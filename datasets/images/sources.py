@@ -9,7 +9,7 @@ import numpy as np
 
 from timetrial.common.errors import UsageError
 from timetrial.datasets import conversions, host, tfrecords
-from timetrial.datasets.paths import Paths
+from timetrial.datasets.shared_memory import Paths
 
 
 @dataclasses.dataclass(frozen=True)

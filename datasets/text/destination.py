@@ -11,7 +11,7 @@ from tqdm import tqdm
 from timetrial.common.errors import UsageError
 from timetrial.common.storage import Folder
 from timetrial.datasets import host
-from timetrial.datasets.text import staging
+from timetrial.datasets.text import verification
 from timetrial.datasets.text.manifest import (
     LOCK,
     MANIFEST,
@@ -104,7 +104,7 @@ class Destination:
             for shard in tqdm(manifest.shards, "Uploading shards", leave=False, disable=None):
                 path = self.work / shard.name
                 with path.open("rb") as source, self.folder.writing(shard.name) as target:
-                    staging.copy(source, target)
+                    shutil.copyfileobj(source, target, verification.COPY_BYTES)
         manifest.write(self.folder)
 
     def tidy(self, manifest: Manifest | None) -> None:

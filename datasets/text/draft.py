@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import IO
 
 from timetrial.datasets.text import manifest, verification
-from timetrial.datasets.text.encoding import Position
 from timetrial.datasets.text.manifest import PROGRESS, Split, shard_name
+from timetrial.datasets.text.tokenization import Position
 
 _SCHEMA = """
 PRAGMA page_size = 32768;

@@ -2,7 +2,10 @@
 
 import bisect
 import contextlib
+import dataclasses
+import functools
 import itertools
+import math
 import sqlite3
 import sys
 import time
@@ -12,14 +15,64 @@ from tqdm import tqdm
 
 from timetrial.common.errors import CommandError, UsageError
 from timetrial.datasets import host
-from timetrial.datasets.text import encoding, shards, tokenization
+from timetrial.datasets.text import shards, tokenization
 from timetrial.datasets.text.destination import Destination
 from timetrial.datasets.text.draft import Draft, Progress
-from timetrial.datasets.text.manifest import SHARED, Manifest, Split
-from timetrial.datasets.text.recipe import Recipe
+from timetrial.datasets.text.manifest import SHARED, Manifest, Split, digest, token_dtype
 from timetrial.datasets.text.sources import algoperf, sotu
+from timetrial.datasets.text.sources.source import Source
+from timetrial.datasets.text.tokenization import Tokenizer
 
+_SPACE_FACTOR = 1.15  # Validation tokens, a tenth of all, are on disk twice while being sorted.
 _CHECKPOINT_PERIOD_SEC = 5.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """Everything that decides a data set's tokens, and estimates of the room that they need."""
+
+    source: Source
+    tokenizer: Tokenizer
+    max_tokens: int | None = None
+
+    @property
+    def flags(self) -> str:
+        subset = "" if self.max_tokens is None else f" --max_tokens={self.max_tokens}"
+        return f"{self.source.flags} --tokenizer={self.tokenizer.name}{subset}"
+
+    @property
+    def itemsize(self) -> int:
+        return token_dtype(self.tokenizer.vocab_size).itemsize
+
+    @functools.cached_property
+    def inputs(self) -> list[str]:
+        """For each part, a digest of the options and of the parts up to it."""
+        chain = [digest([self.flags, self.tokenizer.identity])]
+        if self.source.max_validation_tokens is not None:
+            chain = [digest([chain[0], self.source.max_validation_tokens])]
+        for part in self.source.parts:
+            chain.append(digest([chain[-1], part.name, part.version]))
+        return chain[1:]
+
+    @property
+    def estimated_tokens(self) -> int:
+        text_bytes = sum(part.text_bytes for part in self.source.parts)
+        return int(min(text_bytes / self.tokenizer.bytes_per_token, self.max_tokens or math.inf))
+
+    @property
+    def estimated_work_bytes(self) -> int:
+        return int(self.estimated_tokens * self.itemsize * _SPACE_FACTOR)
+
+    @property
+    def estimated_download_bytes(self) -> int:
+        """A subset downloads only the parts that it reaches."""
+        wanted_bytes = (self.max_tokens or math.inf) * self.tokenizer.bytes_per_token
+        total = 0
+        for part in self.source.parts:
+            if wanted_bytes > 0:
+                total += part.download_bytes
+                wanted_bytes -= part.text_bytes
+        return total
 
 
 def prepare_sotu(location: str) -> None:
@@ -90,7 +143,9 @@ def _build(recipe: Recipe, destination: Destination, show_progress: bool) -> Man
             try:
                 _fill(draft, recipe, show_progress)
             except UsageError:
-                if draft.position == encoding.Position():  # No work to keep, so free the folder.
+                if (
+                    draft.position == tokenization.Position()
+                ):  # No work to keep, so free the folder.
                     draft.close()
                     destination.tidy(None)
                 raise
@@ -126,16 +181,16 @@ def _fill(draft: Draft, recipe: Recipe, show_progress: bool) -> None:
     with _progress_bar(draft, recipe, show_progress) as bar:
         if source.max_validation_tokens is not None:
             held_out = [part for part in source.parts if part.split == "validation"]
-            batches = encoding.encoded_batches(held_out, recipe.tokenizer, start)
+            batches = tokenization.encoded_batches(held_out, recipe.tokenizer, start)
             _add(draft, batches, source.max_validation_tokens, recipe.itemsize, bar)
-            start = max(start, encoding.Position(len(held_out)))
-        batches = encoding.encoded_batches(source.parts, recipe.tokenizer, start)
+            start = max(start, tokenization.Position(len(held_out)))
+        batches = tokenization.encoded_batches(source.parts, recipe.tokenizer, start)
         _add(draft, batches, recipe.max_tokens, recipe.itemsize, bar)
         bar.total = draft.num_tokens
 
 
 def _add(
-    draft: Draft, batches: encoding.Batches, max_tokens: int | None, itemsize: int, bar: tqdm
+    draft: Draft, batches: tokenization.Batches, max_tokens: int | None, itemsize: int, bar: tqdm
 ) -> None:
     """Stops before the first document that would take the draft over `max_tokens`."""
     saved_at = time.monotonic()

@@ -1,7 +1,10 @@
 """`timetrial prepare --source`: text to token shards."""
 
 import decimal
+import glob
+import os
 import signal
+from collections.abc import Sequence
 from types import FrameType
 
 from absl import flags
@@ -10,12 +13,15 @@ from timetrial.common import interrupts
 from timetrial.common.errors import UsageError
 from timetrial.common.flags import require_flags
 from timetrial.common.storage import Folder
+from timetrial.datasets import host
 from timetrial.datasets.text import tokenization
 from timetrial.datasets.text.destination import Destination
 from timetrial.datasets.text.manifest import Manifest
-from timetrial.datasets.text.prepare import prepare
-from timetrial.datasets.text.recipe import Recipe
-from timetrial.datasets.text.sources import files, formats, selection
+from timetrial.datasets.text.prepare import Recipe, prepare
+from timetrial.datasets.text.sources import algoperf, files, finewebedu, formats, sotu, tfds
+from timetrial.datasets.text.sources.source import Source, bad_input
+
+_SOURCES = "sotu, finewebedu, finewebedu:FOLDER, tfds:NAME, algoperf:FOLDER"
 
 
 def define_flags() -> flags.FlagValues:
@@ -78,12 +84,12 @@ def run(values: flags.FlagValues) -> int:
 def _prepare(values: flags.FlagValues) -> Manifest:
     max_tokens = None if values.max_tokens is None else _count(values.max_tokens)
     destination = Destination(values.data_dir)
-    kind = selection.kind_of(values.source)
+    kind = _kind_of(values.source)
     # Other sources may take hours to open. Files are quick, and may turn out to need no tokenizer.
     tokenizer = None if kind == "files" else _tokenizer(values.tokenizer, kind)
     options = files.Options(values.format, values.encoding, values.splits, values.tokenizer)
     revision = destination.revision() if kind == "finewebedu" else None
-    source = selection.select(values.source, values.text_field, max_tokens, options, revision)
+    source = open_source(values.source, values.text_field, max_tokens, options, revision)
     tokenizer = tokenizer or source.tokenizer or _tokenizer(values.tokenizer, kind)
     return prepare(Recipe(source, tokenizer, max_tokens), values.data_dir)
 
@@ -120,3 +126,60 @@ def _summary(manifest: Manifest, folder: Folder) -> str:
         f"separator {separator}\n"
         f"  fingerprint  {manifest.fingerprint}"
     ) + (f"\nwarning: {manifest.overlap}." if manifest.overlap else "")
+
+
+def _kind_of(names: Sequence[str]) -> str:
+    """Cheap, unlike `open_source`, which may download and build a data set."""
+    kinds = [_parse_source(name)[0] for name in names]
+    if len(kinds) > 1 and set(kinds) != {"files"}:
+        raise UsageError("--source can be repeated only for files, folders and patterns.")
+    return kinds[0]
+
+
+def open_source(
+    names: Sequence[str],
+    text_field: str | None,
+    max_tokens: int | None,
+    options: files.Options | None = None,
+    revision: str | None = None,
+) -> Source:
+    """`revision` is the one on the hub that an earlier run began with."""
+    kind, argument = _kind_of(names), _parse_source(names[0])[1]
+    if text_field is not None and kind not in ("files", "tfds"):
+        raise UsageError(f"--text_field doesn't apply to the source {kind}.")
+    for flag in ("format", "encoding", "splits"):
+        if options and getattr(options, flag) is not None and kind != "files":
+            raise UsageError(f"--{flag} doesn't apply to the source {kind}.")
+    try:
+        if kind == "sotu":
+            return sotu.open_source()
+        if kind == "finewebedu" and argument:
+            return finewebedu.open_copy(host.absolute(argument))
+        if kind == "finewebedu":
+            return finewebedu.open_hub(revision)
+        if kind == "algoperf":
+            return algoperf.open_source(host.absolute(argument), max_tokens)
+        if kind == "tfds":
+            return tfds.open_source(argument, text_field or "text")
+        return files.open_source(names, text_field or "text", max_tokens, options)
+    except OSError as error:
+        raise bad_input("can't read the source", error) from None
+
+
+def _parse_source(name: str) -> tuple[str, str]:
+    """The kind of source, and its name or path."""
+    if "://" in name:
+        raise UsageError(f"--source={name} is a URL. Download it, or mount its bucket.")
+    if name.lower() in ("sotu", "finewebedu"):
+        return name.lower(), ""
+    prefix, _, argument = name.partition(":")
+    if prefix.lower() in ("finewebedu", "tfds", "algoperf") and argument:
+        return prefix.lower(), argument
+    path = host.absolute(name)
+    if tfds.is_prepared(path):
+        return "tfds", name
+    if algoperf.has_snapshots(path):
+        return "algoperf", name
+    if not name or not (path.exists() or glob.glob(os.path.expanduser(name), recursive=True)):
+        raise UsageError(f"--source={name} matches no file or folder, and is none of {_SOURCES}.")
+    return "files", name

@@ -12,7 +12,7 @@ import numpy as np
 
 from timetrial.common.storage import Folder
 from timetrial.datasets import host
-from timetrial.datasets.text import staging, verification
+from timetrial.datasets.text import verification
 from timetrial.datasets.text.manifest import MANIFEST, Manifest, Split, damaged
 
 
@@ -74,7 +74,7 @@ def open_dataset(location: str) -> Dataset:
     with host.storage_errors(folder, "can't read the data in"):
         manifest = Manifest.read(folder)
         check_in_place(folder, manifest)
-        local = Path(folder.path) if folder.is_disk else staging.stage(folder, manifest)
+        local = Path(folder.path) if folder.is_disk else verification.stage(folder, manifest)
         train = _stream(local, manifest.train, manifest.dtype)
         validation = _stream(local, manifest.validation, manifest.dtype)
     return Dataset(

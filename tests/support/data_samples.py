@@ -10,8 +10,9 @@ import pytest
 
 from timetrial.common.errors import UsageError
 from timetrial.datasets.text import draft, tokenization
+from timetrial.datasets.text.prepare_command import open_source
 from timetrial.datasets.text.shards import open_dataset
-from timetrial.datasets.text.sources import files, selection
+from timetrial.datasets.text.sources import files
 from timetrial.runners.commands import prepare as prepare_command
 
 _WORDS = ["the", "clock", "runs", "while", "a", "naïve", "model", "learns", "字", "slowly,", "42"]
@@ -41,7 +42,7 @@ def write(path, content):
 
 def read(*patterns, field=None, **options):
     """The documents that `prepare` would take from these sources, in the order of reading."""
-    source = selection.select(list(map(str, patterns)), field, None, files.Options(**options))
+    source = open_source(list(map(str, patterns)), field, None, files.Options(**options))
     return [document for part in source.parts for document in part.read() if document]
 
 

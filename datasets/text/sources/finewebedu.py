@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 from timetrial.common.errors import CommandError, UsageError, require
 from timetrial.datasets import host, locks
-from timetrial.datasets.text.sources import listing, parquet
+from timetrial.datasets.text.sources import columnar, listing
 from timetrial.datasets.text.sources.source import Part, Source, bad_input
 
 _REPOSITORY = "HuggingFaceFW/fineweb-edu"
@@ -81,7 +81,7 @@ def _hub_part(hub: Any, entry: Any, revision: str) -> Part:
         except Exception as error:
             cause = bad_input(f"can't download {entry.path}", error)
             raise CommandError(f"{cause} The same command will continue.") from None
-        return parquet.read(Path(path), "text")
+        return columnar.read_parquet(Path(path), "text")
 
     cached = isinstance(hub.try_to_load_from_cache(_REPOSITORY, **address), str)
     text_bytes = int(entry.size * _TEXT_PER_FILE_BYTE)
@@ -94,7 +94,7 @@ def open_copy(folder: Path) -> Source:
     paths = sorted(path for path in listing.walk(sample) if path.suffix.lower() == ".parquet")
     if not paths:
         raise UsageError(f"no .parquet files in {sample}.")
-    rows = sum(map(parquet.count_rows, paths))
+    rows = sum(map(columnar.count_parquet_rows, paths))
     whole = [path.name for path in paths] == _FILE_NAMES and rows == _NUM_DOCUMENTS
     if not whole:
         host.notify(
@@ -104,7 +104,7 @@ def open_copy(folder: Path) -> Source:
     return Source(
         kind="finewebedu",
         flags=f"--source=finewebedu:{folder}",
-        parts=[parquet.part(path, "text") for path in paths],
+        parts=[columnar.parquet_part(path, "text") for path in paths],
         origin={"files": len(paths), "documents": rows},
         is_whole=lambda *_: whole,
     )

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from timetrial.common.errors import UsageError, unknown
 from timetrial.datasets import host
-from timetrial.datasets.text.sources import arrow, csv_rows, json_values, parquet, text
+from timetrial.datasets.text.sources import columnar, records, text
 from timetrial.datasets.text.sources.source import Part
 
 _COMPRESSION_RATIO = 3  # Typical of prose.
@@ -27,9 +27,9 @@ def _read_text(path: Path, field: str, encoding: str | None) -> Iterator[str]:
 
 TEXT = Format("text", ("text", "txt"), (".txt",), _read_text)
 MARKDOWN = Format("Markdown", ("markdown", "md"), (".md", ".markdown"), _read_text)
-JSON_LINES = Format("JSON Lines", ("jsonl", "ndjson"), (".jsonl", ".ndjson"), json_values.read)
-JSON = Format("JSON", ("json",), (".json",), json_values.read)
-CSV = Format("CSV", ("csv", "tsv"), (".csv", ".tsv"), csv_rows.read)
+JSON_LINES = Format("JSON Lines", ("jsonl", "ndjson"), (".jsonl", ".ndjson"), records.read_json)
+JSON = Format("JSON", ("json",), (".json",), records.read_json)
+CSV = Format("CSV", ("csv", "tsv"), (".csv", ".tsv"), records.read_csv)
 PARQUET = Format("Parquet", ("parquet",), (".parquet",))
 ARROW = Format("Arrow", ("arrow", "hf"), (".arrow",))
 TOKENS = Format("nanoGPT or llm.c", ("tokens", "bin", "nanogpt", "llmc"), (".bin",))
@@ -55,10 +55,14 @@ def of(path: Path) -> Format | None:
 def part(path: Path, format: Format, field: str, encoding: str | None) -> Part:
     """For any format but `TOKENS`."""
     if format is PARQUET:
-        return parquet.part(path, field)
+        return columnar.parquet_part(path, field)
 
     def read() -> Iterator[str]:
-        return format.decode(path, field, encoding) if format.decode else arrow.read(path, field)
+        return (
+            format.decode(path, field, encoding)
+            if format.decode
+            else columnar.read_arrow(path, field)
+        )
 
     ratio = _COMPRESSION_RATIO if path.suffix.lower() in text.DECOMPRESSORS else 1
     return Part(str(path), host.file_version(path), path.stat().st_size * ratio, read)

@@ -11,7 +11,7 @@ from pathlib import Path
 from timetrial.common.errors import UsageError
 from timetrial.datasets import host
 from timetrial.datasets.text.manifest import is_own_file
-from timetrial.datasets.text.sources import arrow, formats, text
+from timetrial.datasets.text.sources import columnar, formats, text
 from timetrial.datasets.text.sources.formats import Format
 
 # Where a folder has any of these, its other files are taken to be by-products.
@@ -47,7 +47,7 @@ def find(pattern: str, format: Format | None) -> dict[Path, Format]:
         )
     if set(chosen.values()) == {formats.ARROW}:
         held = {path for path in held - set(chosen) if not _HUGGING_FACE_NOTES.fullmatch(path.name)}
-        chosen = dict.fromkeys(arrow.saved_shards(list(chosen), base(pattern)), formats.ARROW)
+        chosen = dict.fromkeys(columnar.saved_shards(list(chosen), base(pattern)), formats.ARROW)
     _check_once(chosen)
     if skipped := held - set(chosen):
         host.notify(

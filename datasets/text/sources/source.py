@@ -73,19 +73,6 @@ def checked_text(value: object) -> str:
     return text
 
 
-def record_text(record: dict[str, Any], field: str) -> str:
-    return checked_text(record[field if field in record else find_field(record, field)])
-
-
-def checked_rows(path: Path, values: Iterable[object]) -> Iterator[str]:
-    """The texts of a table's column."""
-    for row, value in enumerate(values, 1):
-        try:
-            yield checked_text(value)
-        except ValueError as error:
-            raise bad_input(f"{path}, row {row}", error) from None
-
-
 def bad_input(place: object, cause: object) -> UsageError:
     """Keeps the first line of a library's message, which may run to many."""
     first_line = (str(cause).strip() or repr(cause)).splitlines()[0]

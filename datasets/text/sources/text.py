@@ -1,10 +1,9 @@
-"""Decoding files, compressed or not, and reading them as plain text or JSON Lines."""
+"""Decoding files, compressed or not, and reading them as plain text."""
 
 import bz2
 import contextlib
 import gzip
 import io
-import json
 import lzma
 import re
 import zlib
@@ -13,7 +12,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from timetrial.common.errors import require
-from timetrial.datasets.text.sources.source import bad_input, record_text
+from timetrial.datasets.text.sources.source import bad_input
 
 MAX_LINE_CHARS = 2**27
 PIECE_CHARS = 4096  # Near the length of a web page, and small enough to split one short book.
@@ -119,30 +118,3 @@ def _piece_end(text: str) -> int:
     """The last paragraph end in the second half of a piece, or else line end, or else space."""
     ends = (text.rfind(gap, PIECE_CHARS // 2, PIECE_CHARS) for gap in ("\n\n", "\n", " "))
     return next((end for end in ends if end >= 0), PIECE_CHARS)
-
-
-def read_json_lines(path: Path, field: str, encoding: str | None = None) -> Iterator[str]:
-    for number, line in lines(path, encoding):
-        try:
-            text = _text_of(line, field)
-        except ValueError as error:
-            check_decoded(line, path, number, encoding)
-            raise bad_input(f"{path}, line {number}", error) from None
-        yield text
-
-
-def _text_of(line: str, field: str) -> str:
-    if not line or line.isspace():
-        return ""
-    try:
-        record = json.loads(line)
-    except json.JSONDecodeError as error:
-        raise ValueError(
-            f"invalid JSON at column {error.pos + 1} ({error.msg.removesuffix(' at')}). "
-            "Each line must be one JSON object"
-        ) from None
-    except RecursionError:
-        raise ValueError("the JSON is nested too deeply") from None
-    if not isinstance(record, dict):
-        raise ValueError(f"found {type(record).__name__}. Each line must be one JSON object")
-    return record_text(record, field)

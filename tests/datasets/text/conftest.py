@@ -3,7 +3,7 @@ import uuid
 import fsspec
 import pytest
 
-from timetrial.datasets.text import encoding, manifest, prepare
+from timetrial.datasets.text import manifest, prepare, tokenization
 
 
 @pytest.fixture(autouse=True)
@@ -17,7 +17,7 @@ def cache(tmp_path_factory, monkeypatch):
 def small_shards(monkeypatch):
     """Many shards, batches and checkpoints from a few kilobytes of text."""
     monkeypatch.setattr(manifest, "SHARD_TOKENS", 500)
-    monkeypatch.setattr(encoding, "_BATCH_DOCUMENTS", 5)
+    monkeypatch.setattr(tokenization, "_BATCH_DOCUMENTS", 5)
     monkeypatch.setattr(prepare, "_CHECKPOINT_PERIOD_SEC", 0)
 
 

@@ -72,9 +72,9 @@ def test_an_interrupted_run_continues(source, reference, tmp_path, capsys):
 KILLED_AT_A_CALL = """
 import itertools, os, signal, sys
 from timetrial.common import storage
-from timetrial.datasets.text import draft, encoding, manifest, prepare
+from timetrial.datasets.text import draft, manifest, prepare, tokenization
 from timetrial.runners.commands import prepare as prepare_command
-manifest.SHARD_TOKENS, encoding._BATCH_DOCUMENTS, prepare._CHECKPOINT_PERIOD_SEC = 500, 5, 0
+manifest.SHARD_TOKENS, tokenization._BATCH_DOCUMENTS, prepare._CHECKPOINT_PERIOD_SEC = 500, 5, 0
 draft._SCHEMA += "PRAGMA cache_size = 1; PRAGMA cache_spill = 1;"
 owner, name, call = eval(sys.argv[1])
 calls, original = itertools.count(1), getattr(owner, name)

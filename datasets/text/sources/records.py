@@ -1,29 +1,62 @@
-"""JSON that is not laid out by line: one array of any size, or indented objects in a row."""
+"""CSV, TSV and JSON files, in which each row or object holds one document."""
 
+import functools
 import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
+from timetrial.datasets import tables
 from timetrial.datasets.text.sources import text
-from timetrial.datasets.text.sources.source import bad_input, checked_text, record_text
+from timetrial.datasets.text.sources.source import bad_input, checked_text, find_field
 
 _NOT_SPACE = re.compile(r"\S")
 _INDENTED_OBJECT = re.compile(r"\{[ \t]*\n")
 _DECODER = json.JSONDecoder()
 
 
-def read(path: Path, field: str, encoding: str | None) -> Iterator[str]:
-    """Any layout, which the first characters tell: .json is a common ending for all three."""
+def read_csv(path: Path, field: str, encoding: str | None) -> Iterator[str]:
+    lines = functools.partial(_lines, encoding=encoding)
+    table = tables.read(path, {tables.name_of(field)}.issubset, lines, holds_documents=True)
+    if not table.header:
+        return
+    line = table.start
+    try:
+        column = _column(table.header, field)
+        for line, cells in table.rows():  # noqa: B007
+            yield checked_text(cells[column])
+    except ValueError as error:
+        raise bad_input(f"{path}, line {line}", error) from None
+
+
+def _lines(path: Path, encoding: str | None) -> Iterator[str]:
+    for number, line in text.lines(path, encoding):
+        text.check_decoded(line, path, number, encoding)
+        yield line
+
+
+def _column(header: tuple[str, ...], field: str) -> int:
+    try:
+        name = find_field(header, field)
+    except ValueError as error:
+        raise ValueError(f"the first row must name the columns, and has {error}") from None
+    if header.count(name) > 1:
+        raise ValueError(f"{header.count(name)} columns are named {name!r}. Rename the others")
+    return header.index(name)
+
+
+def read_json(path: Path, field: str, encoding: str | None) -> Iterator[str]:
+    """JSON Lines, one array of any size, or indented objects in a row. All may end in .json."""
     start = _start(path, encoding)
     if not start.startswith("[") and not _INDENTED_OBJECT.match(start):
-        yield from text.read_json_lines(path, field, encoding)
+        yield from _read_json_lines(path, field, encoding)
         return
     cursor = _Cursor(text.chunks(path, encoding))
     try:
         for value in _items(cursor) if start.startswith("[") else _objects(cursor):
             if isinstance(value, dict):
-                yield record_text(value, field)
+                yield _record_text(value, field)
             elif isinstance(value, str | None):
                 yield checked_text(value)
             else:
@@ -114,3 +147,33 @@ class _Cursor:
             self._text = "".join([self._text[self._index :], *more])
             self._index = self._mark = 0
         return bool(more)
+
+
+def _read_json_lines(path: Path, field: str, encoding: str | None) -> Iterator[str]:
+    for number, line in text.lines(path, encoding):
+        try:
+            yield _text_of(line, field)
+        except ValueError as error:
+            text.check_decoded(line, path, number, encoding)
+            raise bad_input(f"{path}, line {number}", error) from None
+
+
+def _text_of(line: str, field: str) -> str:
+    if not line or line.isspace():
+        return ""
+    try:
+        record = json.loads(line)
+    except json.JSONDecodeError as error:
+        raise ValueError(
+            f"invalid JSON at column {error.pos + 1} ({error.msg.removesuffix(' at')}). "
+            "Each line must be one JSON object"
+        ) from None
+    except RecursionError:
+        raise ValueError("the JSON is nested too deeply") from None
+    if not isinstance(record, dict):
+        raise ValueError(f"found {type(record).__name__}. Each line must be one JSON object")
+    return _record_text(record, field)
+
+
+def _record_text(record: dict[str, Any], field: str) -> str:
+    return checked_text(record[field if field in record else find_field(record, field)])

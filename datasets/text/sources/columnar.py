@@ -1,25 +1,76 @@
-"""Arrow files, and the folders of them that Hugging Face's `save_to_disk` writes."""
+"""Parquet and Arrow files, and the folders that Hugging Face's `save_to_disk` writes."""
 
+import contextlib
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from timetrial.common.errors import UsageError, require
 from timetrial.datasets import host
 from timetrial.datasets.text.sources import splits
-from timetrial.datasets.text.sources.source import bad_input, checked_rows, find_field
+from timetrial.datasets.text.sources.source import (
+    Part,
+    bad_input,
+    checked_text,
+    find_field,
+)
 
+_BATCH_ROWS = 256
 _SHARDS = "state.json"
 _SPLITS = "dataset_dict.json"
 _BY_PRODUCT = re.compile(r"cache-.*\.arrow")  # What `map` and `shuffle` leave in the folder.
 _FILE_MAGIC = b"ARROW1"
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
-_BATCH_ROWS = 256
 
 
-def read(path: Path, field: str) -> Iterator[str]:
+@contextlib.contextmanager
+def open_parquet(path: Path) -> Iterator[Any]:
+    pyarrow, parquet = require("pyarrow", "data"), require("pyarrow.parquet", "data")
+    try:
+        # Buffered reads keep memory flat when a file is one huge row group.
+        with parquet.ParquetFile(
+            path, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
+        ) as file:
+            yield file
+    except (OSError, ValueError, pyarrow.ArrowException) as error:
+        raise bad_input(path, error) from None
+
+
+def parquet_part(path: Path, field: str) -> Part:
+    """Reads only the footer, and refuses a file that lacks the column."""
+    with open_parquet(path) as file:
+        name = find_field(file.schema_arrow.names, field)
+        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        chunks = (group.column(index) for group in groups for index in range(group.num_columns))
+        size = sum(c.total_uncompressed_size for c in chunks if c.path_in_schema == name)
+    return Part(str(path), host.file_version(path), size, lambda: read_parquet(path, field))
+
+
+def count_parquet_rows(path: Path) -> int:
+    with open_parquet(path) as file:
+        return file.metadata.num_rows
+
+
+def read_parquet(path: Path, field: str) -> Iterator[str]:
+    with open_parquet(path) as file:
+        name = find_field(file.schema_arrow.names, field)
+        batches = file.iter_batches(_BATCH_ROWS, columns=[name], use_threads=False)
+        values = (value for batch in batches for value in batch.column(name).to_pylist())
+        yield from _checked_rows(path, values)
+
+
+def _checked_rows(path: Path, values: Iterable[object]) -> Iterator[str]:
+    """The texts of a table's column."""
+    for row, value in enumerate(values, 1):
+        try:
+            yield checked_text(value)
+        except ValueError as error:
+            raise bad_input(f"{path}, row {row}", error) from None
+
+
+def read_arrow(path: Path, field: str) -> Iterator[str]:
     pyarrow = require("pyarrow", "data")
     try:
         with pyarrow.OSFile(str(path)) as file:
@@ -33,7 +84,7 @@ def read(path: Path, field: str) -> Iterator[str]:
             else:  # The library would take a stream cut between two batches for a whole one.
                 raise ValueError("the file is truncated, or in another format")
             name = find_field(reader.schema.names, field)
-            yield from checked_rows(path, _values(batches, name))
+            yield from _checked_rows(path, _values(batches, name))
     except (OSError, ValueError, KeyError, pyarrow.ArrowException) as error:
         raise bad_input(f"can't read {path} as Arrow", error) from None
 
