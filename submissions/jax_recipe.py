@@ -1,16 +1,113 @@
 """What the JAX baselines share: the schedule, and a step with any optax optimizer."""
 
 import functools
+import inspect
+from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 
+from timetrial.common.errors import UsageError
+from timetrial.submissions import recipe
 from timetrial.submissions.jax_gradients import gradients
-from timetrial.submissions.recipe import Settings
+from timetrial.submissions.optimizer_arguments import OptimizerArguments
+from timetrial.submissions.recipe import Batch, PluginFunctions, Settings
 from timetrial.workloads import spec
 
-__all__ = ["train_step", "warmup_and_cosine"]
+__all__ = ["from_optimizer", "train_step", "warmup_and_cosine"]
+
+
+def from_optimizer(
+    optimizer: Callable[..., optax.GradientTransformation] | optax.GradientTransformation,
+    **fixed: Any,
+) -> PluginFunctions:
+    """Makes a whole plug-in of an optax optimizer, with the baselines' schedule and clipping.
+
+        get_batch_size, init_optimizer_state, data_selection, update_params = from_optimizer(
+            optax.sgd, momentum=0.9
+        )
+
+    Args:
+        optimizer: a function such as `optax.lion`, which gets the schedule as `learning_rate` or
+            `lr`. Or a ready transformation without a learning rate, such as
+            `optax.scale_by_adam()`, to which `weight_decay` (default 0) and the schedule are added.
+        **fixed: values that no hyperparameter may change: the optimizer's keyword arguments, or
+            the fields of `recipe.Settings`.
+
+    Returns:
+        `get_batch_size`, `init_optimizer_state`, `data_selection` and `update_params`. Their
+        hyperparameters are the fields of `recipe.Settings` and the optimizer's keyword arguments.
+    """
+    make = optimizer if callable(optimizer) else _with_learning_rate(optimizer)
+    arguments = OptimizerArguments(make, fixed, takes_params=False)
+
+    def init_optimizer_state(
+        workload: spec.Workload,
+        model_params: spec.ParameterContainer,
+        model_state: spec.ModelAuxiliaryState,
+        hyperparameters: spec.Hyperparameters,
+        rng: spec.RandomState,
+    ) -> spec.OptimizerState:
+        settings = arguments.settings(hyperparameters)
+        if not callable(optimizer):
+            _check_has_no_learning_rate(optimizer, model_params)
+        schedule = warmup_and_cosine(workload, settings, settings.rate(workload))
+        made = arguments.call(hyperparameters, schedule)
+        if not (hasattr(made, "init") and hasattr(made, "update")):
+            raise UsageError(f"{arguments.name} must return an optax.GradientTransformation.")
+        return made.init(model_params), made.update
+
+    def update_params(
+        workload: spec.Workload,
+        current_param_container: spec.ParameterContainer,
+        model_state: spec.ModelAuxiliaryState,
+        hyperparameters: spec.Hyperparameters,
+        batch: Batch,
+        optimizer_state: spec.OptimizerState,
+        global_step: int,
+        rng: spec.RandomState,
+        **unused: object,
+    ) -> spec.UpdateReturn:
+        settings, (state, update) = arguments.settings(hyperparameters), optimizer_state
+        state, params, model_state, loss = train_step(
+            workload, settings, update, state, current_param_container, model_state, batch, rng
+        )
+        recipe.log_loss(workload, loss, global_step)
+        return (state, update), params, model_state
+
+    return arguments.get_batch_size, init_optimizer_state, recipe.data_selection, update_params
+
+
+def _with_learning_rate(direction: optax.GradientTransformation) -> Callable[..., Any]:
+    def transformation(learning_rate: optax.Schedule, weight_decay: float = 0.0) -> Any:
+        decay = optax.add_decayed_weights(weight_decay)
+        return optax.chain(direction, decay, optax.scale_by_learning_rate(learning_rate))
+
+    return transformation
+
+
+def _check_has_no_learning_rate(ready: optax.GradientTransformation, params: optax.Params) -> None:
+    """A learning rate flips the update's sign, so a second one would make training climb."""
+    advice = (
+        "Give from_optimizer a function of the learning rate, such as optax.adam without the "
+        "call, and any fixed values as keywords."
+    )
+
+    def first_update() -> jax.Array:
+        ones = jax.tree.map(lambda p: jnp.ones([min(size, 2) for size in p.shape]), params)
+        return optax.tree.sum(ready.update(ones, ready.init(ones), ones)[0])
+
+    try:
+        with jax.ensure_compile_time_eval():  # `timetrial plan` traces this.
+            follows_gradient = float(jax.jit(first_update)()) > 0
+    except Exception as error:
+        raise UsageError(
+            f"a test step of the transformation raised {error!r}.\n{advice}"
+        ) from error
+    if not follows_gradient:
+        raise UsageError(f"the transformation has a learning rate or a schedule already. {advice}")
 
 
 def warmup_and_cosine(workload: spec.Workload, settings: Settings, peak: float) -> optax.Schedule:
@@ -23,19 +120,27 @@ def warmup_and_cosine(workload: spec.Workload, settings: Settings, peak: float) 
 def train_step(
     workload: spec.Workload,
     settings: Settings,
-    update: Any,
-    state: Any,
-    params: Any,
-    model_state: Any,
-    batch: Any,
-    rng: Any,
-) -> tuple[Any, Any, Any, jax.Array]:
+    update: Callable[..., tuple[optax.Updates, optax.OptState]],
+    state: optax.OptState,
+    params: spec.ParameterContainer,
+    model_state: spec.ModelAuxiliaryState,
+    batch: Batch,
+    rng: spec.RandomState,
+) -> tuple[optax.OptState, spec.ParameterContainer, spec.ModelAuxiliaryState, jax.Array]:
     """Returns the new `state`, `params` and `model_state`, which it donates, and the loss."""
     smoothing, rate = settings.label_smoothing, settings.dropout_rate
-    loss, slopes, model_state = gradients(
-        workload, params, model_state, batch, rng, label_smoothing=smoothing, dropout_rate=rate
-    )
+
+    def at(params: spec.ParameterContainer) -> tuple[jax.Array, Any, spec.ModelAuxiliaryState]:
+        return gradients(
+            workload, params, model_state, batch, rng, label_smoothing=smoothing, dropout_rate=rate
+        )
+
+    loss, grads, new_model_state = at(params)
+    extra = {}
+    if any(p.kind is p.VAR_KEYWORD for p in inspect.signature(update).parameters.values()):
+        # Line searches and Polyak steps need these, and other optimizers ignore them.
+        extra = {"value": loss, "grad": grads, "value_fn": lambda params: at(params)[0]}
     if settings.grad_clip is not None:
-        slopes, _ = optax.clip_by_global_norm(settings.grad_clip).update(slopes, optax.EmptyState())
-    updates, state = update(slopes, state, params)
-    return state, optax.apply_updates(params, updates), model_state, loss
+        grads, _ = optax.clip_by_global_norm(settings.grad_clip).update(grads, optax.EmptyState())
+    updates, state = update(grads, state, params, **extra)
+    return state, optax.apply_updates(params, updates), new_model_state, loss

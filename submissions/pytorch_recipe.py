@@ -1,19 +1,116 @@
 """What the PyTorch baselines share: the schedule, and all of a step but the update itself."""
 
+import functools
+import inspect
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.optim.adamw import adamw
 
+from timetrial.common.errors import UsageError
+from timetrial.submissions import recipe
+from timetrial.submissions.optimizer_arguments import OptimizerArguments
 from timetrial.submissions.pytorch_gradients import gradients
-from timetrial.submissions.recipe import Settings
+from timetrial.submissions.recipe import Batch, PluginFunctions, Settings
 from timetrial.workloads import spec
 
-__all__ = ["backward", "trainable", "warmup_and_cosine"]
+__all__ = ["backward", "from_optimizer", "trainable", "warmup_and_cosine"]
+
+
+def from_optimizer(
+    optimizer: Callable[..., torch.optim.Optimizer], **fixed: Any
+) -> PluginFunctions:
+    """Makes a whole plug-in of an optimizer, with the baselines' schedule and clipping.
+
+        get_batch_size, init_optimizer_state, data_selection, update_params = from_optimizer(
+            torch.optim.SGD, momentum=0.9
+        )
+
+    Args:
+        optimizer: a `torch.optim.Optimizer` class, or a function that returns an optimizer. It
+            gets the trainable parameters, and the peak learning rate as `lr`. If its first
+            argument is named `model`, it gets the module instead, to form parameter groups.
+        **fixed: values that no hyperparameter may change: the optimizer's keyword arguments, or
+            the fields of `recipe.Settings`.
+
+    Returns:
+        `get_batch_size`, `init_optimizer_state`, `data_selection` and `update_params`. Their
+        hyperparameters are the fields of `recipe.Settings` and the optimizer's keyword arguments.
+    """
+    if not callable(optimizer):
+        raise UsageError(f"from_optimizer takes a class or a function, not {optimizer!r:.40}.")
+    names = list(inspect.signature(optimizer).parameters)
+    make = _with_keywords(optimizer) if names[1:] == ["defaults"] else optimizer
+    arguments = OptimizerArguments(make, fixed, takes_params=True)
+
+    def init_optimizer_state(
+        workload: spec.Workload,
+        model_params: spec.ParameterContainer,
+        model_state: spec.ModelAuxiliaryState,
+        hyperparameters: spec.Hyperparameters,
+        rng: spec.RandomState,
+    ) -> spec.OptimizerState:
+        settings = arguments.settings(hyperparameters)
+        is_wrapped = isinstance(model_params, torch.nn.parallel.DistributedDataParallel)
+        model = model_params.module if is_wrapped else model_params
+        params = model if names[:1] == ["model"] else trainable(model)
+        made = arguments.call(hyperparameters, settings.rate(workload), params)
+        if not isinstance(made, torch.optim.Optimizer):
+            raise UsageError(f"{arguments.name} must return one torch.optim.Optimizer.")
+        return {"optimizer": made, "scheduler": warmup_and_cosine(workload, settings, made)}
+
+    def update_params(
+        workload: spec.Workload,
+        current_param_container: spec.ParameterContainer,
+        model_state: spec.ModelAuxiliaryState,
+        hyperparameters: spec.Hyperparameters,
+        batch: Batch,
+        optimizer_state: spec.OptimizerState,
+        global_step: int,
+        rng: spec.RandomState,
+        **unused: object,
+    ) -> spec.UpdateReturn:
+        settings, made = arguments.settings(hyperparameters), optimizer_state["optimizer"]
+        losses = []
+
+        def closure() -> torch.Tensor:
+            with torch.enable_grad():
+                losses.append(backward(workload, settings, current_param_container, batch, rng))
+            return losses[-1]
+
+        if _needs_closure(type(made).step):
+            made.step(closure)
+        else:
+            closure()
+            made.step()
+        optimizer_state["scheduler"].step()
+        recipe.log_loss(workload, losses[0], global_step)
+        return optimizer_state, current_param_container, model_state
+
+    return arguments.get_batch_size, init_optimizer_state, recipe.data_selection, update_params
+
+
+def _with_keywords(cls: Callable[..., torch.optim.Optimizer]) -> Callable[..., Any]:
+    """For a class with `Optimizer`'s own `__init__`, which takes its settings as one dict."""
+
+    def make(params: list[torch.nn.Parameter], **defaults: Any) -> torch.optim.Optimizer:
+        return cls(params, defaults)
+
+    make.__name__ = getattr(cls, "__name__", "the optimizer")
+    return make
+
+
+@functools.cache
+def _needs_closure(step: Callable[..., object]) -> bool:
+    """L-BFGS, for one, computes the loss several times in a step."""
+    closure = inspect.signature(step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty
 
 
 def trainable(model: torch.nn.Module) -> list[torch.nn.Parameter]:
+    """The parameters that aren't frozen."""
     return [p for p in model.parameters() if p.requires_grad]
 
 
@@ -32,7 +129,11 @@ def warmup_and_cosine(
 
 
 def backward(
-    workload: spec.Workload, settings: Settings, model: torch.nn.Module, batch: Any, rng: Any
+    workload: spec.Workload,
+    settings: Settings,
+    model: torch.nn.Module,
+    batch: Batch,
+    rng: spec.RandomState,
 ) -> torch.Tensor:
     """Returns the loss, and leaves a clipped `.grad` on every parameter that isn't frozen."""
     smoothing, rate = settings.label_smoothing, settings.dropout_rate

@@ -1,12 +1,22 @@
 """What the baselines share in both frameworks: their common settings, batches and logging."""
 
 import dataclasses
-from typing import Any, Self
+from collections.abc import Callable, Iterator, Mapping
+from typing import Self
 
 from timetrial.common.errors import UsageError, unknown
 from timetrial.workloads import families, spec
 
 __all__ = ["Settings", "data_selection", "get_batch_size", "log_loss"]
+
+Batch = Mapping[str, spec.Tensor]
+#: `get_batch_size`, `init_optimizer_state`, `data_selection` and `update_params`.
+PluginFunctions = tuple[
+    Callable[[str], int | None],
+    Callable[..., spec.OptimizerState],
+    Callable[..., Batch],
+    Callable[..., spec.UpdateReturn],
+]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,8 +43,7 @@ class Settings:
         """
         names, known = getattr(hyperparameters, "_fields", ()), cls.__dataclass_fields__
         for name in (name for name in names if name not in known):
-            is_own = getattr(hyperparameters, "_is_asked_for", None)  # Only a trial's point knows.
-            if not (is_own and is_own(name, hasattr(cls, name))):
+            if not is_read_by_plugin(hyperparameters, name, hasattr(cls, name)):
                 raise UsageError(unknown("hyperparameter", name, known))
         return cls(**{name: getattr(hyperparameters, name) for name in names if name in known})
 
@@ -59,13 +68,22 @@ class Settings:
         return max(1, int(whole * share)), whole
 
 
+def is_read_by_plugin(
+    hyperparameters: spec.Hyperparameters, name: str, is_common_attribute: bool = True
+) -> bool:
+    """Whether the plug-in's own source reads this hyperparameter. Only a trial's point knows."""
+    is_asked_for = getattr(hyperparameters, "_is_asked_for", None)
+    return bool(is_asked_for and is_asked_for(name, is_common_attribute))
+
+
 def get_batch_size(workload_name: str) -> int | None:
     """The workload's own, which None stands for."""
     definition = families.built_in().get(workload_name)
     return definition.batch_size if definition else None
 
 
-def data_selection(workload: spec.Workload, input_queue: Any, *unused: Any) -> Any:
+def data_selection(workload: spec.Workload, input_queue: Iterator[Batch], *unused: object) -> Batch:
+    """The next batch."""
     return next(input_queue)
 
 

@@ -54,10 +54,12 @@ SIGNATURES = {
     },
     "submissions.pytorch_recipe": {
         "backward": "workload settings model batch rng",
+        "from_optimizer": "optimizer **fixed",
         "trainable": "model",
         "warmup_and_cosine": "workload settings optimizer",
     },
     "submissions.jax_recipe": {
+        "from_optimizer": "optimizer **fixed",
         "train_step": "workload settings update state params model_state batch rng",
         "warmup_and_cosine": "workload settings peak",
     },
