@@ -1,5 +1,6 @@
 """The compiler's account of a JAX plug-in's jitted step, and a bare matmul to compare with."""
 
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -14,7 +15,7 @@ from timetrial.workloads.jax.adapter import Workload
 
 
 def of_step(setup: Setup, step: Callable[[], object]) -> dict[str, Any]:
-    module = setup.plugin.module
+    module = sys.modules[setup.plugin.module.update_params.__module__]
     jitted = {name: f for name, f in vars(module).items() if isinstance(f, jax.stages.Wrapped)}
     ((name, function),) = jitted.items()
     programs = []

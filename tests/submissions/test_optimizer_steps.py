@@ -46,7 +46,7 @@ def adam_like(name, beta1=0.9, weight_decay=0.3):
     same = {"b1": beta1, "b2": 0.99, "eps": 1e-3, "weight_decay": weight_decay}
     params = tensors(0, [(37,), (4, 9)])
     if name == "nadamw":
-        return load(name).NAdamW(params, settings), optax.nadamw(0.05, **same)
+        return load(name).NAdamW(params, **settings), optax.nadamw(0.05, **same)
     settings |= {"warmup": 3, "step": 0, "weight_sum": 0.0, "point": "y"}
     theirs = optax.contrib.schedule_free_adamw(0.05, warmup_steps=3, **same)
     return load(name).ScheduleFreeAdamW(params, settings), theirs

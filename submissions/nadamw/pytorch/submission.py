@@ -4,16 +4,23 @@ from typing import Any
 
 import torch
 
-from timetrial.submissions import recipe
-from timetrial.submissions.pytorch_recipe import backward, fused_adamw, trainable, warmup_and_cosine
-from timetrial.submissions.recipe import Settings
-from timetrial.workloads import spec
-
-get_batch_size, data_selection = recipe.get_batch_size, recipe.data_selection
+from timetrial.submissions.pytorch_recipe import from_optimizer, fused_adamw
 
 
 class NAdamW(torch.optim.Optimizer):
     """The algorithm of `optax.nadamw`. `torch.optim.NAdam` differs: it schedules the momentum."""
+
+    def __init__(
+        self,
+        params: list[torch.nn.Parameter],
+        lr: float,
+        betas: tuple[float, float],
+        eps: float,
+        weight_decay: float,
+    ) -> None:
+        super().__init__(
+            params, {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        )
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -49,37 +56,4 @@ class NAdamW(torch.optim.Optimizer):
                 torch._foreach_lerp_(means, gradients, -of_gradient / of_mean)
 
 
-def init_optimizer_state(
-    workload: spec.Workload,
-    model_params: spec.ParameterContainer,
-    model_state: spec.ModelAuxiliaryState,
-    hyperparameters: spec.Hyperparameters,
-    rng: spec.RandomState,
-) -> spec.OptimizerState:
-    settings = Settings.of(hyperparameters)
-    defaults = {
-        "lr": settings.rate(workload),
-        "betas": settings.betas,
-        "eps": settings.epsilon,
-        "weight_decay": settings.weight_decay,
-    }
-    optimizer = NAdamW(trainable(model_params), defaults)
-    return {"optimizer": optimizer, "scheduler": warmup_and_cosine(workload, settings, optimizer)}
-
-
-def update_params(
-    workload: spec.Workload,
-    current_param_container: spec.ParameterContainer,
-    model_state: spec.ModelAuxiliaryState,
-    hyperparameters: spec.Hyperparameters,
-    batch: dict[str, spec.Tensor],
-    optimizer_state: spec.OptimizerState,
-    global_step: int,
-    rng: spec.RandomState,
-    **unused: Any,
-) -> spec.UpdateReturn:
-    loss = backward(workload, Settings.of(hyperparameters), current_param_container, batch, rng)
-    optimizer_state["optimizer"].step()
-    optimizer_state["scheduler"].step()
-    recipe.log_loss(workload, loss, global_step)
-    return optimizer_state, current_param_container, model_state
+get_batch_size, init_optimizer_state, data_selection, update_params = from_optimizer(NAdamW)

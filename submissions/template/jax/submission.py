@@ -58,12 +58,12 @@ def _train_step(
     def at(params: Any) -> tuple[jax.Array, Any, Any]:
         return gradients(workload, params, model_state, batch, rng, label_smoothing=smoothing)
 
-    loss, slopes, new_model_state = at(params)
+    loss, grads, new_model_state = at(params)
     extra = {}
     if any(p.kind is p.VAR_KEYWORD for p in inspect.signature(update).parameters.values()):
         # Line searches and Polyak steps need these, and other optimizers ignore them.
-        extra = {"value": loss, "grad": slopes, "value_fn": lambda params: at(params)[0]}
-    updates, state = update(slopes, state, params, **extra)
+        extra = {"value": loss, "grad": grads, "value_fn": lambda params: at(params)[0]}
+    updates, state = update(grads, state, params, **extra)
     return state, optax.apply_updates(params, updates), new_model_state, loss
 
 
