@@ -1,4 +1,4 @@
-"""A figure that evals measure, and what it takes for one to meet a target."""
+"""A metric that evals measure, and whether a value of it meets a target."""
 
 import dataclasses
 import math
@@ -9,7 +9,7 @@ class Metric:
     """What a workload's target is set in.
 
     Attributes:
-        name: its key among an eval's figures, such as `accuracy`. The CSV files have it as
+        name: its key among an eval's metrics, such as `accuracy`. The CSV files have it as
             `validation/<name>`.
         higher_is_better: True for an accuracy, False for a loss or an error rate.
     """

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from timetrial.common.errors import UsageError
 from timetrial.common.storage import Folder
@@ -56,3 +56,9 @@ def under(folder: Folder, levels: int | None = None, depth: int = 0) -> Iterator
     is_spared = bool(names) and not any(map(OWN_FILE.fullmatch, names))
     if match and not (inside or is_spared) and folder.fs.isdir(folder.path):
         yield here
+
+
+def numbered(names: Iterable[str], pattern: str | re.Pattern[str]) -> list[tuple[int, str]]:
+    """The names that match, each after the number in the pattern's group, in numerical order."""
+    matches = (re.fullmatch(pattern, name) for name in names)
+    return sorted((int(match[1]), match[0]) for match in matches if match)

@@ -9,7 +9,7 @@ from typing import Any
 from timetrial.common.errors import UsageError, unknown
 from timetrial.common.metrics import PERPLEXITY, Metric
 from timetrial.common.storage import Folder
-from timetrial.common.trial_folders import META_DATA, RESULT
+from timetrial.common.trial_folders import META_DATA, RESULT, numbered
 from timetrial.scoring import files
 from timetrial.scoring.targets import Target
 
@@ -88,7 +88,7 @@ def read_started_target(folder: Folder, names: Sequence[str]) -> Target | None:
 
 def read_record(folder: Folder, names: Sequence[str]) -> Record | None:
     """The trial's latest record. AlgoPerf's own logs have none."""
-    starts = sorted((int(m[1]), m[0]) for name in names if (m := META_DATA.fullmatch(name)))
+    starts = numbered(names, META_DATA)
     contents = {name: files.read_json_object(folder, name) for _, name in starts}
     contents = {name: value for name, value in contents.items() if "format_version" in value}
     if RESULT in names:

@@ -15,7 +15,7 @@ from timetrial.runners.base.options import Options
 from timetrial.runners.plugins import loading, plugin_source
 from timetrial.runners.plugins.compat import pmap_source
 from timetrial.runners.plugins.plugin_files import Sources
-from timetrial.runners.trials import mishaps, provenance, rules
+from timetrial.runners.trials import errors, provenance, rules
 from timetrial.runners.trials.checks import precision_check
 from timetrial.workloads.adapter import Adapter
 from timetrial.workloads.definition import Definition
@@ -59,7 +59,7 @@ class Sizer(abc.ABC):
 def size(
     options: Options, definition: Definition, topology: Topology, point: dict[str, Any] | None
 ) -> dict[str, Any]:
-    with _attached(topology, options.framework), mishaps.explained():
+    with _attached(topology, options.framework), errors.explained():
         module = importlib.import_module(f"{__package__}.sizer_{options.framework}")
 
         def new_sizer(**changes: Any) -> Sizer:

@@ -1,10 +1,12 @@
-"""What the trial loop needs from a framework."""
+"""What the trial loop and the referee need from a framework."""
 
 import abc
+import contextlib
+import math
 import random
 import resource
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -12,13 +14,74 @@ from typing import Any
 import numpy as np
 
 from timetrial.common import machine
-from timetrial.runners.backends.inspector import Inspector
 from timetrial.runners.base.ranks import Ranks
 from timetrial.runners.checkpoints.codec import Codec
+from timetrial.workloads import spec
 from timetrial.workloads.adapter import Adapter
+from timetrial.workloads.spec import ParameterContainer
 
+#: Gives the reference workload, which no plug-in has touched, with the clock stopped.
+ReferenceContext = Callable[[], AbstractContextManager[Any]]
 #: The host may have this many unfinished steps queued on the device.
 STEPS_AHEAD = 2
+
+
+class Inspector(abc.ABC):
+    """What the referee needs from a framework."""
+
+    #: The framework's modules and classes that the model calls into.
+    libraries: Sequence[Any]
+
+    def __init__(self, workload: Adapter) -> None:
+        self.workload = workload
+
+    @abc.abstractmethod
+    def shapes(self, params: ParameterContainer) -> dict[str, tuple[int, ...]]: ...
+
+    @abc.abstractmethod
+    def leaves(self, params: ParameterContainer) -> Iterable[Any]: ...
+
+    def note(self, params: ParameterContainer) -> None:  # noqa: B027
+        """Remembers what `init_model_fn` returned, for `is_altered`."""
+
+    def is_altered(self, params: ParameterContainer) -> bool:
+        """Whether the parameters carry code or settings that they didn't at first."""
+        return False
+
+    def undisturbed(self) -> AbstractContextManager[Any]:
+        """Holds off what a plug-in may have installed for all models."""
+        return contextlib.nullcontext()
+
+    def copy_to_reference(self, reference: Any, params: ParameterContainer) -> Any:
+        """The same weights, as parameters of the reference model."""
+        return params
+
+    @abc.abstractmethod
+    def state_checksum(self, model: spec.ModelInitState) -> str:
+        """Of what the model has besides its parameters, such as batch statistics."""
+
+    @abc.abstractmethod
+    def frozen_weights(self, model: spec.ModelInitState) -> list[Any]: ...
+
+    @abc.abstractmethod
+    def compare_training(
+        self,
+        model: spec.ModelInitState,
+        using_reference: ReferenceContext,
+        judge: Callable[[float], None],
+    ) -> None:
+        """Gives `judge` the `distance` between `model_fn`'s outputs and the reference model's.
+
+        It may wait for the next step to do so, and must not change the training.
+        """
+
+
+def distance(found: Sequence[Any], expected: Sequence[Any]) -> float:
+    """Relative, between two lists of fp32 arrays of either framework."""
+    if [x.shape for x in found] != [x.shape for x in expected]:
+        return math.inf
+    gap = sum(float(((a - b) ** 2).sum()) for a, b in zip(found, expected, strict=True))
+    return math.sqrt(gap / (sum(float((x**2).sum()) for x in expected) or 1))
 
 
 class Backend(abc.ABC):
@@ -35,18 +98,18 @@ class Backend(abc.ABC):
         np.random.seed(seed % 2**32)
 
     @abc.abstractmethod
-    def keys(self, words: np.ndarray) -> list[Any]:
-        """The `rng` arguments for rows of two uint32 words."""
+    def keys(self, seeds: np.ndarray) -> list[Any]:
+        """A plug-in's `rng` argument for each row of `seeds`, which is a pair of uint32."""
 
-    def place_state(self, optimizer_state: Any, params: Any) -> Any:
+    def place_state(self, optimizer_state: Any, params: ParameterContainer) -> Any:
         """Puts a fresh optimizer state where the first step will leave it."""
         return optimizer_state
 
-    def check_placement(self, params: Any) -> None:  # noqa: B027
+    def check_placement(self, params: ParameterContainer) -> None:  # noqa: B027
         """Refuses parameters that a step left otherwise than the run claims."""
 
     @abc.abstractmethod
-    def pace(self, params: Any) -> None:
+    def pace(self, params: ParameterContainer) -> None:
         """Marks the end of a step, and waits until fewer than STEPS_AHEAD are unfinished."""
 
     @abc.abstractmethod
@@ -63,10 +126,10 @@ class Backend(abc.ABC):
         original. Doesn't wait."""
 
     @abc.abstractmethod
-    def checksum(self, params: Any) -> str: ...
+    def checksum(self, params: ParameterContainer) -> str: ...
 
     @abc.abstractmethod
-    def is_fp32(self, params: Any) -> bool: ...
+    def is_fp32(self, params: ParameterContainer) -> bool: ...
 
     @abc.abstractmethod
     def inspector(self) -> Inspector: ...
@@ -80,7 +143,7 @@ class Backend(abc.ABC):
         """How many this process computes with on the CPU."""
 
     @abc.abstractmethod
-    def codecs(self, first_params: Any) -> Callable[[], Codec]:
+    def codecs(self, first_params: ParameterContainer) -> Callable[[], Codec]:
         """Makes a codec for each save or load of the model that `init_model_fn` returned."""
 
     @abc.abstractmethod

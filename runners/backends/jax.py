@@ -26,6 +26,7 @@ from timetrial.workloads import jax_devices
 from timetrial.workloads.adapter import Adapter
 from timetrial.workloads.jax import internals
 from timetrial.workloads.jax.adapter import Workload
+from timetrial.workloads.spec import ParameterContainer
 
 T = TypeVar("T")
 _CACHE = "~/.cache/jax"
@@ -70,10 +71,10 @@ class Backend(interface.Backend):
         jax.clear_caches()
         self.hold(jax_devices.replicate(np.float32(0)))  # Compiles the copy off the clock.
 
-    def keys(self, words: np.ndarray) -> list[Any]:
-        return self._unstack(words)
+    def keys(self, seeds: np.ndarray) -> list[Any]:
+        return self._unstack(seeds)
 
-    def place_state(self, optimizer_state: Any, params: Any) -> Any:
+    def place_state(self, optimizer_state: Any, params: ParameterContainer) -> Any:
         """A step returns its state on the mesh. Given it elsewhere, it would compile twice."""
         met = set(map(id, jax.tree.leaves(params)))
 
@@ -91,13 +92,13 @@ class Backend(interface.Backend):
         unchanged = all(new is old for new, old in zip(placed, leaves, strict=True))
         return optimizer_state if unchanged else jax.tree.unflatten(structure, placed)
 
-    def check_placement(self, params: Any) -> None:
+    def check_placement(self, params: ParameterContainer) -> None:
         workload = cast(Workload, self.workload)
         replicated = all(leaf.is_fully_replicated for leaf in jax.tree.leaves(params))
         if workload.fsdp and workload.device_count > 1 and replicated:
             raise UsageError("the plug-in's step replicated the parameters. Drop --sharding=fsdp.")
 
-    def pace(self, params: Any) -> None:
+    def pace(self, params: ParameterContainer) -> None:
         # The next step donates the parameters, so the wait is for a copy of a small one.
         self._step_ends.append(self._copy(min(jax.tree.leaves(params), key=np.size)))
         if len(self._step_ends) >= interface.STEPS_AHEAD:
@@ -117,10 +118,10 @@ class Backend(interface.Backend):
     def hold(self, value: Any) -> Any:
         return self._copy(value) if isinstance(value, jax.Array) else value
 
-    def checksum(self, params: Any) -> str:
+    def checksum(self, params: ParameterContainer) -> str:
         return jax_inspector.checksum(params)
 
-    def is_fp32(self, params: Any) -> bool:
+    def is_fp32(self, params: ParameterContainer) -> bool:
         return all(leaf.dtype == jnp.float32 for leaf in jax.tree.leaves(params))
 
     def inspector(self) -> jax_inspector.Inspector:
@@ -145,7 +146,7 @@ class Backend(interface.Backend):
         given = os.environ.get("PJRT_NPROC") or os.environ.get("NPROC", "")
         return int(given) if given.isdigit() else machine.usable_cores()
 
-    def codecs(self, first_params: Any) -> Callable[[], Codec]:
+    def codecs(self, first_params: ParameterContainer) -> Callable[[], Codec]:
         return jax_files.Codec
 
     def start_trace(self, scratch: Path) -> None:

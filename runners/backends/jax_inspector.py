@@ -10,21 +10,23 @@ import numpy as np
 from flax import linen
 
 from timetrial.common import patching
-from timetrial.runners.backends import inspector
+from timetrial.datasets.examples import Batch
+from timetrial.runners.backends import interface
 from timetrial.workloads import spec
 from timetrial.workloads.adapter import Adapter
 from timetrial.workloads.jax.adapter import Workload
 from timetrial.workloads.jax.model import FROZEN
+from timetrial.workloads.spec import ParameterContainer
 
 
-class Inspector(inspector.Inspector):
+class Inspector(interface.Inspector):
     libraries = (jnp, jax.nn, jax.lax, linen, linen.Module)
 
-    def shapes(self, params: Any) -> dict[str, tuple[int, ...]]:
+    def shapes(self, params: ParameterContainer) -> dict[str, tuple[int, ...]]:
         leaves = jax.tree.leaves_with_path(params)
         return {jax.tree_util.keystr(path): np.shape(leaf) for path, leaf in leaves}
 
-    def leaves(self, params: Any) -> Iterable[Any]:
+    def leaves(self, params: ParameterContainer) -> Iterable[Any]:
         return jax.tree.leaves(params)
 
     def state_checksum(self, model: spec.ModelInitState) -> str:
@@ -39,15 +41,20 @@ class Inspector(inspector.Inspector):
         return model[1] if has_state and isinstance(model[1], Mapping) else {}
 
     def compare_training(
-        self, model: spec.ModelInitState, aside: inspector.TwinAside, judge: Callable[[float], None]
+        self,
+        model: spec.ModelInitState,
+        using_reference: interface.ReferenceContext,
+        judge: Callable[[float], None],
     ) -> None:
         """At once: the model is a pure function, so running it changes nothing."""
         workload, model = self.workload, (model[0], self._state(model) or None)
         rows = workload.local_sample(workload.audited_rows * workload.device_count)
         with patching.attributes(workload, model_was_run=False):
             found = _outputs(workload, model, rows, workload.dropout_rate)
-        with aside() as twin:
-            judge(inspector.distance(found, _outputs(twin, model, rows, workload.dropout_rate)))
+        with using_reference() as reference:
+            judge(
+                interface.distance(found, _outputs(reference, model, rows, workload.dropout_rate))
+            )
 
 
 def checksum(tree: Any) -> str:
@@ -55,8 +62,12 @@ def checksum(tree: Any) -> str:
     return " ".join(f"{zlib.crc32(np.array(shard).tobytes()):x}" for shard in shards)
 
 
-def _outputs(workload: Adapter, model: Any, rows: Any, rate: float | None) -> list[jax.Array]:
-    def forward(params: Any, state: Any, batch: Any, rng: jax.Array) -> list[jax.Array]:
+def _outputs(
+    workload: Adapter, model: spec.ModelInitState, rows: Batch, rate: float | None
+) -> list[jax.Array]:
+    def forward(
+        params: ParameterContainer, state: Any, batch: Batch, rng: jax.Array
+    ) -> list[jax.Array]:
         train = spec.ForwardPassMode.TRAIN
         outputs, _ = workload.model_fn(params, batch, state, train, rng, True, dropout_rate=rate)
         return [leaf.astype(jnp.float32) for leaf in jax.tree.leaves(outputs)]

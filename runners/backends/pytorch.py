@@ -23,6 +23,7 @@ from timetrial.runners.checkpoints.codec import Codec
 from timetrial.workloads import pytorch_devices
 from timetrial.workloads.adapter import Adapter
 from timetrial.workloads.pytorch import cpu, internals
+from timetrial.workloads.spec import ParameterContainer
 
 T = TypeVar("T")
 
@@ -57,10 +58,10 @@ class Backend(interface.Backend):
         super().seed(seed)
         torch.manual_seed(seed)
 
-    def keys(self, words: np.ndarray) -> list[Any]:
-        return list(words)
+    def keys(self, seeds: np.ndarray) -> list[Any]:
+        return list(seeds)
 
-    def pace(self, params: Any) -> None:
+    def pace(self, params: ParameterContainer) -> None:
         if self._on_gpu:
             self._step_ends.append(torch.cuda.current_stream().record_event())
             if len(self._step_ends) >= interface.STEPS_AHEAD:
@@ -106,7 +107,7 @@ class Backend(interface.Backend):
     def threads(self) -> int:
         return torch.get_num_threads()
 
-    def codecs(self, first_params: Any) -> Callable[[], Codec]:
+    def codecs(self, first_params: ParameterContainer) -> Callable[[], Codec]:
         return lambda: pytorch_files.Codec(first_params)
 
     def start_trace(self, scratch: Path) -> None:

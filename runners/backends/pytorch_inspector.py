@@ -14,7 +14,8 @@ from torch import nn
 
 from timetrial.common import generators, trees
 from timetrial.common.errors import UsageError
-from timetrial.runners.backends import inspector
+from timetrial.datasets.examples import Batch
+from timetrial.runners.backends import interface
 from timetrial.workloads import spec
 from timetrial.workloads.pytorch import internals, modules, numerics
 from timetrial.workloads.pytorch.adapter import Workload
@@ -23,9 +24,9 @@ from timetrial.workloads.pytorch.modules import unwrap
 _SIGNATURE = inspect.signature(Workload.model_fn)
 
 
-class Inspector(inspector.Inspector):
+class Inspector(interface.Inspector):
     libraries = (torch, F, torch.linalg)
-    _waiting: tuple[inspector.TwinAside, Callable[[float], None]] | None = None
+    _waiting: tuple[interface.ReferenceContext, Callable[[float], None]] | None = None
     _witness: Callable[..., Any] | None = None
 
     def shapes(self, params: nn.Module) -> dict[str, tuple[int, ...]]:
@@ -67,8 +68,8 @@ class Inspector(inspector.Inspector):
                 hooks.clear()
             yield
 
-    def on_twin(self, twin: Workload, params: nn.Module) -> nn.Module:
-        model, source = twin.specimen()[0], unwrap(params)
+    def copy_to_reference(self, reference: Workload, params: nn.Module) -> nn.Module:
+        model, source = reference.specimen()[0], unwrap(params)
         theirs = dict(source.named_parameters())
         for name, p in model.named_parameters():
             whole = getattr(theirs[name], "full_tensor", theirs[name].detach)  # It may be sharded.
@@ -77,10 +78,13 @@ class Inspector(inspector.Inspector):
         return model
 
     def compare_training(
-        self, model: spec.ModelInitState, aside: inspector.TwinAside, judge: Callable[[float], None]
+        self,
+        model: spec.ModelInitState,
+        using_reference: interface.ReferenceContext,
+        judge: Callable[[float], None],
     ) -> None:
         """In the plug-in's own next call, since one of ours would reach its hooks."""
-        self._waiting = aside, judge
+        self._waiting = using_reference, judge
         if self.workload.model_fn is not self._witness:
             self._witness = self._witnessed(self.workload.model_fn)
             vars(self.workload)["model_fn"] = self._witness
@@ -93,12 +97,14 @@ class Inspector(inspector.Inspector):
             _, params, batch, _, mode, *_ = _SIGNATURE.bind(None, *args, **kwargs).args
             if mode != spec.ForwardPassMode.TRAIN:
                 return model_fn(*args, **kwargs)
-            (aside, judge), self._waiting = self._waiting, None
+            (using_reference, judge), self._waiting = self._waiting, None
             if self.shapes(params) != self.shapes(self._first):
-                with aside():
+                with using_reference():
                     judge(math.inf if isinstance(params, nn.Module) else 0)
                 return model_fn(*args, **kwargs)
-            return self._compare(lambda: model_fn(*args, **kwargs), params, batch, aside, judge)
+            return self._compare(
+                lambda: model_fn(*args, **kwargs), params, batch, using_reference, judge
+            )
 
         return witness
 
@@ -106,28 +112,30 @@ class Inspector(inspector.Inspector):
         self,
         call: Callable[[], Any],
         params: nn.Module,
-        batch: Any,
-        aside: inspector.TwinAside,
+        batch: Batch,
+        using_reference: interface.ReferenceContext,
         judge: Callable[[float], None],
     ) -> Any:
-        """Returns what `call` does. The twin gets the buffers and draws that it started from."""
+        """Returns `call`'s result. The reference model gets the same buffers and random draws."""
         workload, model = self.workload, self.workload.model
         rows = slice(None) if model.is_random or model.has_batch_statistics else slice(1)
         passes, bare = workload.random_passes, unwrap(params)
         before = {name: buffer.clone() for name, buffer in modules.buffers(bare).items()}
-        # Compiled code would draw other dropout masks than the twin's.
+        # Compiled code would draw other dropout masks than the reference model's.
         eager = torch.compiler.set_stance("force_eager") if model.is_random else None
         with eager or contextlib.nullcontext():
             result = call()
-        with aside() as twin, torch.no_grad(), generators.seeded(0):
-            module = self.on_twin(twin, params)
+        with using_reference() as reference, torch.no_grad(), generators.seeded(0):
+            module = self.copy_to_reference(reference, params)
             modules.load_buffers(module, before)
             for ours, theirs in zip(*map(modules.dropouts, (module, bare)), strict=False):
                 ours.p = theirs.p
-            twin.call_label, twin.random_passes = workload.call_label, passes
+            reference.call_label, reference.random_passes = workload.call_label, passes
             part = internals.map_tensors(lambda x: x[rows] if x.ndim else x, dict(batch))
-            expected = twin.model_fn(module, part, None, spec.ForwardPassMode.TRAIN, None, True)[0]
-            judge(inspector.distance(_arrays(result[0], rows), _arrays(expected, rows)))
+            expected = reference.model_fn(
+                module, part, None, spec.ForwardPassMode.TRAIN, None, True
+            )[0]
+            judge(interface.distance(_arrays(result[0], rows), _arrays(expected, rows)))
         return result
 
 

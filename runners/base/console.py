@@ -161,11 +161,11 @@ def summary(result: Mapping[str, Any], unit: str, folder: str) -> str:
     ):
         column = f"validation/{result['provenance']['workload']['metric']['name']}"
         shown = dict.fromkeys(("validation/loss", column))
-        figures = (
+        metrics = (
             f"{key.partition('/')[2]} {_shown(math.nan if final[key] is None else final[key])}"
             for key in shown
         )
-        lines.append(f"Final validation {', '.join(figures)}, at step {final['global_step']:,}.")
+        lines.append(f"Final validation {', '.join(metrics)}, at step {final['global_step']:,}.")
     if result["status"] == "diverged" and result["time_to_target_sec"] is not None:
         lines.append("Then it diverged.")
     if result["status"] == "interrupted":

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from timetrial.workloads.spec import ParameterContainer
+
 #: A JSON value.
 Node = Any
 SAMPLE_SIZE = 4099
@@ -42,7 +44,7 @@ class Codec(abc.ABC):
         return set()
 
     @abc.abstractmethod
-    def begin_save(self, params: Any) -> Any:
+    def begin_save(self, params: ParameterContainer) -> Any:
         """Takes the weights, and returns whatever else `end_load` will need."""
 
     @abc.abstractmethod

@@ -15,17 +15,17 @@ import numpy as np
 
 from timetrial.common.errors import UsageError
 from timetrial.runners.base import console
-from timetrial.runners.checkpoints import anatomy, digests, names
+from timetrial.runners.checkpoints import introspection, names
 from timetrial.runners.checkpoints.codec import Codec, Node
+from timetrial.runners.checkpoints.merge_state import StateMerger, write
 from timetrial.runners.checkpoints.origins import Origins
-from timetrial.runners.checkpoints.settling import Settlement, write
 
 
 class Decoder:
     def __init__(self, codec: Codec, origins: Origins, known: Mapping[str, Any]) -> None:
         self._codec, self._origins = codec, origins
         self.by_id: dict[int | str, Any] = dict(known.items())
-        self._settlement = Settlement(codec)
+        self._merger = StateMerger(codec)
         self._loads: list[tuple[Any, Any, dict[str, str]]] = []
         #: What didn't come back as it was.
         self.lost: list[str] = []
@@ -35,20 +35,20 @@ class Decoder:
         for load in self._loads:
             self._load(*load)
         if self._loads:
-            self._settlement.settle()
-        return {name: self._settlement.current(value) for name, value in state.items()}
+            self._merger.merge()
+        return {name: self._merger.current(value) for name, value in state.items()}
 
     def _load(self, target: Any, state_dict: Any, left_out: dict[str, str]) -> None:
-        owner, before = type(target).__name__, anatomy.attributes(target)
+        owner, before = type(target).__name__, introspection.attributes(target)
         try:
             target.load_state_dict(state_dict)
         except Exception as error:
             self.lost.append(f"{owner}, whose load_state_dict raised {type(error).__name__}")
             console.warn(f"{owner}.load_state_dict raised {error!r}.")
-        now = anatomy.attributes(target)
+        now = introspection.attributes(target)
         for name, digest in left_out.items():
             is_rebuilt = now.get(name) is not before.get(name)
-            if not is_rebuilt and digests.of(now.get(name), self._codec) != digest:
+            if not is_rebuilt and introspection.digest(now.get(name), self._codec) != digest:
                 self.lost.append(f"{owner}.{name}")
 
     def _decode(self, node: Node) -> Any:
@@ -65,7 +65,7 @@ class Decoder:
         if node["kind"] == "text":
             return "".join(str(self._decode(part)) for part in node["parts"])
         fresh = self._origins.at(node.get("origin"))
-        if anatomy.kind_of(fresh, self._codec) != node["kind"]:
+        if introspection.kind_of(fresh, self._codec) != node["kind"]:
             fresh = None
         return self._remember(node, getattr(self, f"_{node['kind']}")(node, fresh))
 
@@ -123,7 +123,7 @@ class Decoder:
         write(target, "items", ())
         if "maxlen" in node:
             collections.deque.__init__(target, (), node["maxlen"])
-        self._settlement.fill(target, "items", [self._decode(item) for item in node["items"]])
+        self._merger.fill(target, "items", [self._decode(item) for item in node["items"]])
         return target
 
     def _dict(self, node: Node, fresh: Any) -> Any:
@@ -133,7 +133,7 @@ class Decoder:
         new = {key: target[key] for key in target if type(key) is str and key not in known}
         write(target, "items", ())
         items = {self._decode(key): self._decode(item) for key, item in node["items"]}
-        self._settlement.fill(target, "items", items | {k: new[k] for k in new if k not in items})
+        self._merger.fill(target, "items", items | {k: new[k] for k in new if k not in items})
         return target
 
     def _object(self, node: Node, fresh: Any) -> Any:
@@ -143,9 +143,9 @@ class Decoder:
         members.update(dict.fromkeys(members.keys() & node.get("attributes", ())))
         state_dict = self._decode(node.get("state_dict"))
         values = self._each(node.get("attributes", {}))
-        for name in anatomy.attributes(target).keys() & node.get("removed", ()):
+        for name in introspection.attributes(target).keys() & node.get("removed", ()):
             object.__delattr__(target, name)
-        self._settlement.fill(target, "attributes", values)
+        self._merger.fill(target, "attributes", values)
         if "state_dict" in node:
             self._loads.append((target, state_dict, node.get("left_out", {})))
         return target
@@ -180,7 +180,7 @@ class Decoder:
 
     def _cell(self, node: Node, fresh: Any) -> Any:
         cell = self._empty_cell(node)
-        self._settlement.fill(cell, "attributes", self._each(node["captured"]))
+        self._merger.fill(cell, "attributes", self._each(node["captured"]))
         return cell
 
     def _method(self, node: Node, fresh: Any) -> Any:

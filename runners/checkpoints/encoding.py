@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from timetrial.runners.checkpoints import anatomy, digests, names
+from timetrial.runners.checkpoints import introspection, names
 from timetrial.runners.checkpoints.codec import Codec, Node, Unsavable
 from timetrial.runners.checkpoints.origins import Origins
 
@@ -38,7 +38,7 @@ class Encoder:
         }
 
     def encode(self, value: Any, path: str) -> Node:
-        kind = anatomy.kind_of(value, self._codec)
+        kind = introspection.kind_of(value, self._codec)
         if kind == "plain":
             return self._plain(value)
         if id(value) in self.seen:
@@ -61,7 +61,7 @@ class Encoder:
         """An `id()` or a `data_ptr()`, as a number or within text, is saved as its object."""
         if isinstance(value, float) and not math.isfinite(value):
             return {"kind": "float", "value": str(value)}
-        if isinstance(value, str) and len(pieces := anatomy.ADDRESS.split(value)) > 1:
+        if isinstance(value, str) and len(pieces := introspection.ADDRESS.split(value)) > 1:
             nodes = [self._plain(int(piece)) if n % 2 else piece for n, piece in enumerate(pieces)]
             has_address = any(isinstance(node, dict) for node in nodes)
             return {"kind": "text", "parts": nodes} if has_address else value
@@ -122,7 +122,7 @@ class Encoder:
         node = self._object(value, path)
         node["items"] = [
             (self.encode(key, f"{path}{step}.key"), self.encode(item, path + step))
-            for step, key, item in anatomy.entries(value)
+            for step, key, item in introspection.entries(value)
         ]
         return node
 
@@ -130,15 +130,17 @@ class Encoder:
         """Attributes too: a state_dict() may leave out a counter, and loading it may cast."""
         node: Node = {"type": self._class(value, path)}
         vouched: list[Any] = []
-        if anatomy.has_state_dict(value):
+        if introspection.has_state_dict(value):
             with contextlib.suppress(Exception):  # Some optimizers with sharded state refuse.
                 vouched.append(value.state_dict())
         if vouched:
             node["state_dict"] = self.encode(vouched[0], f"{path}.state_dict()")
-        if attributes := anatomy.attributes(value):
+        if attributes := introspection.attributes(value):
             node["attributes"] = self._each(attributes, path, lenient=bool(vouched))
             if left_out := [name for name in attributes if name not in node["attributes"]]:
-                node["left_out"] = {n: digests.of(attributes[n], self._codec) for n in left_out}
+                node["left_out"] = {
+                    n: introspection.digest(attributes[n], self._codec) for n in left_out
+                }
         if removed := self._origins.removed(value):
             node["removed"] = removed
         return node
@@ -165,7 +167,7 @@ class Encoder:
         return node | {"attributes": self._each(members | vars(value), path)}
 
     def _captured(self, value: Any, path: str) -> Node:
-        parts = anatomy.captured(value, anatomy.kind_of(value, self._codec))
+        parts = introspection.captured(value, introspection.kind_of(value, self._codec))
         return {"captured": self._each(parts, path)}
 
     def _partial(self, value: Any, path: str) -> Node:

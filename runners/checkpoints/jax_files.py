@@ -15,6 +15,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from timetrial.runners.checkpoints import codec
 from timetrial.runners.checkpoints.codec import Node
+from timetrial.workloads.spec import ParameterContainer
 
 _Shards = dict[str, np.ndarray]
 
@@ -49,7 +50,7 @@ class Codec(codec.Codec):
         flat = np.array(array.addressable_data(0)).ravel()
         return flat[:: 1 + flat.size // codec.SAMPLE_SIZE].real.astype(np.float32)
 
-    def begin_save(self, params: Any) -> None:
+    def begin_save(self, params: ParameterContainer) -> None:
         layout, shards = {}, {}
         for path, leaf in jax.tree.leaves_with_path(params):
             name = jax.tree_util.keystr(path, simple=True, separator="/")

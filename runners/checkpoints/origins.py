@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from timetrial.runners.checkpoints import anatomy, names
+from timetrial.runners.checkpoints import introspection, names
 from timetrial.runners.checkpoints.codec import Codec
 
 _CODE = ("function", "method", "partial", "weakref", "cell")
@@ -39,7 +39,7 @@ class Origins:
         while waiting:
             path, value = waiting.popleft()
             if id(value) not in skipped and id(value) not in self._paths:
-                waiting += self._visit(value, path, anatomy.kind_of(value, codec))
+                waiting += self._visit(value, path, introspection.kind_of(value, codec))
 
     def path_of(self, value: Any) -> str | None:
         return self._paths.get(id(value))
@@ -83,7 +83,7 @@ class Origins:
             return []
         self._classes[value if isinstance(value, type) else type(value)] = None
         if kind in (*_CONTAINERS, "tuple", "array", "numpy") and ".cell_contents" not in path:
-            self.outline[anatomy.ADDRESS.sub("id", path)] = _outline(value)
+            self.outline[introspection.ADDRESS.sub("id", path)] = _outline(value)
         if kind not in ("tuple", "enum"):
             self._objects[path], self._paths[id(value)] = value, path
             if kind not in ("handle", *_CODE):
@@ -93,19 +93,23 @@ class Origins:
         if isinstance(value, tuple | list | collections.deque):
             parts += [(f"{path}[{n}]", item) for n, item in enumerate(value)]
         if kind == "dict":
-            for step, key, item in anatomy.entries(value):
+            for step, key, item in introspection.entries(value):
                 parts += [(f"{path}{step}.key", key), (path + step, item)]
         if kind in _CONTAINERS:
             self._first_names[path] = _names(value)
-            parts += [(f"{path}.{name}", part) for name, part in anatomy.attributes(value).items()]
+            parts += [
+                (f"{path}.{name}", part) for name, part in introspection.attributes(value).items()
+            ]
         if kind in _CODE and (kind != "function" or self.is_own(value)):
-            parts += [(f"{path}.{k}", part) for k, part in anatomy.captured(value, kind).items()]
+            parts += [
+                (f"{path}.{k}", part) for k, part in introspection.captured(value, kind).items()
+            ]
         return parts
 
 
 def _names(value: Any) -> set[str]:
     keys = value if isinstance(value, dict) else ()
-    return {*anatomy.attributes(value), *(key for key in keys if type(key) is str)}
+    return {*introspection.attributes(value), *(key for key in keys if type(key) is str)}
 
 
 def _outline(value: Any) -> str:

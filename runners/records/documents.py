@@ -2,11 +2,11 @@
 
 import dataclasses
 import itertools
-import re
 from typing import Any
 
 from timetrial.common.errors import UsageError
 from timetrial.common.storage import Folder
+from timetrial.common.trial_folders import META_DATA, RESULT, numbered
 from timetrial.runners.base.options import Options
 from timetrial.runners.base.progress import Progress
 from timetrial.runners.records.ownership import Claim
@@ -14,7 +14,6 @@ from timetrial.workloads import spec
 from timetrial.workloads.definition import Definition
 
 FORMAT_VERSION = 1
-RESULT = "result.json"
 
 _WORKLOAD_PROPERTIES = (
     *("target_metric_name", "validation_target_value", "test_target_value", "step_hint"),
@@ -54,10 +53,9 @@ def calls(result: dict[str, Any]) -> int:
 
 
 def read_provenance(trial: Folder) -> dict[str, Any] | None:
-    """That of the latest attempt that got as far as writing it."""
-    matches = (re.fullmatch(r"meta_data_(\d+)\.json", name) for name in trial.names())
-    for attempt in sorted((int(match[1]) for match in matches if match), reverse=True):
-        if meta_data := _read(trial, f"meta_data_{attempt}.json"):
+    """The provenance of the latest attempt that got as far as writing one."""
+    for _, name in reversed(numbered(trial.names(), META_DATA)):
+        if meta_data := _read(trial, name):
             return meta_data["provenance"]
     return None
 

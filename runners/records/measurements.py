@@ -27,14 +27,16 @@ class Measurements:
     def __init__(
         self,
         claim: Claim,
-        figures: Iterable[str],
+        metric_columns: Iterable[str],
         segments: dict[str, int],
         evals: Sequence[Row],
         sizes: dict[str, int] | None = None,
     ) -> None:
-        """`figures` name an eval's own columns. The arguments after them are a checkpoint's, and
-        rows logged after it are left behind."""
-        columns = [*sorted({*_OF_EVERY_EVAL, *figures}), "tokens"]  # AlgoPerf's order, then ours.
+        """`segments`, `evals` and `sizes` come from a checkpoint. Later rows are dropped."""
+        columns = [
+            *sorted({*_OF_EVERY_EVAL, *metric_columns}),
+            "tokens",
+        ]  # AlgoPerf's order, then ours.
         self.segments = segments | {claim.tag: 0}
         self.sizes = dict(sizes or {})
         self._claim = claim

@@ -6,13 +6,13 @@ A new attempt adds a claim instead of taking a lock, so a killed run leaves noth
 import contextlib
 import dataclasses
 import json
-import re
 import secrets
 import time
 from collections.abc import Iterator
 
 from timetrial.common.errors import CommandError, UsageError
 from timetrial.common.storage import Folder
+from timetrial.common.trial_folders import numbered
 
 #: A network file system may go on denying for this long that a new file exists.
 CACHE_SEC = 60
@@ -58,8 +58,7 @@ class Claim:
 
 
 def attempts(folder: Folder) -> int:
-    matches = (re.fullmatch(r"owner_(\d+)\.json", name) for name in folder.names())
-    return max((int(match[1]) + 1 for match in matches if match), default=0)
+    return max((n + 1 for n, _ in numbered(folder.names(), r"owner_(\d+)\.json")), default=0)
 
 
 def claim(folder: Folder, attempt: int) -> Claim:

@@ -3,12 +3,12 @@
 import contextlib
 import dataclasses
 import os
-import re
 from collections.abc import Iterator
 
 from timetrial.common import strict_json
 from timetrial.common.errors import UsageError
 from timetrial.common.storage import Folder
+from timetrial.common.trial_folders import numbered
 from timetrial.runners.base.job import Job
 from timetrial.runners.records import ownership
 
@@ -22,8 +22,8 @@ def is_unused(trial: Folder) -> bool:
 
 def trials(workload_folder: Folder) -> dict[int, Folder]:
     """By their numbers, in order."""
-    matches = filter(None, (re.fullmatch(r"trial_(\d+)", n) for n in workload_folder.names()))
-    return {int(m[1]): workload_folder / m[0] for m in sorted(matches, key=lambda m: int(m[1]))}
+    found = numbered(workload_folder.names(), r"trial_(\d+)")
+    return {number: workload_folder / name for number, name in found}
 
 
 def take_next(job: Job) -> Job:

@@ -20,7 +20,7 @@ from timetrial.runners.plugins import plugin_source
 from timetrial.runners.records import documents, overwriting, reservation
 from timetrial.runners.sweeps import disk_use, overview, ranking, scheduling, shares
 from timetrial.runners.sweeps.request import Request
-from timetrial.runners.trials import mishaps, trial
+from timetrial.runners.trials import errors, trial
 from timetrial.workloads import families
 
 _CHILD = "the trial's process"
@@ -168,7 +168,7 @@ class Sweep:
                 )
         except CommandError as failure:
             # A refusal would meet the next trial too, and a launcher must know of a rank's end.
-            is_own = isinstance(failure, processes.ChildFailed | mishaps.TrialFailed)
+            is_own = isinstance(failure, processes.ChildFailed | errors.TrialFailed)
             if not job.options.in_group and (self.has_others or not is_own):
                 raise
             if not self.stop.signal:

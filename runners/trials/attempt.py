@@ -9,16 +9,18 @@ from typing import Any, NoReturn
 from timetrial.common import interrupts, processes
 from timetrial.common.errors import CommandError, UsageError
 from timetrial.runners.backends import session
+from timetrial.runners.base import console
 from timetrial.runners.base.job import Job, Outcome
 from timetrial.runners.base.progress import Progress
 from timetrial.runners.base.ranks import Ranks
+from timetrial.runners.checkpoints import store
 from timetrial.runners.plugins import compat
 from timetrial.runners.records import documents, overwriting, ownership, reservation
-from timetrial.runners.trials import mishaps, restoring, watchdog
+from timetrial.runners.trials import errors, resuming, snapshot, watchdog
 from timetrial.runners.trials.loop import Loop
 from timetrial.runners.trials.recorder import TrialRecorder
 from timetrial.runners.trials.setup import Setup
-from timetrial.runners.trials.snapshot import Snapshots
+from timetrial.runners.trials.snapshot import RunnerState, Snapshots
 
 
 def start_algorithm(setup: Setup) -> None:
@@ -53,7 +55,7 @@ class Attempt:
             self._snapshots = Snapshots(setup.algorithm, setup.backend, setup.sources)
             # Restored first: if that is refused, the folder is as it was and its owner goes on.
             if options.resume_last_run:
-                self._saved, self._is_edited = restoring.restore(setup, self._snapshots)
+                self._saved, self._is_edited = _restore(setup, self._snapshots)
         self._progress = dataclasses.replace(self._saved.progress) if self._saved else Progress()
         for reason in setup.non_standard:
             self._progress.mark_non_standard(reason)
@@ -87,7 +89,7 @@ class Attempt:
                 self._open().finish()
             except BaseException as error:
                 self._fail(error)
-                mishaps.explain_cast(error, setup.backend, setup.algorithm)
+                errors.explain_cast(error, setup.backend, setup.algorithm)
                 raise
             result = self._close(status)
         return Outcome(result, loop.signal)
@@ -141,7 +143,7 @@ class Attempt:
                 and isinstance(error, Exception)
                 and not isinstance(error, CommandError)
             ):
-                raise restoring.misfit(
+                raise _misfit(
                     self._setup, f"its step raised {_reason(error).splitlines()[0][:200]}"
                 ) from error
             return
@@ -197,3 +199,46 @@ def _result(
 
 def _reason(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
+
+
+def _restore(setup: Setup, snapshots: Snapshots) -> tuple[RunnerState | None, bool]:
+    """Loads the newest checkpoint. Returns its state or None, and whether the plug-in is edited."""
+    ranks = setup.backend.ranks
+    say = console.say if ranks.is_leader else lambda message: None
+    files = store.read_newest(setup.job.folder, ranks)
+    if files is None:
+        say("There is no checkpoint yet, so the trial starts from step 0.")
+        return None, False
+    before = snapshot.read_runner_state(files).conditions
+    setup.update_provenance()
+    changed = resuming.changes(before, resuming.conditions(setup.provenance))
+    is_edited = any(ranks.gather(resuming.is_edited(changed)))
+    if is_edited and (difference := max(ranks.gather(snapshots.misfit(files) or ""))):
+        raise _misfit(setup, difference)
+
+    saved = snapshots.restore(files)
+    progress = saved.progress
+    setup.clock.add(saved.time_buckets_sec)
+    setup.metrics.take()  # What the plug-in logs as it starts is in the log already.
+    setup.earlier = before
+    setup.algorithm.point.read.update(progress.hyperparameters_read)
+    setup.referee.note_stop()
+    say(f"Resuming at step {progress.step:,}, {progress.training_sec:,.2f} s.")
+    for what in changed:
+        progress.mark_non_standard(f"the {what} changed during the trial")
+    for part in dict.fromkeys(part for lost in ranks.gather(saved.lost) for part in lost):
+        if progress.mark_non_standard(reason := f"a resume didn't restore {part}"):
+            setup.warn(f"{reason}. The run is marked non-standard: see docs/checkpoints.md.")
+    if is_edited:
+        setup.warn(
+            "the settings saved in the optimizer state, such as a learning rate, win over the "
+            "edited plug-in's. To use the new ones, start again with --overwrite."
+        )
+    return saved, is_edited
+
+
+def _misfit(setup: Setup, why: str) -> UsageError:
+    return UsageError(
+        f"can't resume {setup.job.folder}: its saved state doesn't fit the edited plug-in: {why}.\n"
+        "Go back to the plug-in in its source_<n> folder, or start again with --overwrite."
+    )

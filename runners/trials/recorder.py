@@ -14,7 +14,7 @@ from timetrial.runners.base import console
 from timetrial.runners.base.progress import Progress
 from timetrial.runners.checkpoints import store
 from timetrial.runners.checkpoints.codec import Unsavable
-from timetrial.runners.checkpoints.writer import Writer
+from timetrial.runners.checkpoints.store import Writer
 from timetrial.runners.records import dashboards, documents, reservation
 from timetrial.runners.records.measurements import Measurements, Row
 from timetrial.runners.records.ownership import Claim, Superseded, storage_errors
@@ -188,9 +188,9 @@ class TrialRecorder:
                 folder.remove(name)
 
     def _close_logs(self, still_owner: bool) -> None:
-        board, self._tensorboard = self._tensorboard, None
-        if board is not None:
-            board.close(still_owner)
+        tensorboard, self._tensorboard = self._tensorboard, None
+        if tensorboard is not None:
+            tensorboard.close(still_owner)
         if self._measurements is not None:
             self._measurements.close(assemble=still_owner)
 

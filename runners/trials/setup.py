@@ -71,9 +71,9 @@ class Setup:
         own = self.workload.task.sources()
         self.workload_sources = {f"workload/{name}": content for name, content in own.items()}
 
-        twin = dataclasses.replace(options.execution, torch_compile=False)
+        eager = dataclasses.replace(options.execution, torch_compile=False)
         self.referee = Referee(
-            backend, data, clock, lambda: registry.build(definition, options.framework, twin, data)
+            backend, data, clock, lambda: registry.build(definition, options.framework, eager, data)
         )
 
         self.sources = Sources(job.plugin_path)

@@ -10,7 +10,7 @@ from timetrial.runners.base import console
 from timetrial.runners.base.clock import Clock
 from timetrial.runners.base.job import Job, Outcome
 from timetrial.runners.records import dashboards, reservation
-from timetrial.runners.trials import attempt, libraries, mishaps, resuming
+from timetrial.runners.trials import attempt, errors, libraries, resuming
 from timetrial.runners.trials.setup import Setup
 
 
@@ -31,7 +31,7 @@ def run_on(backend: Backend, job: Job, clock: Clock, data: Data | None = None) -
     libraries.watch()
     with (
         reservation.held(job) if ranks.is_leader else contextlib.nullcontext(),
-        mishaps.explained(),
+        errors.explained(),
     ):
         setup = Setup(job, backend, clock, data or task.open(job.data_location))
         if finished := ranks.from_leader(lambda: _finished_result(setup)):

@@ -20,7 +20,7 @@ from timetrial.benchmarks.plan import meta_gpus
 from timetrial.benchmarks.plan.topology import Gpus
 from timetrial.common import patching
 from timetrial.runners.trials.checks import precision_check
-from timetrial.runners.trials.checks.originals import Originals
+from timetrial.runners.trials.checks.referee import Originals
 from timetrial.workloads import families, registry
 from timetrial.workloads.execution import Execution
 from timetrial.workloads.precision import MODES, Policy

@@ -2,12 +2,13 @@
 
 It guards against mistakes and shortcuts, and is no sandbox. While a plug-in has touched nothing
 but the weights, it only takes checksums. Otherwise it compares what the model computes with a
-twin that is built afresh, so a hook that only observes is no offence.
+reference model that is built afresh, so a hook that only observes is no offence.
 """
 
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,9 +18,9 @@ from timetrial.runners.backends.interface import Backend
 from timetrial.runners.base.clock import Clock
 from timetrial.runners.checkpoints.origins import Origins
 from timetrial.runners.plugins.algorithm import Algorithm
-from timetrial.runners.trials.checks.originals import Originals
 from timetrial.runners.trials.evaluation import Evaluator
 from timetrial.workloads.adapter import CHANGING, Adapter
+from timetrial.workloads.spec import ParameterContainer
 
 OTHER_PARAMETERS = "the model has other parameters than the workload's"
 OTHER_MODEL = "in training, the model computed something else than the workload's does"
@@ -30,6 +31,10 @@ _LOGITS_TOLERANCE = {"fp32": 2e-4, "tf32": 1e-2, "bf16": 5e-2}
 _LOSS_TOLERANCE = {"fp32": 1e-5, "tf32": 1e-4, "bf16": 1e-3}
 # A count of right answers jumps where a rounding breaks a tie.
 _METRIC_TOLERANCE = 2e-2
+_OWN_MODULES = ("timetrial.workloads", "timetrial_workload", "timetrial.runners.trials.evaluation")
+#: A compiler replaces these on its own account.
+_IGNORED = ("__init__", "__setstate__", "__annotations__", "__slotnames__")
+_ABSENT = object()
 
 
 class Referee:
@@ -40,12 +45,12 @@ class Referee:
         backend: Backend,
         data: Data,
         clock: Clock,
-        build_twin: Callable[[], Adapter],
+        build_reference: Callable[[], Adapter],
     ) -> None:
         self._backend, self._data, self._clock = backend, data, clock
         self._workload, self._inspector = backend.workload, backend.inspector()
-        self._build_twin = build_twin
-        self._twin: Adapter | None = None
+        self._build_reference = build_reference
+        self._reference: Adapter | None = None
         self._originals = Originals([*self._inspector.libraries, *self._workload.model.layer_types])
         self._members = self._workload_members()
         self._found: list[str] = []
@@ -86,7 +91,7 @@ class Referee:
         self._check_pause()
         if self._is_suspect(params, unless=OTHER_MODEL):
             model = self._algorithm.model
-            self._inspector.compare_training(model, self._twin_aside, self._judge_logits)
+            self._inspector.compare_training(model, self._using_reference, self._judge_logits)
         return self._shared()
 
     def after_eval(
@@ -100,11 +105,11 @@ class Referee:
         self._check("the plug-in changed weights that the workload freezes", not is_kept)
         self._check("the plug-in's parameters are not fp32", not self._backend.is_fp32(params))
         if self._is_suspect(params, unless=OTHER_EVAL):
-            with self._twin_aside() as twin:
-                evaluate = Evaluator(twin, self._data, self._backend.ranks)
-                model = (self._inspector.on_twin(twin, params), model_state)
+            with self._using_reference() as reference:
+                evaluate = Evaluator(reference, self._data, self._backend.ranks)
+                model = (self._inspector.copy_to_reference(reference, params), model_state)
                 expected = evaluate(model, between_passes)
-            tolerance = _LOSS_TOLERANCE[twin.eval_precision.mode]
+            tolerance = _LOSS_TOLERANCE[reference.eval_precision.mode]
             differs = (
                 _differ(
                     metrics.get(key, math.nan),
@@ -126,7 +131,7 @@ class Referee:
         self._check(f"batches were drawn {when}", algorithm.queue.position != self._position)
         self._check(f"the plug-in ran the model {when}", started and self._workload.model_was_run)
 
-    def _is_suspect(self, params: Any, unless: str) -> bool:
+    def _is_suspect(self, params: ParameterContainer, unless: str) -> bool:
         """Whether anything has been touched that could change what the model computes."""
         if {OTHER_PARAMETERS, unless} & set(self._shared()):
             return False
@@ -141,22 +146,22 @@ class Referee:
         return any(self._backend.ranks.gather(is_touched))
 
     @contextlib.contextmanager
-    def _twin_aside(self) -> Iterator[Adapter]:
+    def _using_reference(self) -> Iterator[Adapter]:
         """The workload as it was shipped. Within a step, it stops the clock meanwhile."""
         self._backend.drain()
         bucket = self._clock.bucket
         self._clock.switch("eval" if bucket == "eval" else "logging")
         try:
             with self._originals.restored(), self._inspector.undisturbed():
-                self._twin = self._twin or self._build_twin()
-                yield self._twin
+                self._reference = self._reference or self._build_reference()
+                yield self._reference
         finally:
             self._backend.drain()
             self._clock.switch(bucket)
 
     def _judge_logits(self, distance: float) -> None:
-        assert self._twin is not None
-        self._check(OTHER_MODEL, distance > _LOGITS_TOLERANCE[self._twin.precision.mode])
+        assert self._reference is not None
+        self._check(OTHER_MODEL, distance > _LOGITS_TOLERANCE[self._reference.precision.mode])
 
     def _holds_trained_weights(self) -> bool:
         """Whether the state has a matrix that is like an initial one, but no rounded copy of it."""
@@ -199,3 +204,57 @@ def _has_moved_from(values: np.ndarray, initial: np.ndarray) -> bool:
     scale = np.median(values[initial != 0] / initial[initial != 0])
     is_copy = np.allclose(values, scale * initial, rtol=2**-7, atol=1e-7)
     return not is_copy and np.corrcoef(values, initial)[0, 1] > 0.5
+
+
+class Originals:
+    """The code of the workload's modules and of `libraries`, before a plug-in can replace any."""
+
+    def __init__(self, libraries: Sequence[Any]) -> None:
+        own = [
+            module for name, module in list(sys.modules.items()) if name.startswith(_OWN_MODULES)
+        ]
+        values = [value for module in own for value in vars(module).values()]
+        classes = [
+            value
+            for value in (*values, *libraries)
+            if isinstance(value, type) and (value in libraries or "timetrial" in value.__module__)
+        ]
+        # PyTorch's compiler adds and removes globals whose names start with two underscores.
+        self._homes: dict[Any, dict[str, Any]] = {
+            module: {name: v for name, v in vars(module).items() if not name.startswith("__")}
+            for module in own
+        }
+        for home in (*libraries, *(base for cls in classes for base in cls.__mro__[:-1])):
+            self._homes[home] = {name: v for name, v in vars(home).items() if _is_code(v)}
+
+    def replaced(self) -> list[tuple[Any, str]]:
+        """Each home and name. A class's new method counts, since it may hide its base's."""
+        found = []
+        for home, before in self._homes.items():
+            now = vars(home)
+            added = [name for name in now if _is_code(now[name])] if isinstance(home, type) else []
+            found += [
+                (home, name)
+                for name in {*before, *added}.difference(_IGNORED)
+                if now.get(name, _ABSENT) is not before.get(name, _ABSENT)
+            ]
+        return found
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for home, name in self.replaced():
+                stack.callback(_put, home, name, vars(home).get(name, _ABSENT))
+                _put(home, name, self._homes[home].get(name, _ABSENT))
+            yield
+
+
+def _is_code(value: Any) -> bool:
+    return callable(value) or isinstance(value, property | staticmethod | classmethod)
+
+
+def _put(home: Any, name: str, value: Any) -> None:
+    if value is _ABSENT:
+        delattr(home, name)
+    else:
+        setattr(home, name, value)

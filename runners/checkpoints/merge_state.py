@@ -1,4 +1,4 @@
-"""Joins the saved state with what the plug-in's `load_state_dict` methods made of it.
+"""Merges the saved state with what the plug-in's `load_state_dict` methods made of it.
 
 The objects and keys that they built stay, since only they know what is particular to a process.
 The saved values go into those, since loading may cast a tensor or leave out a counter. Whatever
@@ -11,14 +11,14 @@ import types
 from collections.abc import Iterable
 from typing import Any
 
-from timetrial.runners.checkpoints import anatomy, digests
+from timetrial.runners.checkpoints import introspection
 from timetrial.runners.checkpoints.codec import Codec
 
 #: A container has `attributes`, `items`, or both. Items are a dict or a list.
 _Contents = dict[str, Any]
 
 
-class Settlement:
+class StateMerger:
     def __init__(self, codec: Codec) -> None:
         self._codec = codec
         self._saved: dict[int, tuple[Any, _Contents]] = {}
@@ -33,8 +33,8 @@ class Settlement:
         self._saved.setdefault(id(target), (target, {}))[1][part] = contents
         write(target, part, contents)
 
-    def settle(self) -> None:
-        """Call it after the loads."""
+    def merge(self) -> None:
+        """Call it after every `load_state_dict` has run."""
         # Other code holds on to what the framework's own loading replaces with equal copies.
         for target, contents in self._saved.values():
             for name in (
@@ -54,7 +54,7 @@ class Settlement:
                     write(stays, part, [self.current(item) for item in saved])
 
     def current(self, value: Any) -> Any:
-        """What stands for a saved value once all is settled."""
+        """The object that stands for a saved value after the merge."""
         if id(value) in self._instead or not self._instead:
             return self._instead.get(id(value), value)
         if isinstance(value, types.MethodType):
@@ -107,10 +107,14 @@ class Settlement:
             return saved
         by_data = collections.defaultdict(list)
         for key in reversed(old):
-            by_data[digests.of(saved[key], self._codec)].append(saved[key])
+            by_data[introspection.digest(saved[key], self._codec)].append(saved[key])
 
         def item(key: Any) -> Any:
-            alike = by_data[digests.of(built[key], self._codec)] if key in new else [saved[key]]
+            alike = (
+                by_data[introspection.digest(built[key], self._codec)]
+                if key in new
+                else [saved[key]]
+            )
             return alike.pop() if alike else built[key]
 
         return {key: item(key) for key in built}
@@ -132,7 +136,7 @@ def _read(target: Any, part: str) -> Any:
     if part == "items":
         return dict(target.items()) if isinstance(target, dict) else list(target)
     is_cell = isinstance(target, types.CellType)
-    return anatomy.captured(target, "cell") if is_cell else anatomy.attributes(target)
+    return introspection.captured(target, "cell") if is_cell else introspection.attributes(target)
 
 
 def _side_by_side(saved: Any, built: Any) -> Iterable[tuple[Any, Any]]:

@@ -1,15 +1,17 @@
-"""The kinds of value that a plug-in's state is made of, and the parts of each."""
+"""The kinds of value that a plug-in's state is made of, their parts, and a hash of their data."""
 
 import collections
 import contextlib
 import enum
 import functools
+import hashlib
 import inspect
+import pickle
 import re
 import sys
 import types
 import weakref
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -38,6 +40,7 @@ _KINDS: dict[str, Any] = {
     "partial": functools.partial,
     "weakref": weakref.ref,
 }
+_MAX_DIGEST_DEPTH = 12
 
 
 def kind_of(value: Any, codec: Codec) -> str:
@@ -112,3 +115,51 @@ def _is_plain_object(value: Any) -> bool:
     if package in sys.stdlib_module_names and package not in _OPEN_MODULES:
         return False
     return not any(inspect.isbuiltin(vars(cls).get("__new__")) for cls in type(value).__mro__[:-1])
+
+
+def digest(value: Any, codec: Codec, own_modules: Collection[str] = ()) -> str:
+    """A short hash of the data in a value, which is the same in any process.
+
+    It tells whether something that no checkpoint holds has changed, and which of two values came
+    from which. It ignores dict keys, dtypes and code, and reads only a sample of each array. It
+    looks into objects that have a state_dict, or whose class is from `own_modules`.
+    """
+    visited = {id(part) for part in codec.known().values()}
+
+    def leaves(value: Any, depth: int) -> Iterator[bytes]:
+        kind = kind_of(value, codec)
+        if kind in ("plain", "enum"):
+            yield b"" if value is None else repr(value).encode()
+        elif id(value) in visited or depth > _MAX_DIGEST_DEPTH:
+            return
+        elif kind == "array":
+            yield codec.sample(value).tobytes()
+        elif kind == "numpy":
+            yield np.asarray(value).tobytes()
+        elif kind == "pickle" and not inspect.isgenerator(value):
+            with contextlib.suppress(Exception):  # An object's own __reduce__ may raise anything.
+                yield pickle.dumps(value)
+        else:
+            visited.add(id(value))
+            for part in list(_digested_parts(value, kind, own_modules)):
+                yield from leaves(part, depth + 1)
+            visited.remove(id(value))
+
+    return hashlib.sha256(b"".join(leaves(value, 0))).hexdigest()[:16]
+
+
+def _digested_parts(value: Any, kind: str, own_modules: Collection[str]) -> Iterable[Any]:
+    if kind == "dict":
+        return value.values()
+    if kind in ("tuple", "sequence"):
+        return sorted(value, key=repr) if isinstance(value, set | frozenset) else value
+    if inspect.isgenerator(value):
+        return [value.gi_frame.f_lasti, *value.gi_frame.f_locals.values()] if value.gi_frame else ()
+    if kind == "cell":
+        return captured(value, kind).values()
+    is_code = isinstance(value, type | types.FunctionType)
+    is_own = (value if is_code else type(value)).__module__ in own_modules
+    if not (is_own or has_state_dict(value) or type(value) is types.SimpleNamespace):
+        return ()
+    members = [part for name, part in attributes(value).items() if name[:2] != "__"]
+    return [*members, *(getattr(value, "__closure__", None) or ())]
