@@ -167,10 +167,10 @@ class Data:
 
     train: Examples
     validation: Examples
-    fingerprint: str
-    source: str
-    tokenizer: str | None = None
     test: Examples | None = None
+    fingerprint: str = ""
+    source: str = ""
+    tokenizer: str | None = None
     #: Why a run on it is non-standard.
     departures: tuple[str, ...] = ()
     #: The training examples as evals take them, if that is another way.
@@ -190,7 +190,7 @@ class Data:
     remarks: tuple[str, ...] = ()
     #: A hash of every example, if `fingerprint` may be of a sample and a survey read them all.
     checksum: str | None = None
-    #: What else the task's survey found, for its `check`.
+    #: What a survey found among the values of a user's .py workload.
     values: Any = None
 
     def with_fair_parts(self, validation_examples: int | None) -> "Data":

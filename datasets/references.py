@@ -75,7 +75,7 @@ def has_any(arrays: Mapping[str, np.ndarray]) -> bool:
     return len(arrays.get("true_rows", ())) > 0
 
 
-def carried(batch: Batch) -> Batch:
+def carried(batch: Mapping[str, Any]) -> Batch:
     """What a model's scores must pass on."""
     return {KEY: batch[KEY]} if KEY in batch else {}
 

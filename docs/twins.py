@@ -13,7 +13,7 @@ from timetrial.workloads import families
 
 
 def opened(name: str) -> Any:
-    task = families.task_for(families.built_in()[name])
+    task = families.built_in()[name]
     return task.open(task.locate("~/data"))
 
 

@@ -25,7 +25,7 @@ from timetrial.datasets.loader import TrainBatches
 from timetrial.datasets.workers import Workers
 from timetrial.runners.plugins.input_queue import InputQueue
 from timetrial.workloads import families
-from timetrial.workloads.vision.task import MEAN, STD
+from timetrial.workloads.families.vision.data import MEAN, STD
 
 _USAGE = """
 Usage: python scripts/image_speed.py [--data_dir=IMAGENET]
@@ -107,7 +107,7 @@ def _rates(source: Any, name: str, workers: int, folder: Path, count: int) -> _R
 @contextlib.contextmanager
 def _ours(name: str, count: int, folder: Path) -> Iterator[Iterator[Any]]:
     """As a trial reads. A copy of each array stands for a GPU's copy into pinned memory."""
-    task = families.task_for(families.built_in()[name])
+    task = families.built_in()[name]
     train = task.open(task.locate(str(folder))).train
     with contextlib.closing(Workers()) as workers:
         workers.count = count

@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from timetrial.common.errors import UsageError
 from timetrial.workloads import spec
-from timetrial.workloads.jax.adapter import Workload
+from timetrial.workloads.jax.adapter import JaxWorkload
 
 __all__ = ["gradients", "loss_and_gradients"]
 
@@ -30,8 +30,8 @@ def gradients(
     Call it inside `jax.jit`. With `--micro_batch_size`, each device takes that many examples at a
     time. With `--sharding=fsdp`, the gradients are split like the parameters.
     """
-    own, rows = cast(Workload, workload), len(jax.tree.leaves(batch["targets"])[0])
-    has_state, size = own.model.state_shapes is not None, own.read_micro_batch_size()
+    own, rows = cast(JaxWorkload, workload), len(jax.tree.leaves(batch["targets"])[0])
+    has_state, size = own.state_shapes is not None, own.read_micro_batch_size()
     is_whole = size is None or size * own.device_count >= rows
 
     def share(state: Any, part: Mapping[str, Any], key: Any) -> tuple[Any, Any]:
@@ -51,15 +51,15 @@ def gradients(
             divisor = _at_least_some(count) if is_whole else most
             return losses["summed"] / divisor, (new, count / most)
 
-        (value, (new, counted)), slopes = jax.value_and_grad(loss, has_aux=True)(params)
+        (value, (new, counted)), grads = jax.value_and_grad(loss, has_aux=True)(params)
         if own.fsdp:
-            slopes = jax.lax.with_sharding_constraint(slopes, own.param_shardings)
-        return new, (value, slopes, counted)
+            grads = jax.lax.with_sharding_constraint(grads, own.param_shardings)
+        return new, (value, grads, counted)
 
     state = model_state if has_state else None
     if size is None or is_whole:
-        state, (value, slopes, _) = share(state, batch, rng)
-        return value, slopes, state if has_state else model_state
+        state, (value, grads, _) = share(state, batch, rng)
+        return value, grads, state if has_state else model_state
 
     def add(carry: Any, each: Any) -> tuple[Any, None]:
         number, part = each
@@ -70,10 +70,10 @@ def gradients(
     parts = micro_batches(batch, rows, size, own)
     nothing = (jnp.zeros(()), jax.tree.map(jnp.zeros_like, params), jnp.zeros(()))
     numbered = (jnp.arange(len(parts["weights"])), parts)
-    (state, (value, slopes, counted)), _ = jax.lax.scan(add, (state, nothing), numbered)
-    if batch.get("weights") is not None or own.model.ignores_targets:
-        value, slopes = jax.tree.map(lambda x: x / _at_least_some(counted), (value, slopes))
-    return value, slopes, state if has_state else model_state
+    (state, (value, grads, counted)), _ = jax.lax.scan(add, (state, nothing), numbered)
+    if batch.get("weights") is not None or own.model.loss.ignores_targets:
+        value, grads = jax.tree.map(lambda x: x / _at_least_some(counted), (value, grads))
+    return value, grads, state if has_state else model_state
 
 
 def loss_and_gradients(
@@ -84,7 +84,7 @@ def loss_and_gradients(
     label_smoothing: float = 0.0,
 ) -> tuple[jax.Array, spec.ParameterContainer]:
     """As `gradients`, for a model without state."""
-    if (state := cast(Workload, workload).model.state_shapes) is not None:
+    if (state := cast(JaxWorkload, workload).state_shapes) is not None:
         raise UsageError(
             f"this model has state ({', '.join(state)}), which loss_and_gradients would lose. Use "
             "timetrial.submissions.jax_gradients.gradients."
@@ -97,7 +97,7 @@ def _at_least_some(count: jax.Array) -> jax.Array:
     return jnp.where(count > 0, count, 1)
 
 
-def micro_batches(batch: Mapping[str, Any], rows: int, size: int, workload: Workload) -> Any:
+def micro_batches(batch: Mapping[str, Any], rows: int, size: int, workload: JaxWorkload) -> Any:
     """Stacks them so that no row leaves its device. Padding repeats a row, at a weight of zero."""
     devices = workload.device_count
 
@@ -111,6 +111,7 @@ def micro_batches(batch: Mapping[str, Any], rows: int, size: int, workload: Work
         )
 
     weights = batch.get("weights")
-    weights = workload.model.row_weights(rows) if weights is None else jnp.asarray(weights)
+    ones = jnp.ones((rows, *[1] * (workload.model.weights_ndim - 1)))
+    weights = ones if weights is None else jnp.asarray(weights)
     own = {key: batch[key] for key in workload.abstract_batch(devices) if key != "weights"}
     return jax.tree.map(stack, own) | {"weights": stack(weights, "constant")}

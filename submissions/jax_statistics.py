@@ -10,7 +10,7 @@ from flax import traverse_util
 
 from timetrial.submissions import jax_gradients
 from timetrial.workloads import parameter_types, spec
-from timetrial.workloads.jax.adapter import Workload
+from timetrial.workloads.jax.adapter import JaxWorkload
 from timetrial.workloads.jax.model import FROZEN
 
 _Arrays = dict[tuple[str, ...], jax.Array]
@@ -44,7 +44,7 @@ def _add(
 ) -> _Arrays:
     """A pass moves a statistic part of the way to the batch's. Its derivative tells which part,
     so any kind of norm will do, at any momentum."""
-    own, old = cast(Workload, workload), _statistics(state)
+    own, old = cast(JaxWorkload, workload), _statistics(state)
 
     def of_part(part: Any, key: Any) -> _Arrays:
         def after(start: _Arrays) -> _Arrays:

@@ -71,7 +71,7 @@ def _backward(
             loss = losses["summed"] / most
             loss.backward()
         total, count = total + loss.detach(), count + losses["n_valid_examples"]
-    if batch.get("weights") is None and not workload.model.ignores_targets:
+    if batch.get("weights") is None and not workload.model.loss.ignores_targets:
         return _mean_over_ranks(total)
     total, count = _mean_over_ranks(torch.stack((total, count)))
     correction = torch.where(count > 0, most / count, 0)

@@ -24,7 +24,7 @@ def framework(request):
 def gradients(framework, **execution):
     is_tuned = execution.get("attention") != "reference"
     workload = models.build(framework, SHAPE, torch_compile=is_tuned, **execution)
-    params = workload.model.place(models.reference_weights(SHAPE, 0))
+    params = workload.with_weights(models.reference_weights(SHAPE, 0))[0]
     batch = workload.to_device(models.batch(SHAPE, 8, 0))
     _, logits, by_name = models.forward_and_backward(workload, params, batch)
     assert logits.shape == (8, 128, 251)  # The head's padding doesn't show.

@@ -5,15 +5,17 @@ import abc
 import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
 
 import numpy as np
 
 from timetrial.common import trees
+from timetrial.common.errors import UsageError
 from timetrial.datasets.examples import Batch, Data
-from timetrial.workloads import audit, families, family, precision, spec
-from timetrial.workloads.definition import Definition
+from timetrial.workloads import audit, precision, spec
 from timetrial.workloads.execution import Execution
+from timetrial.workloads.model import DeviceBatch, Model
+from timetrial.workloads.param_spec import NamedArrays
+from timetrial.workloads.task import Task
 
 #: The attributes that change in any trial.
 CHANGING = (
@@ -25,28 +27,30 @@ CHANGING = (
 class Adapter(spec.Workload):
     """What this class and its subclasses add to `spec.Workload` is private to timetrial."""
 
-    model: family.Model
+    model: Model
     compiled: bool
     #: Set by `operators`, if timetrial itself keeps a part of the model out of the mode.
     kept_out_of_mode: str | None = None
-    #: Set by a user's model that does something unusual, and plainly on purpose.
-    model_warning: str | None = None
+    #: The attention kernel for the record, if no pass tells another.
+    usual_kernel: str | None = None
 
     def __init__(
         self,
-        definition: Definition,
+        task: Task,
         execution: Execution,
         data: Data | None,
         platform: str,
         has_tf32: bool,
         device_count: int,
     ) -> None:
-        self.definition, self.execution, self.data = definition, execution, data
-        self.task = families.task_for(definition)
-        self.task.data = data
+        if execution.remat and not task.family.supports_remat:
+            advice = "Recompute them in the model." if task.file else "Drop --remat."
+            raise UsageError(f"--remat knows no blocks in {task.name} to recompute. {advice}")
+        self.task, self.execution, self.data = task, execution, data
+        self.definition = task
         self.platform, self.has_tf32, self.device_count = platform, has_tf32, device_count
         self.precision, self.eval_precision = (
-            precision.policy_for(mode or definition.reference_precision, platform, has_tf32)
+            precision.policy_for(mode or task.reference_precision, platform, has_tf32)
             for mode in (execution.precision, execution.eval_precision)
         )
         self.micro_batch_size_was_read = False
@@ -61,26 +65,24 @@ class Adapter(spec.Workload):
         self.call_label: str | None = None
         self.random_passes = 0
 
-        self.target_metric_name = definition.metric.name
-        self.validation_target_value = definition.target
-        self.max_allowed_runtime_sec = definition.budget_sec
-        self.eval_period_time_sec = definition.eval_period_sec
-        self.plan_for(definition.batch_size)
-        self.eval_batch_size = definition.eval_batch_size
-        self.num_train_examples = definition.num_train_examples or 0
-        self.num_validation_examples = definition.num_validation_examples or 0
-        self.num_eval_train_examples = definition.num_eval_train_examples or 0
+        self.target_metric_name = task.metric.name
+        self.validation_target_value = task.target
+        self.max_allowed_runtime_sec = task.budget_sec
+        self.eval_period_time_sec = task.eval_period_sec
+        self.plan_for(task.batch_size)
+        self.eval_batch_size = task.eval_batch_size
+        self.num_train_examples = task.num_train_examples or 0
+        self.num_validation_examples = task.num_validation_examples or 0
+        self.num_eval_train_examples = task.num_eval_train_examples or 0
         self.num_test_examples = 0
-        vars(self).update(self.task.properties())
+        vars(self).update(task.data_source.properties, **task.family.properties(task.config))
         if data:
             self._size_for(data)
 
     @property
     def attention_kernel(self) -> str | None:
         """The ones that training has used, or until then those that are expected."""
-        return "+".join(sorted(self.kernels_used or self.kernels_expected)) or (
-            self.model.attention_kernel
-        )
+        return "+".join(sorted(self.kernels_used or self.kernels_expected)) or self.usual_kernel
 
     def _size_for(self, data: Data) -> None:
         train, validation = len(data.eval_train or data.train), len(data.validation)
@@ -93,13 +95,12 @@ class Adapter(spec.Workload):
 
     def plan_for(self, batch_size: int) -> None:
         """Sets the step hint. One that follows a budget is for the batch size in use."""
-        definition = self.definition
-        self.step_hint = definition.steps_hinted(batch_size * self.task.tokens_per_example)
-        self.step_hint_batch_size = definition.batch_size if definition.step_hint else batch_size
+        self.step_hint = self.task.steps_hinted(batch_size)
+        self.step_hint_batch_size = self.task.batch_size if self.task.step_hint else batch_size
 
-    def _adopt(self, model: family.Model) -> None:
-        self.model, self.loss_type, self.model_width = model, model.loss_type, model.width
-        self.param_shapes, self.model_params_types = model.param_shapes, model.param_types
+    def _load_model(self, framework: str, variant: str | None) -> None:
+        self.model = self.task.family.model_function(framework, variant)(self.task.config, self)
+        self.loss_type, self.model_width = self.model.loss.type, self.model.parameters.width
 
     def loss_fn(
         self,
@@ -108,30 +109,31 @@ class Adapter(spec.Workload):
         mask_batch: spec.Tensor | None = None,
         label_smoothing: float = 0.0,
     ) -> dict[str, spec.Tensor]:
-        losses, counted = self.model.losses(logits_batch, label_batch, label_smoothing)
+        loss = self.model.loss
+        losses, counted = loss.compute(logits_batch, label_batch, label_smoothing)
         if mask_batch is not None:
-            weights = self.model.weights_for(mask_batch, losses)
+            weights = loss.align_weights(mask_batch, losses)
             counted = weights if counted is None else counted * weights
-        sizes = self.model.sizes(label_batch)
-        if sizes is None:
+        if loss.count_targets is None:
             count = self._count(losses, counted)
         else:
+            sizes = loss.count_targets(label_batch)
             count = self._count(losses, sizes if counted is None else sizes * counted).clip(1)
         losses = losses if counted is None else losses * counted
         return {"summed": losses.sum(), "n_valid_examples": count, "per_example": losses}
 
     def output_activation_fn(self, logits_batch: spec.Tensor, framework: str) -> spec.Tensor:
-        return self.model.activation(logits_batch)
+        return self.model.loss.activation(logits_batch)
 
     def is_output_params(self, param_key: spec.ParameterKey) -> bool:
-        return self.model.is_output(param_key)
+        return self.model.parameters.is_output(param_key)
 
     def has_reached_validation_target(self, eval_result: Mapping[str, float]) -> bool:
-        metric, target = self.definition.metric, self.validation_target_value
+        metric, target = self.task.metric, self.validation_target_value
         return target is not None and bool(metric.meets(eval_result[metric.column], target))
 
     def has_reached_test_target(self, eval_result: Mapping[str, float]) -> bool:
-        metric = self.definition.metric
+        metric = self.task.metric
         value = eval_result.get(f"test/{metric.name}", math.nan)
         return bool(metric.meets(value, self.test_target_value))
 
@@ -150,11 +152,11 @@ class Adapter(spec.Workload):
 
     def eval_rows_per_pass(self, eval_batch_size: int) -> int:
         """The global eval batch, cut down to fit in memory and to divide among the devices."""
-        each = min(eval_batch_size // self.device_count, self.task.most_eval_rows)
-        return max(1, each) * self.device_count
+        most = self.task.family.max_eval_rows(self.task.config)
+        return max(1, min(eval_batch_size // self.device_count, most)) * self.device_count
 
     def sample(self, rows: int, devices: int = 1, evaluates: bool = False) -> Batch:
-        """A batch on the host, for that many devices: the first examples, or made-up ones."""
+        """A batch on the host, for that many devices: the first examples, or synthetic ones."""
         return self._first(rows, np.arange(rows), devices, evaluates)
 
     def local_sample(self, rows: int, evaluates: bool = False) -> Batch:
@@ -171,7 +173,7 @@ class Adapter(spec.Workload):
     @property
     def audited_rows(self) -> int:
         """On each device. Batch statistics need several."""
-        return 4 if self.task.is_users or self.model.has_batch_statistics else 1
+        return 4 if self.task.file or self.model.has_batch_statistics else 1
 
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -195,8 +197,22 @@ class Adapter(spec.Workload):
         """Whether the process-wide setting is still the training mode's."""
 
     @abc.abstractmethod
-    def specimen(self) -> spec.ModelInitState:
+    def dummy_model(self) -> spec.ModelInitState:
         """A model to try things on, which no other rank knows of."""
+
+    @abc.abstractmethod
+    def with_weights(self, weights: NamedArrays) -> spec.ModelInitState:
+        """A built-in model on the device, holding weights that come under PyTorch's names."""
+
+    @abc.abstractmethod
+    def scale_output_layer(
+        self, params: spec.ParameterContainer, factor: float
+    ) -> spec.ParameterContainer:
+        """It may reuse `params`."""
+
+    @abc.abstractmethod
+    def matmul(self, a: np.ndarray, b: np.ndarray, policy: precision.Policy) -> np.ndarray:
+        """`a @ b` as the model's dense layers compute it, for the probe."""
 
     @abc.abstractmethod
     def operators(self) -> list[audit.Operator]:
@@ -207,17 +223,19 @@ class Adapter(spec.Workload):
         """The rows of a global batch that this process loads."""
 
     @abc.abstractmethod
-    def to_device(self, batch: Batch) -> dict[str, spec.Tensor]:
+    def to_device(self, batch: Batch) -> DeviceBatch:
         """This process's rows as plug-ins get them, `weights` included. Doesn't wait."""
 
-    def send(self, batch: Batch) -> Callable[[], dict[str, spec.Tensor]]:
+    def send(self, batch: Batch) -> Callable[[], DeviceBatch]:
         """`to_device` in two parts. Work that is queued between them needn't wait for the copy."""
         placed = self.to_device(batch)
         return lambda: placed
 
     @abc.abstractmethod
-    def score(self, params: Any, model_state: Any, batch: dict[str, spec.Tensor]) -> Any:
-        """The model's `scores` in the eval precision, on the device."""
+    def eval_outputs(
+        self, model: spec.ModelInitState, batch: DeviceBatch
+    ) -> dict[str, spec.Tensor]:
+        """`Model.eval_outputs` of a batch, in the eval precision and on the device."""
 
     @abc.abstractmethod
     def to_host(self, rows: spec.Tensor) -> np.ndarray:

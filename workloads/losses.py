@@ -1,15 +1,19 @@
-"""The ready-made losses: the shapes that each takes, and the metrics that come with it."""
+"""A loss as a record, and the ready-made losses: their shapes and the metrics that they give."""
 
+import dataclasses
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from timetrial.common import trees
 from timetrial.common.errors import UsageError
 from timetrial.common.metrics import perplexity
-from timetrial.workloads.spec import LossType
+from timetrial.workloads.spec import LossType, Tensor
+
+#: What a model returns: an array of either framework, or dicts and tuples of arrays.
+Outputs: TypeAlias = Any
 
 TYPES = {
     "cross_entropy": LossType.SOFTMAX_CROSS_ENTROPY,
@@ -27,6 +31,47 @@ _QUALIFIERS = re.compile(
     r"|(_score|_macro|_micro|_weighted|_top_?\d+|(@|_at_)\d+)$"
 )
 _DOUBT = 1e-4
+
+
+def align_weights(weights: Tensor, losses: Tensor) -> Tensor:
+    """Adds axes at the end of the weights, so that they broadcast to the losses."""
+    sizes = zip(weights.shape, losses.shape, strict=False)
+    if weights.ndim > losses.ndim or any(size not in (1, wanted) for size, wanted in sizes):
+        raise UsageError(
+            f"`weights` of the shape {tuple(weights.shape)} don't fit losses of "
+            f"{tuple(losses.shape)}."
+        )
+    return weights.reshape(*weights.shape, *[1] * (losses.ndim - weights.ndim))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Loss:
+    """Its functions take the arrays of one framework."""
+
+    type: LossType
+    #: Takes the outputs, the targets and the label smoothing. Returns the fp32 loss of each
+    #: example or target, and a mask of the valid ones (None if all are).
+    compute: Callable[[Outputs, Tensor, Tensor], tuple[Tensor, Tensor | None]]
+    #: For `output_activation_fn`.
+    activation: Callable[[Outputs], Tensor] = lambda outputs: outputs
+    #: Returns masks of the targets that are predicted `correct`, or `unknown` to the model.
+    judge: Callable[[Outputs, Tensor], dict[str, Tensor]] = lambda outputs, targets: {}
+    #: How many targets each loss is the sum of, if that is more than one.
+    count_targets: Callable[[Tensor], Tensor] | None = None
+    align_weights: Callable[[Tensor, Tensor], Tensor] = align_weights
+    smooths_labels: bool = False
+    #: Whether the number of valid targets isn't known before the loss is computed.
+    ignores_targets: bool = False
+
+
+def sum_by_example(loss: Loss, outputs: Outputs, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Each example's summed `loss`, its `count` of targets, and what `loss.judge` counts."""
+    losses, is_valid = loss.compute(outputs, batch["targets"], 0.0)
+    values = {"loss": losses, "count": (losses == losses) | True}
+    values |= loss.judge(outputs, batch["targets"])
+    for mask in (each for each in (is_valid, batch["weights"]) if each is not None):
+        values = {key: rows * loss.align_weights(mask, losses) for key, rows in values.items()}
+    return {key: rows.reshape(len(losses), -1).sum(-1) for key, rows in values.items()}
 
 
 def is_higher_better(metric: str) -> bool | None:
@@ -89,10 +134,10 @@ def check_per_example(name: str, losses: Any, targets: Any) -> None:
         )
 
 
-def figures(scores: Mapping[str, np.ndarray], metric: str) -> dict[str, float]:
-    """`scores` have each example's summed `loss`, its `count` of targets, and how many are
-    `correct` or `unknown` to the model. Besides the loss and the accuracy, only `metric`."""
-    sums = {key: float(rows.sum(dtype=np.float64)) for key, rows in scores.items()}
+def compute_metrics(outputs: Mapping[str, np.ndarray], metric: str = "loss") -> dict[str, float]:
+    """The loss, a classifier's accuracy, and `metric`, from what `sum_by_example` gave."""
+    keys = outputs.keys() & {"loss", "count", "correct", "unknown"}
+    sums = {key: float(outputs[key].sum(dtype=np.float64)) for key in keys}
     if sums.get("unknown"):
         raise UsageError("the targets have a class for which the model has no logit.")
     if not sums["count"] > 0:

@@ -1,14 +1,13 @@
 """Finds a workload by name or file, and builds it for a framework."""
 
 import dataclasses
-import importlib
 
 from timetrial.common.errors import UsageError, check_installed, unknown
 from timetrial.datasets.examples import Data
 from timetrial.workloads import families, spec, toml_files
 from timetrial.workloads.adapter import Adapter
-from timetrial.workloads.definition import Definition
 from timetrial.workloads.execution import FRAMEWORKS, Execution
+from timetrial.workloads.task import Task
 from timetrial.workloads.user import definitions
 
 __all__ = ["get_workload", "workload_names"]
@@ -32,20 +31,19 @@ def get_workload(
         precision: `fp32`, `tf32` or `bf16`. The default is the workload's reference precision.
         data_dir: for the `data` function of a .py file. Other workloads need no data.
     """
-    definition = find_definition(name)
-    return build(definition, framework, Execution(precision), shaping_data(definition, data_dir))
+    task = find_definition(name)
+    return build(task, framework, Execution(precision), shaping_data(task, data_dir))
 
 
-def find_definition(name: str) -> Definition:
+def find_definition(name: str) -> Task:
     if name.lower().endswith(".toml"):
         return toml_files.read(name, _named)
     return _named(name)
 
 
-def shaping_data(definition: Definition, data_dir: str) -> Data | None:
+def shaping_data(task: Task, data_dir: str) -> Data | None:
     """The data, if the model can't be built without it."""
-    task = families.task_for(definition)
-    return None if task.synthetic(1) else task.open(task.locate(data_dir))
+    return None if task.family.synthetic else task.open(task.locate(data_dir))
 
 
 def check_framework(framework: str) -> None:
@@ -56,21 +54,29 @@ def check_framework(framework: str) -> None:
 
 
 def build(
-    definition: Definition,
+    task: Task,
     framework: str,
     execution: Execution,
     data: Data | None = None,
     variant: str | None = None,
 ) -> Adapter:
     check_framework(framework)
-    adapter = importlib.import_module(f"{__package__}.{framework}.adapter")
-    execution = dataclasses.replace(execution, plain=variant == "plain")
-    workload = adapter.Workload(definition, execution, data, variant)
+    if not task.family.has_module(framework):
+        raise UsageError(f"{task.name} has no model for --framework={framework}.")
+    arguments = (task, dataclasses.replace(execution, plain=variant == "plain"), data, variant)
+    if framework == "jax":
+        from timetrial.workloads.jax.adapter import JaxWorkload
+
+        workload: Adapter = JaxWorkload(*arguments)
+    else:
+        from timetrial.workloads.pytorch.adapter import PyTorchWorkload
+
+        workload = PyTorchWorkload(*arguments)
     workload.set_matmul_precision(workload.precision)
     return workload
 
 
-def _named(name: str) -> Definition:
+def _named(name: str) -> Task:
     if name.lower().endswith(".py"):
         return definitions.read(name)
     if name in families.groups():

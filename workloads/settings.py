@@ -1,10 +1,11 @@
-"""What each setting in a user's workload file may be, be that TOML or Python."""
+"""The values that each setting of a workload file may have, in TOML or in Python."""
 
+import dataclasses
 import math
 import numbers
 import re
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Annotated, Any, TypeVar, get_type_hints
 
 from timetrial.common.errors import UsageError, unknown
 from timetrial.workloads.precision import MODES
@@ -46,6 +47,53 @@ OF_ANY_WORKLOAD: dict[str, Rule] = {
     "num_eval_train_examples": COUNT,
     "reference_precision": one_of(MODES),
 }
+
+
+def whole(low: int, high: int) -> Rule:
+    return f"a whole number from {low} to {high:,}", lambda v: type(v) is int and low <= v <= high
+
+
+def _several(low: int, high: int) -> Rule:
+    is_whole = whole(low, high)[1]
+    return (
+        f"a list of 1 to 16 whole numbers from {low} to {high:,}",
+        lambda v: isinstance(v, list) and 0 < len(v) <= 16 and all(map(is_whole, v)),
+    )
+
+
+MAX_DEPTH, MAX_SIZE = 1000, 2**24
+# The types of a config's fields. Each carries the rule for its key under [model].
+Size = Annotated[int, whole(1, MAX_SIZE)]
+SizeOrZero = Annotated[int, whole(0, MAX_SIZE)]
+Sizes = Annotated[tuple[int, ...], _several(1, MAX_SIZE)]
+Depth = Annotated[int, whole(1, MAX_DEPTH)]
+DepthOrZero = Annotated[int, whole(0, MAX_DEPTH)]
+Depths = Annotated[tuple[int, ...], _several(1, MAX_DEPTH)]
+Rate = Annotated[
+    float, ("a number from 0 up to 1", lambda v: type(v) in (int, float) and 0 <= v < 1)
+]
+Flag = Annotated[bool, ("true or false", lambda v: isinstance(v, bool))]
+
+_ConfigT = TypeVar("_ConfigT")
+
+
+def rules_of(config: type) -> dict[str, Rule]:
+    """Empty for `dict`, which is the config of a user's model."""
+    fields = get_type_hints(config, include_extras=True)
+    return {name: kind.__metadata__[0] for name, kind in fields.items()}
+
+
+def make_config(config: type[_ConfigT], values: Mapping[str, Any]) -> _ConfigT:
+    if dataclasses.is_dataclass(config):  # It is frozen, and so holds no list.
+        values = {key: tuple(v) if isinstance(v, list) else v for key, v in values.items()}
+    return config(**values)
+
+
+def check_multiple(key: str, value: int, factor: int, name: str | None = None) -> None:
+    """For a config's own checks. `name` is the factor's key, if it has one."""
+    if value % factor:
+        of = f"`model.{name}`" if name else factor
+        raise UsageError(f"`model.{key}` ({value}) must be a multiple of {of}.")
 
 
 def check(table: Mapping[str, Any], rules: Mapping[str, Rule], prefix: str = "") -> None:

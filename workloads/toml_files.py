@@ -11,7 +11,7 @@ from typing import Any
 from timetrial.common.errors import UsageError
 from timetrial.common.metrics import PERPLEXITY
 from timetrial.workloads import families, settings
-from timetrial.workloads.definition import DataChoice, Definition
+from timetrial.workloads.task import DataChoice, Task
 
 FORMAT_VERSION = 1
 
@@ -19,10 +19,10 @@ _TABLE: settings.Rule = ("a table, such as [model]", lambda v: isinstance(v, dic
 _DATA = {"dir": settings.TEXT, "fingerprint": settings.TEXT}
 _SIZES = ("num_train_examples", "num_validation_examples", "num_eval_train_examples")
 
-_Finder = Callable[[str], Definition]
+_Finder = Callable[[str], Task]
 
 
-def read(location: str, find_base: _Finder) -> Definition:
+def read(location: str, find_base: _Finder) -> Task:
     path = Path(location).expanduser()
     try:
         table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
@@ -36,23 +36,23 @@ def read(location: str, find_base: _Finder) -> Definition:
         raise UsageError(f"{path}: {error}") from None
 
 
-def dumps(definition: Definition, calibration: dict[str, Any], folder: Path) -> str:
-    """A file for `folder` that spells out `definition` and how its figures were obtained."""
+def dumps(task: Task, calibration: dict[str, Any], folder: Path) -> str:
+    """A file for `folder` that spells out `task` and how its figures were obtained."""
     import tomli_w  # Only here, so that `bench` and `gpu-check` start on an image without it.
 
-    values = dataclasses.asdict(definition)
-    values["data"]["dir"] = definition.data.dir and _nearby(definition.data.dir, folder)
+    values = task.record()
+    values["data"]["dir"] = task.data.dir and _nearby(task.data.dir, folder)
     values["data"] = {key: values["data"][key] for key in _DATA if values["data"][key]}
-    values["data"] |= definition.data.columns or {}
+    values["data"] |= task.data.columns or {}
     values |= {"format_version": FORMAT_VERSION, "calibration": calibration}
-    if definition.eval_every_steps:
+    if task.eval_every_steps:
         del values["eval_period_sec"]
-    if definition.file:
-        values["base"] = _nearby(definition.file.path, folder)
-        values["calibration"] = calibration | {"base_sha256": definition.file.sha256}
+    if task.file:
+        values["base"] = _nearby(task.file.path, folder)
+        values["calibration"] = calibration | {"base_sha256": task.file.sha256}
     else:
-        kin = families.task_class(definition.family).built_in
-        same_data = (each for each in kin if each.data.source == definition.data.source)
+        kin = families.tasks_of(task.family)
+        same_data = (each for each in kin if each.data.source == task.data.source)
         values["base"] = next(same_data, kin[-1]).name
     return tomli_w.dumps({key: values[key] for key in _top_level() if values[key] is not None})
 
@@ -67,42 +67,45 @@ def _top_level() -> dict[str, settings.Rule]:
     }
 
 
-def _from_table(table: dict[str, Any], path: Path, find_base: _Finder) -> Definition:
+def _from_table(table: dict[str, Any], path: Path, find_base: _Finder) -> Task:
     top, name = _top_level(), table.get("base")
     if not top["base"][1](name):
         settings.check(table, top)
         raise UsageError(f"`base` is missing. It must be {top['base'][0]}.")
     base = find_base(_beside(path, table["base"]) if _is_python(name) else table["base"])
-    task = families.task_class(base.family)
+    family, model_rules = base.family, settings.rules_of(base.family.config)
     if base.metric == PERPLEXITY:  # Below 1 it would be a loss that was taken for a perplexity.
         top["target"] = settings.number_above(1)
-    data = _DATA | getattr(task, "column_rules", {})
-    homes = {"the top, before any table": top, "[model]": task.model_rules or {}, "[data]": data}
+    data = _DATA | dict(family.data_columns)
+    homes = {"the top, before any table": top, "[model]": model_rules, "[data]": data}
     _check(table, top, "", homes)
     given = table.get("model", {})
     any_value = dict.fromkeys(given, ("a value that JSON can hold", _fits_json))
-    _check(given, task.model_rules or any_value, "model.", homes)
+    _check(given, model_rules or any_value, "model.", homes)
     _check(table.get("data", {}), data, "data.", homes)
 
     changes = {key: table[key] for key in settings.OF_ANY_WORKLOAD if key in table}
-    # Release 0.1.0 let a language model have the name of any other family's workload.
-    taken = [each.name for each in task.built_in] if base.family == "lm" else families.built_in()
+    # Not other families' names, or a new family could make a user's file unreadable.
+    taken = [each.name for each in families.tasks_of(family)] or families.built_in()
     changes["name"] = settings.check_name(table.get("name", path.stem), taken)
-    changes["model"] = task.model_from(dataclasses.asdict(base)["model"] | given)
+    changes["config"] = base.with_config(**given).config
     changes["data"] = _data_choice(table.get("data", {}), base.data, path)
-    if task.sizes_follow_data and "dir" in table.get("data", {}):
+    if family.sizes_follow_data and "dir" in table.get("data", {}):
         changes = dict.fromkeys(_SIZES) | changes
     if "eval_period_sec" in table:
         changes["eval_every_steps"] = None
+        changes["has_stated_period"] = "eval_period_rule" not in table.get("calibration", {})
     calibrated = table.get("calibration", {}).get("base_sha256")
     if base.file and calibrated not in (None, base.file.sha256):
         changes["file"] = dataclasses.replace(base.file, calibrated_sha256=str(calibrated))
     # The base's target was measured for its own model, data and validation set.
-    measured_on = ("model", "data", "num_validation_examples")
+    measured_on = ("config", "data", "num_validation_examples")
     if any(changes.get(key, getattr(base, key)) != getattr(base, key) for key in measured_on):
         changes.setdefault("target", None)
+    if None not in family.data and "dir" in table.get("data", {}):
+        raise UsageError(f"{base.name} can't train on other data. Take `data.dir` out.")
     budget = map(table.get, ("budget_steps", "budget_tokens", "step_hint"))
-    return dataclasses.replace(base, **changes).with_budget(*budget)
+    return dataclasses.replace(base, **changes, group=None).with_budget(*budget)
 
 
 def _check(

@@ -11,13 +11,13 @@ from timetrial.runners.base.job import Job
 from timetrial.runners.base.options import Options
 from timetrial.runners.plugins import plugin_source
 from timetrial.runners.trials.setup import Setup
-from timetrial.workloads import audit, families, registry
+from timetrial.workloads import audit, registry
 
 _SYNTHETIC_EXAMPLES = 4096
 
 
 def data_for(measurement: Measurement) -> Data:
-    family = families.task_for(measurement.definition)
+    family = measurement.definition
     if measurement.data_location is not None:
         return family.open(measurement.data_location)
     data = family.synthetic(max(_SYNTHETIC_EXAMPLES, measurement.flags["batch_size"]))
@@ -44,9 +44,9 @@ def set_up(measurement: Measurement, options: Options, backend: Backend) -> Setu
 def flops_per_token(setup: Setup) -> float:
     """Of our model, whichever the contender."""
     workload = setup.workload
-    if counted := workload.task.flops_per_token():
+    if counted := workload.task.family.flops_per_token(workload.task.config):
         return counted
-    if workload.task.is_users:
+    if workload.task.file:
         return setup.provenance["precision"]["flops_per_example"]
     # A fused attention kernel hides its products, or repeats some.
     execution = dataclasses.replace(

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from timetrial.benchmarks.plan import costs
 from timetrial.common import patching
 from timetrial.runners.trials.setup import Setup
-from timetrial.workloads.jax.adapter import Workload
+from timetrial.workloads.jax.adapter import JaxWorkload
 
 
 def of_step(setup: Setup, step: Callable[[], object]) -> dict[str, Any]:
@@ -30,7 +30,7 @@ def of_step(setup: Setup, step: Callable[[], object]) -> dict[str, Any]:
     return costs.of_compiled(programs[0])
 
 
-def matmuls(workload: Workload, side: int) -> list[Callable[[], object]]:
+def matmuls(workload: JaxWorkload, side: int) -> list[Callable[[], object]]:
     """Functions that multiply two squares on each device, and wait for the result.
 
     An fp32 product has the process's precision, and an emulated mode multiplies in fp32.

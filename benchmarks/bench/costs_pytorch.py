@@ -18,7 +18,7 @@ from torch import profiler
 
 from timetrial.runners.trials.setup import Setup
 from timetrial.workloads.pytorch import cpu, flops
-from timetrial.workloads.pytorch.adapter import Workload
+from timetrial.workloads.pytorch.adapter import PyTorchWorkload
 
 _COLLECTIVE = re.compile(r"(?:gloo|nccl):(\w+)")
 _FLOATS = {"float": ("f32", 4), "c10::BFloat16": ("bf16", 2), "c10::Half": ("f16", 2)}
@@ -60,7 +60,7 @@ def _flops(event: Any) -> int:
     return flops.count(event.name().removeprefix("aten::"), arguments)[0]
 
 
-def matmuls(workload: Workload, side: int) -> list[Callable[[], object]]:
+def matmuls(workload: PyTorchWorkload, side: int) -> list[Callable[[], object]]:
     """Functions that multiply two squares and wait. An emulated mode multiplies in fp32."""
     is_bf16 = workload.precision.mode == "bf16" and (workload.platform == "gpu" or cpu.has_bf16())
     a, b = torch.randn(2, side, side, device=workload.device).to(

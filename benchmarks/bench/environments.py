@@ -7,6 +7,8 @@ import subprocess
 import sys
 
 from timetrial.common.errors import CommandError, UsageError
+from timetrial.workloads import families
+from timetrial.workloads.definition import Definition
 
 #: The version of the files that `bench` and its workers exchange. Both sides must have the same.
 PROTOCOL = 2
@@ -55,11 +57,11 @@ def inspect(python: str, framework: str) -> Support:
 
 def _own_support(framework: str) -> Support:
     from timetrial.runners.trials.checks import idle_gpu
-    from timetrial.workloads import families, registry
+    from timetrial.workloads import registry
     from timetrial.workloads.execution import Execution
 
     try:
-        smallest = families.default_for_bench("cpu")
+        smallest = default_task("cpu")
         workload = registry.build(smallest, framework, Execution("tf32", torch_compile=False))
     except CommandError as error:
         return Support(problem=str(error).rstrip("."))
@@ -78,3 +80,7 @@ def _own_support(framework: str) -> Support:
 if __name__ == "__main__":
     print(f"{_MARK}{PROTOCOL}", flush=True)
     print(f"{_MARK}{json.dumps(dataclasses.asdict(_own_support(sys.argv[1])))}")
+
+
+def default_task(platform: str) -> Definition:
+    return families.built_in()["sotu_lm" if platform == "cpu" else "finewebedu_lm"]

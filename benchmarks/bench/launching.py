@@ -9,7 +9,6 @@ from typing import Any
 from timetrial.benchmarks.bench import exit_status
 from timetrial.common import processes
 from timetrial.runners.base.options import Options
-from timetrial.workloads import families
 from timetrial.workloads.definition import Definition
 
 _LONG_ENOUGH = 1000  # A step hint, where the workload leaves it to a budget.
@@ -46,7 +45,7 @@ class Measurement:
     @classmethod
     def loads(cls, text: str) -> "Measurement":
         fields = json.loads(text)
-        return cls(**fields | {"definition": families.from_record(fields["definition"])})
+        return cls(**fields | {"definition": Definition.from_record(fields["definition"])})
 
 
 @dataclasses.dataclass(frozen=True)

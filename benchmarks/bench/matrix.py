@@ -37,7 +37,7 @@ def build(request: Request) -> Matrix:
     pythons = [sys.executable, *filter(None, [request.other_python])]
     supports = [{name: environments.inspect(p, name) for name in frameworks} for p in pythons]
     platform, best = _best_device(supports[0])
-    definition = named or families.default_for_bench(platform)
+    definition = named or environments.default_task(platform)
     _check_idle_gpus(request, definition, platform, supports)
     if request.layers:
         definition = _with_layers(definition, request.layers)
@@ -57,7 +57,7 @@ def build(request: Request) -> Matrix:
         )
         for python, folder, support in zip(pythons, folders, supports, strict=True):
             rows.append(Row(case, measurement, python, folder, call))
-            if reason := _obstacle(case, definition.family, support[case.framework], platform):
+            if reason := _obstacle(case, definition, support[case.framework], platform):
                 rows[-1].status, rows[-1].reason = "skipped", reason
     for python, folder in zip(pythons, folders, strict=True):
         own = [row for row in rows if row.folder == folder]
@@ -67,7 +67,7 @@ def build(request: Request) -> Matrix:
 
 
 def _frameworks(request: Request, named: Definition | None) -> list[str]:
-    offered = families.task_for(named).frameworks() if named else FRAMEWORKS
+    offered = named.frameworks() if named else FRAMEWORKS
     problems = {}
     for framework in request.framework or offered:
         try:
@@ -105,29 +105,29 @@ def _devices(asked: int | None, support: Support) -> int:
 
 
 def _batch_size(asked: int | None, definition: Definition, devices: int) -> int:
-    each = families.task_class(definition.family).bench_rows
-    size = asked or (devices * min(each, definition.batch_size) if each else definition.batch_size)
+    size = definition.batch_size
+    for official in (t for t in families.tasks_of(definition.family) if t.group == "algoperf"):
+        size = devices * min(size, official.batch_size // 4)  # AlgoPerf runs on four GPUs.
+    size = asked or size
     if size % devices:
         raise UsageError(f"--batch_size={size} doesn't divide among {devices} devices.")
     return size
 
 
-def _data_location(data_dir: str | None, definition: Definition, batch_size: int) -> str | None:
-    task = families.task_for(definition)
-    if data_dir is None and task.synthetic(1):
+def _data_location(data_dir: str | None, task: Definition, batch_size: int) -> str | None:
+    if data_dir is None and task.family.synthetic:
         return None
     location = task.locate(data_dir or Options.data_dir)
     # A user's data may load a framework, so it is left to the measuring processes.
-    if not task.is_users and (examples := len(task.open(location).train)) < batch_size:
+    if not task.file and (examples := len(task.open(location).train)) < batch_size:
         raise UsageError(f"the data has {examples:,} training examples. Lower --batch_size.")
     return location
 
 
 def _with_layers(definition: Definition, layers: int) -> Definition:
-    task, model = families.task_class(definition.family), dataclasses.asdict(definition)["model"]
-    if "layers" not in model:
+    if "layers" not in definition.record()["model"]:
         raise UsageError(f"{definition.name} has no setting `layers`. Drop --layers.")
-    return dataclasses.replace(definition, model=task.model_from(model | {"layers": layers}))
+    return definition.with_config(layers=layers)
 
 
 def _cases(
@@ -136,7 +136,7 @@ def _cases(
     others = [
         name
         for name in ("plain", "peer")
-        if families.has_variant(definition.family, "pytorch", name) and not request.other_python
+        if _has_model(definition, "pytorch", name) and not request.other_python
     ]
     contenders = request.contenders or ["ours", *others]
     precisions = ["bf16", "tf32" if support.has_tf32 else "fp32"]
@@ -167,7 +167,16 @@ def _in_table_order(
     return usual or cases
 
 
-def _obstacle(case: Case, family: str, support: Support, platform: str) -> str | None:
+def _has_model(task: Definition, framework: str, contender: str) -> bool:
+    """Without a module of its own, a built-in's plain model is ours under `Execution.plain`."""
+    return (
+        not task.file
+        if contender == "plain"
+        else task.family.has_module(f"{framework}_{contender}")
+    )
+
+
+def _obstacle(case: Case, definition: Definition, support: Support, platform: str) -> str | None:
     """Why the case can't run, in a call that measures on `platform`."""
     if support.problem:
         return support.problem
@@ -176,7 +185,7 @@ def _obstacle(case: Case, family: str, support: Support, platform: str) -> str |
     if case.contender == "peer" and case.framework == "jax":
         return "transformers has no JAX models"
     is_ours = case.contender in ("ours", "empty")
-    if not (is_ours or families.has_variant(family, case.framework, case.contender)):
+    if not (is_ours or _has_model(definition, case.framework, case.contender)):
         return f"this workload has no {case.contender} model"
     if case.contender == "peer" and not support.has_peer:
         return (

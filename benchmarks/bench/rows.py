@@ -11,7 +11,6 @@ from timetrial.benchmarks import result_files
 from timetrial.benchmarks.bench.launching import Measurement, Outcome
 from timetrial.common.storage import Folder
 from timetrial.runners.trials import provenance
-from timetrial.workloads import families
 
 CONTENDERS = ("ours", "plain", "peer", "empty")
 _MEDIANS = (
@@ -119,7 +118,7 @@ class Row:
     def record(self) -> dict[str, Any]:
         measurement, model = (
             self.measurement,
-            dataclasses.asdict(self.measurement.definition)["model"],
+            self.measurement.definition.record()["model"],
         )
         block = self.provenance or provenance.of_machine()
         dimensions = {
@@ -139,7 +138,7 @@ class Row:
             status=self.status,
             reason=self.reason,
             call=self.call,
-            unit=families.task_class(measurement.definition.family).unit,
+            unit=measurement.definition.family.unit,
             samples=self.samples,
             fingerprint=self.fingerprint,
             variables={name: os.environ[name] for name in _VARIABLES if name in os.environ},

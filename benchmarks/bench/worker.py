@@ -146,7 +146,7 @@ def _evaluation(setup: Setup, limit: int | None) -> dict[str, Any]:
     def seconds_per_example(passes: int) -> float:
         count, start = min(passes * per_pass, len(examples)), time.monotonic()
         # It returns arrays on the host, so the device has finished.
-        setup.evaluator.scores(setup.algorithm.model, examples, np.arange(count))
+        setup.evaluator.outputs(setup.algorithm.model, examples, np.arange(count))
         return setup.backend.ranks.gather(time.monotonic() - start)[0] / count
 
     seconds_per_example(1)  # Compiles.

@@ -11,13 +11,13 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from timetrial.benchmarks import result_files
+from timetrial.benchmarks.bench.environments import default_task
 from timetrial.benchmarks.gpu_check import comparison
 from timetrial.benchmarks.gpu_check.cases import Case
 from timetrial.benchmarks.gpu_check.harness import ON_THE_CPU, SHARING, Harness, Outcome, Unfinished
 from timetrial.common import nvidia
 from timetrial.common.errors import CommandError
 from timetrial.common.storage import Folder
-from timetrial.workloads import families
 
 _TESTS = Path(__file__).resolve().parents[2] / "tests"
 _TIMETRIAL = "timetrial.runners.dispatch"
@@ -186,7 +186,7 @@ def kill_and_resume(harness: Harness, framework: str) -> Outcome:
 
 def bench(harness: Harness) -> Outcome:
     flags = [
-        f"--workload={families.default_for_bench(harness.platform).name}",
+        f"--workload={default_task(harness.platform).name}",
         "--output_dir=bench",
     ]
     if harness.platform == "cpu":

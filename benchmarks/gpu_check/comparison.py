@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from timetrial.benchmarks.gpu_check.cases import MODELS, RESUMED_AT, STEPS, Case
+from timetrial.benchmarks.gpu_check.cases import RESUMED_AT, STEPS, Case
+from timetrial.workloads import family
 
 _Arrays = Mapping[str, np.ndarray]
 #: The largest relative distances from the CPU's fp32, of gradients and updates.
 _MOST = {"fp32": 2e-3, "tf32": 1e-2, "bf16": 5e-2}
 #: A ReLU whose input rounds to the other side of zero changes a gradient by far more.
 _MOST_WITH_RELUS = {"fp32": 2e-2, "tf32": 0.15, "bf16": 0.35}
-_WITHOUT_RELUS = ("lm", "vit", "user")
 _MOST_IN_AN_EVAL = {"fp32": 2e-4, "tf32": 1e-2, "bf16": 5e-2}
 #: Gradients that are nearer than this to fp32's were not computed in the mode.
 _LEAST_GRADIENT_DISTANCE = {"fp32": 0, "tf32": 2e-5, "bf16": 5e-4}
@@ -59,7 +59,7 @@ def result(run: Path) -> dict[str, Any]:
 def _compare_values(found: Findings, case: Case, ours: Path, theirs: Path) -> None:
     # PyTorch's Muon orthogonalises in bf16 in every mode.
     mode = "bf16" if (case.baseline, case.framework) == ("muon", "pytorch") else case.mode
-    most = (_MOST if case.family in _WITHOUT_RELUS else _MOST_WITH_RELUS)[mode]
+    most = (_MOST_WITH_RELUS if family.named(case.family).small_case.has_relus else _MOST)[mode]
     if case.baseline == "adamw":
         gradients, expected = (_read(run, "gradients") for run in (ours, theirs))
         distance, name = _worst_tensor(gradients, expected)
@@ -100,7 +100,9 @@ def _check_record(found: Findings, case: Case, run: Path, platform: str) -> None
     if kernel := precision["attention_kernel"]:
         check_attention(found, case, kernel, run, platform)
     else:
-        found.require("heads" not in MODELS[case.family], "the record names no attention kernel")
+        found.require(
+            not family.named(case.family).has_attention, "the record names no attention kernel"
+        )
 
 
 def check_attention(found: Findings, case: Case, kernel: str, run: Path, platform: str) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 
 import psutil
 
+from timetrial.benchmarks.bench.environments import default_task
 from timetrial.benchmarks.gpu_check import cases, checks
 from timetrial.benchmarks.gpu_check.cases import Case
 from timetrial.benchmarks.gpu_check.checks import Training
@@ -48,7 +49,8 @@ def all_parts() -> list[list[Check]]:
             for each in FRAMEWORKS
         ]
 
-    families = list(cases.MODELS)
+    families = cases.family_names()
+    random = [name for name in families if Case(name, "", "").is_random_at_full_size()]
     tests = [
         Check(file.stem, functools.partial(checks.tests, file=file), checks.modules_of(file))
         for file in checks.test_files()
@@ -58,11 +60,11 @@ def all_parts() -> list[list[Check]]:
         [
             *in_both("kill", checks.kill_and_resume),
             *tests,
-            *trials(cases.WITH_DROPOUT, "bf16", dropout=True),
+            *trials(random, "bf16", dropout=True),
             *(
                 check
                 for name in _OTHER_BASELINES
-                for check in trials(["lm"], "fp32", baseline=name)
+                for check in trials([default_task("cpu").family.name], "fp32", baseline=name)
             ),
             *trials(families, "fp32"),
         ],

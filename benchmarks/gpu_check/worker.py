@@ -8,7 +8,7 @@ import contextlib
 import json
 import shutil
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +17,14 @@ import numpy as np
 from timetrial.benchmarks.gpu_check import cases
 from timetrial.benchmarks.gpu_check.cases import Case
 from timetrial.common import patching, trees
+from timetrial.datasets.examples import Data
 from timetrial.runners.backends import session
 from timetrial.runners.base.clock import Clock
 from timetrial.runners.base.job import Job
 from timetrial.runners.base.options import Options
 from timetrial.runners.trials import rules, trial
-from timetrial.workloads import families
+from timetrial.workloads.definition import Definition
+from timetrial.workloads.family import EvalOutputs
 
 _PLUGIN = Path(__file__).resolve().with_name("recording_plugin.py")
 _EXAMPLES = 64
@@ -63,9 +65,9 @@ def _train(case: Case, folder: Path) -> None:
     with (
         contextlib.chdir(folder),
         session.open_backend(options) as backend,
-        _recording_evals(case) as missing,
+        _recording_evals() as missing,
     ):
-        data = job.task.synthetic(_EXAMPLES) or job.task.open("")
+        data = definition.synthetic(_EXAMPLES) or job.open_data()
         result = trial.run_on(backend, job, Clock(), data).result
     expected = rules.departures(rules.in_force(definition, options), definition, options)
     marks = [mark for mark in result["non_standard"] if mark not in expected]
@@ -74,21 +76,20 @@ def _train(case: Case, folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def _recording_evals(case: Case) -> Iterator[set[str]]:
+def _recording_evals() -> Iterator[set[str]]:
     """Keeps the last eval's outputs. Yields the missing libraries that a metric needs."""
-    task, missing = families.task_class(case.family), set[str]()
-    stock = task.figures
+    stock, missing = Definition.compute_metrics, set[str]()
 
-    def figures(self: Any, scores: Mapping[str, Any]) -> dict[str, float]:
-        arrays: dict[str, Any] = dict(trees.named_leaves(scores))
+    def compute_metrics(task: Definition, data: Data, outputs: EvalOutputs) -> dict[str, float]:
+        arrays: dict[str, Any] = dict(trees.named_leaves(outputs))
         np.savez("scores", **arrays)
         try:
-            return stock(self, scores)
+            return stock(task, data, outputs)
         except ModuleNotFoundError as error:
             missing.add(str(error.name).partition(".")[0])
-            return {"loss": float(scores["loss"].mean())}
+            return {"loss": float(outputs["loss"].mean())}
 
-    with patching.attributes(task, figures=figures):
+    with patching.attributes(Definition, compute_metrics=compute_metrics):
         yield missing
 
 

@@ -15,10 +15,10 @@ from jax.sharding import Mesh
 
 from timetrial.workloads.definition import Definition
 from timetrial.workloads.execution import Execution
-from timetrial.workloads.jax.adapter import Workload
-from timetrial.workloads.lm import weights as shared
-from timetrial.workloads.lm.jax import attention, matmul
-from timetrial.workloads.lm.shape import HEAD_MULTIPLE
+from timetrial.workloads.families.lm.config import HEAD_MULTIPLE, NORM_EPSILON
+from timetrial.workloads.families.lm.jax import attention, matmul
+from timetrial.workloads.jax.adapter import JaxWorkload
+from timetrial.workloads.jax.model import Mode
 
 #: Each layer's keys and values, of shape (slots, H, S, K).
 _Cache = list[list[Array]]
@@ -27,9 +27,9 @@ _Mix = Callable[[int, Array, Array, Array], Array]
 _UNCACHED_SHAPES = 8
 
 
-def workload_on_one_device(definition: Definition, execution: Execution) -> Workload:
+def workload_on_one_device(definition: Definition, execution: Execution) -> JaxWorkload:
     mesh = Mesh(np.array(jax.local_devices()[:1]), ("batch",))
-    workload = Workload(definition, execution, mesh=mesh)
+    workload = JaxWorkload(definition, execution, mesh=mesh)
     workload.set_matmul_precision(workload.precision)
     return workload
 
@@ -37,8 +37,10 @@ def workload_on_one_device(definition: Definition, execution: Execution) -> Work
 class Cached:
     """The training model's operations, with attention over a cache."""
 
-    def __init__(self, workload: Workload, weights: Mapping[str, np.ndarray], slots: int) -> None:
-        shape = self._shape = workload.definition.model
+    def __init__(
+        self, workload: JaxWorkload, weights: Mapping[str, np.ndarray], slots: int
+    ) -> None:
+        shape = self._shape = workload.definition.config
         self._policy, self._mesh = workload.precision, workload.mesh
         self._dtype = matmul.operand_dtype(self._policy)
         self.attention_kernel = "xla"
@@ -76,7 +78,7 @@ class Cached:
             parts = (attention.split_pairs(jnp.asarray(x)) for x in (q, k))
             packed[name] = np.concatenate((*parts, v), axis=1).reshape(shape.width, -1)
         packed = {name: x.astype(self._dtype) if x.ndim == 2 else x for name, x in packed.items()}
-        return packed | {"table": table_VD, "rope": shared.rope_tables(shape)}
+        return packed | {"table": table_VD, "rope": shape.rope_tables()}
 
     def _prefill(
         self, params: Any, cache: _Cache, slots_B: Array, tokens_BT: Array, lengths_B: Array
@@ -135,7 +137,9 @@ class Cached:
         return logits_BV[:, : self._shape.vocab_size].argmax(-1)
 
     def _dense(self, x: Array, kernel: Array) -> Array:
-        return matmul.dense(x, kernel, self._policy, platform=self._mesh.devices.flat[0].platform)
+        return matmul.dense(
+            x, kernel, self._policy, on_gpu=self._mesh.devices.flat[0].platform == "gpu"
+        )
 
     def _product(self, a: Array, b: Array) -> Array:
         if b.dtype == jnp.bfloat16:
@@ -144,20 +148,19 @@ class Cached:
 
 
 def _norm(x: Array, scale_D: Array) -> Any:
-    return nn.RMSNorm(shared.NORM_EPSILON).apply({"params": {"scale": scale_D}}, x)
+    return nn.RMSNorm(NORM_EPSILON).apply({"params": {"scale": scale_D}}, x)
 
 
 class Uncached:
     """The training model as it is, on one whole sequence a call."""
 
-    def __init__(self, workload: Workload, weights: Mapping[str, np.ndarray]) -> None:
-        self._context = workload.definition.model.context
-        model: Any = workload.model
-        self._params = model.place(weights.items())
+    def __init__(self, workload: JaxWorkload, weights: Mapping[str, np.ndarray]) -> None:
+        self._context = workload.definition.config.context
+        self._params, _ = workload.with_weights(weights.items())
 
         def logits(params: Any, tokens_T: Array) -> Array:
             batch = {"inputs": tokens_T[None]}
-            logits_BTV, _ = model.forward(params, None, batch, workload.precision, None, None)
+            logits_BTV, _ = workload.model.forward(params, None, batch, Mode(workload.precision))
             return logits_BTV[0]
 
         self._logits = jax.jit(logits)

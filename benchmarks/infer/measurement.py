@@ -31,7 +31,7 @@ def measure(
     pulse: Pulse, trial: trained.Trial, settings: Settings, pool: list[np.ndarray], folder: Path
 ) -> Measurement:
     """LoadGen's logs go to `folder`."""
-    definition, lengths = trial.definition, Lengths.of(trial.definition.model.context)
+    definition, lengths = trial.definition, Lengths.of(trial.definition.config.context)
     _begin(pulse, "the loading of the checkpoint")
     weights = trained.read_weights(trial)
     options = Options(submission_path="", workload=definition.name, framework=settings.framework)

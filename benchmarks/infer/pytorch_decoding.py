@@ -4,7 +4,7 @@ Shapes: B rows, T time, S the cache's positions, D width, H heads, K head size, 
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,15 +13,15 @@ from torch import Tensor, nn
 
 from timetrial.workloads.definition import Definition
 from timetrial.workloads.execution import Execution
-from timetrial.workloads.lm.pytorch import Model, attention, matmul
-from timetrial.workloads.lm.shape import HEAD_MULTIPLE
-from timetrial.workloads.pytorch.adapter import Workload
+from timetrial.workloads.families.lm.config import HEAD_MULTIPLE
+from timetrial.workloads.families.lm.pytorch import attention, matmul
+from timetrial.workloads.pytorch.adapter import PyTorchWorkload
 
 _Mix = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
 
-def workload_on_one_device(definition: Definition, execution: Execution) -> Workload:
-    workload = Workload(definition, execution)
+def workload_on_one_device(definition: Definition, execution: Execution) -> PyTorchWorkload:
+    workload = PyTorchWorkload(definition, execution)
     workload.set_matmul_precision(workload.precision)
     return workload
 
@@ -29,15 +29,17 @@ def workload_on_one_device(definition: Definition, execution: Execution) -> Work
 class Cached:
     """The training model's layers, with attention over a cache."""
 
-    def __init__(self, workload: Workload, weights: Mapping[str, np.ndarray], slots: int) -> None:
-        shape = workload.definition.model
+    def __init__(
+        self, workload: PyTorchWorkload, weights: Mapping[str, np.ndarray], slots: int
+    ) -> None:
+        shape = workload.definition.config
         self._device, self._policy = workload.device, workload.precision
         self._vocab_size = shape.vocab_size
         self.attention_kernel = "sdpa"
         dtype = self._dtype = matmul.operand_dtype(self._policy)
         on_cpu = workload.platform == "cpu"
 
-        self._model: Any = cast(Model, workload.model).place(weights.items()).requires_grad_(False)
+        self._model: Any = workload.with_weights(weights.items())[0].requires_grad_(False)
         # Cast once. Training casts in each pass, which here would cost more than the matmuls.
         for module in self._model.layers.modules():
             if isinstance(module, nn.Linear):
@@ -137,10 +139,10 @@ class Cached:
 class Uncached:
     """The training model as it is, on one whole sequence a call."""
 
-    def __init__(self, workload: Workload, weights: Mapping[str, np.ndarray]) -> None:
+    def __init__(self, workload: PyTorchWorkload, weights: Mapping[str, np.ndarray]) -> None:
         self._device, self._model = (
             workload.device,
-            cast(Model, workload.model).place(weights.items()),
+            workload.with_weights(weights.items())[0],
         )
 
     def logits(self, tokens_T: np.ndarray) -> np.ndarray:

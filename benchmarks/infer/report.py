@@ -72,7 +72,7 @@ def record(
         accuracy=dataclasses.asdict(accuracy),
         requests={
             "pool_size": pool_size,
-            **dataclasses.asdict(Lengths.of(trial.definition.model.context)),
+            **dataclasses.asdict(Lengths.of(trial.definition.config.context)),
         },
         checkpoint={
             "trial": str(trial.folder),
@@ -84,7 +84,7 @@ def record(
 
 
 def heading(trial: Trial, settings: Settings, pool_size: int) -> str:
-    lengths = Lengths.of(trial.definition.model.context)
+    lengths = Lengths.of(trial.definition.config.context)
     rate = f" at {settings.load.target_qps:g} queries/s" if settings.load else ""
     return (
         f"{settings.scenario.title()}{rate}: {trial.definition.name}, step "

@@ -4,8 +4,7 @@ import dataclasses
 import math
 
 from timetrial.workloads import families
-from timetrial.workloads.lm.shape import ModelShape
-from timetrial.workloads.lm.weights import parameter_count
+from timetrial.workloads.families.lm.config import LmConfig
 
 SCENARIOS = ("offline", "server", "interactive")
 
@@ -44,12 +43,12 @@ _DEFAULTS = {
 }
 
 
-def defaults_for(model: ModelShape) -> Defaults:
+def defaults_for(model: LmConfig) -> Defaults:
     """Those of the built-in workload whose model is nearest in size."""
 
     def distance(name: str) -> float:
         return abs(
-            math.log(parameter_count(families.built_in()[name].model) / parameter_count(model))
+            math.log(families.built_in()[name].config.param_spec().size / model.param_spec().size)
         )
 
     return _DEFAULTS[min(_DEFAULTS, key=distance)]

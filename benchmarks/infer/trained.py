@@ -5,7 +5,6 @@ import hashlib
 import importlib
 import json
 import re
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -18,10 +17,8 @@ from timetrial.runners.base.options import Options
 from timetrial.runners.checkpoints import store
 from timetrial.runners.records import documents
 from timetrial.runners.records.ownership import storage_errors
-from timetrial.workloads import families
 from timetrial.workloads.definition import Definition
-from timetrial.workloads.lm.shape import ModelShape
-from timetrial.workloads.lm.weights import tensor_specs
+from timetrial.workloads.families.lm.config import LmConfig
 
 _WEIGHTS_FILES = "weights."
 
@@ -65,7 +62,7 @@ def open_data(trial: Trial, data_dir: str | None) -> shards.Dataset:
             raise UsageError(f"there is no prepared data in {location}. Name it with --data_dir.")
     else:
         still_there = not data_dir and Folder.at(trial.data_dir).names()
-        location = families.task_for(definition).locate(
+        location = definition.locate(
             trial.data_dir if still_there else data_dir or Options.data_dir
         )
     dataset = shards.open_dataset(location)
@@ -79,7 +76,7 @@ def open_data(trial: Trial, data_dir: str | None) -> shards.Dataset:
 
 def read_weights(trial: Trial) -> dict[str, np.ndarray]:
     """In fp32 under PyTorch's names, whichever framework saved them."""
-    checkpoint, shape = trial.checkpoint, trial.definition.model
+    checkpoint, shape = trial.checkpoint, trial.definition.config
     reader = importlib.import_module(f"timetrial.runners.checkpoints.{trial.framework}_files")
     with storage_errors(f"can't read {checkpoint.folder}", error_type=UsageError):
         try:
@@ -90,7 +87,7 @@ def read_weights(trial: Trial) -> dict[str, np.ndarray]:
             raise _damaged(checkpoint, trial.folder, str(damage)) from None
         saved = reader.read_weights(files)
     try:
-        weights = dict(_in_shared_layout(saved, shape, trial.framework))
+        weights = _in_shared_layout(saved, shape, trial.framework)
     except (KeyError, ValueError) as error:
         raise _damaged(checkpoint, trial.folder, f"it doesn't fit the model ({error})") from None
     for name, values in weights.items():
@@ -131,8 +128,8 @@ def _describe(folder: Folder, checkpoint: store.Checkpoint) -> Trial:
     provenance = documents.read_provenance(folder)
     if provenance is None:
         raise UsageError(f"the meta_data files in {folder} are damaged: none is whole JSON.")
-    definition = families.from_record(provenance["workload"])
-    if definition.family != "lm":
+    definition = Definition.from_record(provenance["workload"])
+    if not isinstance(definition.config, LmConfig):
         raise UsageError(f"infer serves language models, and {folder} trained {definition.name}.")
     checksums = [
         entry["sha256"]
@@ -159,25 +156,21 @@ def _data_dir(folder: Folder, attempt: int) -> str:
 
 
 def _in_shared_layout(
-    saved: dict[str, Any], shape: ModelShape, framework: str
-) -> Iterator[tuple[str, np.ndarray]]:
+    saved: dict[str, Any], shape: LmConfig, framework: str
+) -> dict[str, np.ndarray]:
     if framework == "jax":
         from flax import traverse_util
 
-        from timetrial.workloads.lm.jax import layout
-
         saved = traverse_util.flatten_dict(saved, sep="/")
-    for tensor in tensor_specs(shape):
-        values = np.empty(tensor.shape, np.float32)
-        # The JAX leaves are views, so filling them fills `values`.
-        views = [(tensor.name, values)]
-        if framework == "jax":
-            views = list(layout.leaves(tensor.name, values, shape))
-        for name, view in views:
-            if saved[name].shape != view.shape:
-                raise ValueError(f"{name} has the shape {saved[name].shape}, not {view.shape}")
-            view[...] = saved.pop(name)
-        yield tensor.name, values
+    spec = shape.param_spec()
+    tensors = {name: np.empty(each.shape, np.float32) for name, each in spec.tensors.items()}
+    # The JAX leaves are views, so filling them fills the tensors.
+    views = spec.in_jax(tensors.items()) if framework == "jax" else tensors.items()
+    for name, view in views:
+        if saved[name].shape != view.shape:
+            raise ValueError(f"{name} has the shape {saved[name].shape}, not {view.shape}")
+        view[...] = saved.pop(name)
+    return tensors
 
 
 def _damaged(checkpoint: store.Checkpoint, folder: Folder, cause: str) -> CommandError:

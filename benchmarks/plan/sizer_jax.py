@@ -20,7 +20,7 @@ from timetrial.runners.plugins.algorithm import as_namedtuple, train_state
 from timetrial.runners.plugins.loading import Plugin
 from timetrial.workloads import registry
 from timetrial.workloads.definition import Definition
-from timetrial.workloads.jax.adapter import Workload
+from timetrial.workloads.jax.adapter import JaxWorkload
 
 _NEEDS_VALUES = (
     jax.errors.ConcretizationTypeError,
@@ -30,7 +30,7 @@ _NEEDS_VALUES = (
 
 
 class Sizer(sizing.Sizer):
-    workload: Workload
+    workload: JaxWorkload
     left_out = "fragmentation, the queued batches, and branches that later steps take"
 
     def __init__(
@@ -41,7 +41,7 @@ class Sizer(sizing.Sizer):
         point: dict[str, Any] | None,
     ) -> None:
         data = registry.shaping_data(definition, options.data_dir)
-        workload = cast(Workload, registry.build(definition, "jax", options.execution, data))
+        workload = cast(JaxWorkload, registry.build(definition, "jax", options.execution, data))
         super().__init__(workload, options, point)
         self._training = Training(workload, self.plugin, point)
         devices = jax.devices()
@@ -72,7 +72,7 @@ class Sizer(sizing.Sizer):
         return program.bytes_per_device([*weights, *self._training.state()])
 
 
-def lower_eval(workload: Workload, rows: int) -> jax.stages.Lowered:
+def lower_eval(workload: JaxWorkload, rows: int) -> jax.stages.Lowered:
     with workload.evaluating():
         batch = workload.abstract_batch(rows, evaluates=True)
         return workload.eval_step.lower(*workload.abstract_model(), batch)
@@ -82,7 +82,7 @@ def lower_eval(workload: Workload, rows: int) -> jax.stages.Lowered:
 class Training:
     """All of one `update_params` call as one program."""
 
-    workload: Workload
+    workload: JaxWorkload
     plugin: Plugin
     point: Mapping[str, Any] | None = None
 

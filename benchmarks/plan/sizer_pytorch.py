@@ -18,6 +18,7 @@ from timetrial.runners.plugins.algorithm import Algorithm, train_state
 from timetrial.runners.plugins.plugin_metrics import PluginMetrics
 from timetrial.workloads import registry
 from timetrial.workloads.definition import Definition
+from timetrial.workloads.model import DeviceBatch
 from timetrial.workloads.pytorch import adapter
 
 _STEPS = 2  # Most optimizers make their state in the first.
@@ -65,7 +66,7 @@ class Sizer(sizing.Sizer):
             if self.plugin.prepare_for_eval is not None:
                 algorithm.prepare_for_eval(_STEPS)
             with workload.evaluating():
-                workload.score(*algorithm.model, workload.batch(rows, evaluates=True))
+                workload.eval_outputs(algorithm.model, workload.batch(rows, evaluates=True))
         return self._step()
 
     def restoring_bytes(self) -> int:
@@ -95,11 +96,11 @@ class Sizer(sizing.Sizer):
             ) from error
 
 
-class _Workload(adapter.Workload):
+class _Workload(adapter.PyTorchWorkload):
     def distribute(self, module: torch.nn.Module) -> torch.nn.Module:
         return DataParallel(module)
 
-    def batch(self, rows: int, evaluates: bool = False) -> dict[str, Any]:
+    def batch(self, rows: int, evaluates: bool = False) -> DeviceBatch:
         return self.to_device(self.local_sample(rows, evaluates))
 
 

@@ -144,7 +144,7 @@ def _smaller_step(sizer: Sizer, train: Step, new_sizer: Callable[..., Sizer]) ->
     for candidate in (2**n for n in reversed(range((rows - 1).bit_length()))):
         if candidate > max(most, 1):
             continue
-        can_split = workload.task.has_rows and not workload.model.has_batch_statistics
+        can_split = workload.task.family.has_rows and not workload.model.has_batch_statistics
         if workload.micro_batch_size_was_read and can_split:
             flag, value = "micro_batch_size", candidate
             step = new_sizer(micro_batch_size=value).train(batch_size)

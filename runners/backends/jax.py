@@ -25,7 +25,7 @@ from timetrial.runners.records.ownership import storage_errors
 from timetrial.workloads import jax_devices
 from timetrial.workloads.adapter import Adapter
 from timetrial.workloads.jax import internals
-from timetrial.workloads.jax.adapter import Workload
+from timetrial.workloads.jax.adapter import JaxWorkload
 from timetrial.workloads.spec import ParameterContainer
 
 T = TypeVar("T")
@@ -93,7 +93,7 @@ class Backend(interface.Backend):
         return optimizer_state if unchanged else jax.tree.unflatten(structure, placed)
 
     def check_placement(self, params: ParameterContainer) -> None:
-        workload = cast(Workload, self.workload)
+        workload = cast(JaxWorkload, self.workload)
         replicated = all(leaf.is_fully_replicated for leaf in jax.tree.leaves(params))
         if workload.fsdp and workload.device_count > 1 and replicated:
             raise UsageError("the plug-in's step replicated the parameters. Drop --sharding=fsdp.")

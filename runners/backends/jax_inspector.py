@@ -14,7 +14,7 @@ from timetrial.datasets.examples import Batch
 from timetrial.runners.backends import interface
 from timetrial.workloads import spec
 from timetrial.workloads.adapter import Adapter
-from timetrial.workloads.jax.adapter import Workload
+from timetrial.workloads.jax.adapter import JaxWorkload
 from timetrial.workloads.jax.model import FROZEN
 from timetrial.workloads.spec import ParameterContainer
 
@@ -37,7 +37,7 @@ class Inspector(interface.Inspector):
 
     def _state(self, model: spec.ModelInitState) -> Mapping[str, Any]:
         """Where the model has none, a plug-in may keep what it likes there."""
-        has_state = cast(Workload, self.workload).model.state_shapes is not None
+        has_state = cast(JaxWorkload, self.workload).state_shapes is not None
         return model[1] if has_state and isinstance(model[1], Mapping) else {}
 
     def compare_training(

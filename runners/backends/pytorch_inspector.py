@@ -18,10 +18,10 @@ from timetrial.datasets.examples import Batch
 from timetrial.runners.backends import interface
 from timetrial.workloads import spec
 from timetrial.workloads.pytorch import internals, modules, numerics
-from timetrial.workloads.pytorch.adapter import Workload
+from timetrial.workloads.pytorch.adapter import PyTorchWorkload
 from timetrial.workloads.pytorch.modules import unwrap
 
-_SIGNATURE = inspect.signature(Workload.model_fn)
+_SIGNATURE = inspect.signature(PyTorchWorkload.model_fn)
 
 
 class Inspector(interface.Inspector):
@@ -68,8 +68,8 @@ class Inspector(interface.Inspector):
                 hooks.clear()
             yield
 
-    def copy_to_reference(self, reference: Workload, params: nn.Module) -> nn.Module:
-        model, source = reference.specimen()[0], unwrap(params)
+    def copy_to_reference(self, reference: PyTorchWorkload, params: nn.Module) -> nn.Module:
+        model, source = reference.dummy_model()[0], unwrap(params)
         theirs = dict(source.named_parameters())
         for name, p in model.named_parameters():
             whole = getattr(theirs[name], "full_tensor", theirs[name].detach)  # It may be sharded.

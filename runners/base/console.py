@@ -14,7 +14,7 @@ from tqdm import tqdm
 from timetrial.common import stalls
 from timetrial.common.errors import drop_output
 from timetrial.common.metrics import Metric
-from timetrial.workloads import families
+from timetrial.workloads import family
 
 _REFRESH_SEC = 0.5
 _quiet = threading.Event()
@@ -99,7 +99,7 @@ def heading(name: str, provenance: Mapping[str, Any]) -> str:
     precision, devices, rules = (provenance[key] for key in ("precision", "devices", "rules"))
     metric, kernel = provenance["workload"]["metric"]["name"], precision["attention_kernel"]
     goal = "no target" if rules["target"] is None else f"target {metric} {rules['target']:g}"
-    unit = families.task_class(provenance["workload"]["family"]).unit
+    unit = family.named(provenance["workload"]["family"]).unit
     budgets = {"steps": rules["budget_steps"], unit: rules["budget_tokens"]}
     counted = (f"{count:,} {what}" for what, count in budgets.items() if count)
     budget = next(counted, f"{rules['budget_sec']:,g} s")

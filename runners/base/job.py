@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from timetrial.common.storage import Folder
+from timetrial.datasets.examples import Data
 from timetrial.runners.base import seeds
 from timetrial.runners.base.options import Options
-from timetrial.workloads import families, family
 from timetrial.workloads.definition import Definition
 
 
@@ -44,9 +44,8 @@ class Job:
         own = {key: getattr(self, key) for key in ("rng_seed", "study", "trial", "trial_seed")}
         return own | ({"shared": True} if self.options.same_seed else {})
 
-    @property
-    def task(self) -> family.Task:
-        return families.task_for(self.definition, self.options.data_paths)
+    def open_data(self) -> Data:
+        return self.definition.open(self.data_location, self.options.data_paths)
 
     @property
     def batch_size(self) -> int | None:

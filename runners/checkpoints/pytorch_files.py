@@ -22,7 +22,7 @@ from timetrial.workloads.pytorch.modules import unwrap
 def read_weights(files_by_rank: list[dict[str, bytes]]) -> dict[str, np.ndarray]:
     """Rank 0's weights in fp32, under their PyTorch names."""
     weights = _from_bytes(files_by_rank[0]["weights.pt"])
-    return {name: w.float().numpy() for name, w in weights.items() if name != "lm_head.weight"}
+    return {name: w.float().numpy() for name, w in weights.items()}
 
 
 class Codec(codec.Codec):

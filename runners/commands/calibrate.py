@@ -52,8 +52,7 @@ def main(argv: list[str]) -> int:
     point = space.points(1, seed=0)[0] if space else {}
     if settings.COUNT[1](point.get("batch_size")):
         definition = dataclasses.replace(definition, batch_size=point["batch_size"])
-    tokens = definition.batch_size * families.task_for(definition).tokens_per_example
-    steps = definition.steps_hinted(tokens)
+    steps = definition.steps_hinted(definition.batch_size)
     if steps < 2 * calibration.QUARTERS:
         raise UsageError(f"`step_hint` must be at least {2 * calibration.QUARTERS} to calibrate.")
     size = None if "batch_size" in point else definition.batch_size

@@ -7,6 +7,7 @@ from timetrial.runners.base import console
 from timetrial.runners.base.options import Options
 from timetrial.runners.commands import run_flags
 from timetrial.workloads import families, registry
+from timetrial.workloads.user.workload import check_data
 
 _USAGE = """
 Usage: timetrial prepare --source=SOURCE --data_dir=FOLDER [flags]
@@ -43,14 +44,15 @@ def main(argv: list[str]) -> int:
 
 
 def _prepare(workload: str, options: Options) -> None:
-    task = families.task_for(registry.find_definition(workload), options.data_paths)
-    data = task.open(task.locate(options.data_dir))
-    task.check(data)
+    task = registry.find_definition(workload)
+    data = task.open(task.locate(options.data_dir), options.data_paths)
+    if task.file:
+        check_data(task, data)
     # Evals take examples one by one, where training may pack several into a row.
     splits = {"train": data.eval_train or data.train, "validation": data.validation}
     splits |= {"test": data.test} if data.test else {}
     sizes = ", ".join(f"{name} {len(each):,}" for name, each in splits.items())
-    console.say(f"{task.definition.name}: {sizes}. Fingerprint {data.fingerprint[:16]}.")
+    console.say(f"{task.name}: {sizes}. Fingerprint {data.fingerprint[:16]}.")
     for name in (name for name in splits if name in data.contents):
         console.say(f"  {name}: {data.contents[name]}")
     for note in (*data.left_out, *data.remarks):

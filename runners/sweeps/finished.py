@@ -10,7 +10,6 @@ from timetrial.runners.base.job import Job
 from timetrial.runners.plugins.plugin_files import Sources
 from timetrial.runners.records import documents
 from timetrial.runners.trials import resuming, rules
-from timetrial.workloads import families
 
 #: What these come to is known only once the plug-in and the framework are loaded.
 _MUST_BE_AS_GIVEN = ("batch_size", "torch_compile")
@@ -26,14 +25,14 @@ def marked(jobs: list[Job]) -> list[Job]:
         return Sources(plugin).contents
 
     def is_finished(job: Job) -> bool:
-        result, task = documents.read_result(job.folder), job.task
+        result = documents.read_result(job.folder)
         if result is None or not _has_same_inputs(
             job, result["preemption_count"], sources(job.plugin_path)
         ):
             return False
         before, options, name = result["provenance"], job.options, job.definition.name
         fingerprint, revision = before["data"]["fingerprint"], before["data"].get("revision", 1)
-        if task.is_users:
+        if job.definition.file:
             # Its data and model may load a framework, so one trial's process checks for its like.
             built = (before["data"].get("checksum"), before.get("model_structure"))
             problem = (name, options.framework, fingerprint, *built)
@@ -42,7 +41,7 @@ def marked(jobs: list[Job]) -> list[Job]:
                 return False
         else:
             try:
-                opened[name] = opened.get(name) or task.open(job.data_location)
+                opened[name] = opened.get(name) or job.open_data()
             except UsageError:
                 if options.in_group:
                     return False
@@ -51,7 +50,7 @@ def marked(jobs: list[Job]) -> list[Job]:
         execution = dataclasses.asdict(options.execution)
         hint = job.definition.step_hint or before["workload"]["step_hint"]
         now = before | {
-            "workload": dataclasses.asdict(job.definition) | {"step_hint": hint},
+            "workload": job.definition.record() | {"step_hint": hint},
             "data": {"fingerprint": fingerprint},
             "precision": {"mode": options.precision or job.definition.reference_precision},
             "execution": before["execution"] | execution,
@@ -70,6 +69,5 @@ def _has_same_inputs(job: Job, attempt: int, sources: dict[str, bytes]) -> bool:
         saved = {name: job.folder.read_bytes(f"source_{attempt}/{name}") for name in sources}
     except (FileNotFoundError, ValueError):
         return False
-    is_users = families.task_class(job.definition.family).is_users
-    names = (*_MUST_BE_AS_GIVEN, *["data_dir"] * is_users)
+    names = (*_MUST_BE_AS_GIVEN, *["data_dir"] * bool(job.definition.file))
     return saved == sources and all(flags.get(name) == getattr(job.options, name) for name in names)

@@ -11,7 +11,7 @@ from timetrial.runners.base.options import Options
 from timetrial.runners.plugins import plugin_source
 from timetrial.runners.records.ownership import storage_errors
 from timetrial.runners.sweeps import entries, scheduling
-from timetrial.workloads import families, registry
+from timetrial.workloads import registry
 from timetrial.workloads.definition import Definition
 from timetrial.workloads.execution import FRAMEWORKS
 
@@ -62,7 +62,7 @@ def choose(
 
 def _clues(options: Options, definitions: Sequence[Definition]) -> Iterator[Collection[str]]:
     """The frameworks that each fact leaves possible, the strongest fact first."""
-    yield from (families.task_for(definition).frameworks() for definition in definitions)
+    yield from (definition.frameworks() for definition in definitions)
     if options.joins_jax_cluster or options.sharding == "fsdp":
         yield ["jax"]
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:  # Under torchrun.

@@ -15,7 +15,6 @@ from timetrial.runners.base.job import Job
 from timetrial.runners.records import documents, ownership
 from timetrial.runners.sweeps import entries
 from timetrial.runners.sweeps.search_space import NOTE, Point, SearchSpace
-from timetrial.workloads import families
 
 _MOST_ROWS = 20
 #: The share of a range, at each end and on its own scale, that counts as its edge.
@@ -44,7 +43,7 @@ def report(jobs: Sequence[Job], space: SearchSpace | None, file_name: str) -> No
     if space is None or len(by_point) < 2:
         return
     first, definition = jobs[0], jobs[0].definition
-    unit, metric = families.task_class(definition.family).unit, definition.metric
+    unit, metric = definition.family.unit, definition.metric
     has_budget = bool(definition.budget_steps or definition.budget_tokens)
     keys: tuple[str, ...]
     if has_budget or definition.target is None:

@@ -14,7 +14,7 @@ from timetrial.runners.records import documents, ownership, reservation
 from timetrial.runners.sweeps import entries, finished, old_sweep, seeding
 from timetrial.runners.sweeps.request import Request
 from timetrial.runners.trials import cadence
-from timetrial.workloads import families, settings
+from timetrial.workloads import settings
 
 _TIMESTAMP = "%Y-%m-%d-%H-%M-%S"
 
@@ -74,7 +74,7 @@ def _placed(request: Request, now: str) -> list[Job]:
     plugin_path = plugin_source.locate(options.submission_path, options.framework)
     (named,) = entries.named([options], [definition.reference_precision])
     try:
-        data_location = families.task_for(definition, options.data_paths).locate(options.data_dir)
+        data_location = definition.locate(options.data_dir)
     except UsageError as error:
         if not options.in_group:
             raise

@@ -21,7 +21,6 @@ from timetrial.runners.records import documents, overwriting, reservation
 from timetrial.runners.sweeps import disk_use, overview, ranking, scheduling, shares
 from timetrial.runners.sweeps.request import Request
 from timetrial.runners.trials import errors, trial
-from timetrial.workloads import families
 
 _CHILD = "the trial's process"
 
@@ -180,7 +179,7 @@ class Sweep:
             return True
         with self._lock:
             if share:
-                unit = families.task_class(job.definition.family).unit
+                unit = job.definition.family.unit
                 console.say(console.summary(outcome.result, unit, str(job.folder)))
             if self._untold > 0 and self.leads and not self.stop.signal:
                 disk_use.foretell(job, self._untold)
@@ -232,9 +231,7 @@ def _jobs_from_leader(requests: tuple[Request, ...], ranks: Ranks) -> list[Job]:
             options=options,
             definition=dataclasses.replace(job.definition, file=file),
             plugin_path=plugin_source.locate(options.submission_path, options.framework),
-            data_location=families.task_for(definition, options.data_paths).locate(
-                options.data_dir
-            ),
+            data_location=definition.locate(options.data_dir),
         )
 
     return [on_this_host(requests[number], job) for number, job in ranks.from_leader(numbered)]

@@ -2,15 +2,12 @@
 
 import itertools
 import math
-import tomllib
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from timetrial.common.metrics import Metric
 from timetrial.runners.base.options import Options
-from timetrial.workloads import families, registry
-from timetrial.workloads.definition import EVALS_IN_A_BUDGET, Definition
+from timetrial.workloads.definition import Definition
 
 #: Of the time so far. The step that ends a gap adds a little, and the two stay under 5%.
 _CLOSEST_SHARE = 0.04
@@ -50,19 +47,4 @@ def closes_in(definition: Definition, options: Options) -> bool:
     flags = (options.eval_every_steps, options.eval_period_time_sec, options.skip_evals)
     if any(flags) or definition.eval_every_steps or definition.target is None:
         return False
-    return not _is_stated(options.workload)
-
-
-def _is_stated(workload: str) -> bool:
-    if workload.lower().endswith(".toml"):
-        file = Path(workload).expanduser()
-        table = tomllib.loads(file.read_text(encoding="utf-8-sig"))
-        if "eval_period_sec" in table:
-            return "eval_period_rule" not in table.get("calibration", {})
-        workload = table["base"]
-        if workload.lower().endswith(".py"):
-            workload = str(file.parent / Path(workload).expanduser())
-    if workload.lower().endswith(".py"):
-        base = registry.find_definition(workload)
-        return base.eval_period_sec != base.budget_sec / EVALS_IN_A_BUDGET
-    return workload in families.groups()["algoperf"]
+    return not definition.has_stated_period

@@ -14,7 +14,7 @@ from timetrial.workloads.adapter import Adapter
 
 class Evaluator:
     def __init__(self, workload: Adapter, data: Data, ranks: Ranks) -> None:
-        self._workload, self.ranks = workload, ranks
+        self._workload, self._data, self.ranks = workload, data, ranks
         self._splits = {
             "train": (data.eval_train or data.train, workload.num_eval_train_examples),
             "validation": (data.validation, workload.num_validation_examples),
@@ -28,25 +28,26 @@ class Evaluator:
         known: Mapping[str, dict[str, Any]] | None = None,
     ) -> dict[str, Any]:
         """`between_passes` is called equally often on every rank, and may raise to give up.
-        `known` has any `split_scores` that the caller took already."""
+        `known` has any `split_outputs` that the caller took already."""
         row = dict[str, Any]()
         for split in self._splits:
-            scores = (known or {}).get(split) or self.split_scores(model, split, between_passes)
-            row |= {f"{split}/{k}": v for k, v in self._workload.task.figures(scores).items()}
+            outputs = (known or {}).get(split) or self.split_outputs(model, split, between_passes)
+            metrics = self._workload.task.compute_metrics(self._data, outputs)
+            row |= {f"{split}/{name}": value for name, value in metrics.items()}
             if split != "train":
-                row[f"{split}/num_examples"] = len(scores["loss"])
+                row[f"{split}/num_examples"] = len(outputs["loss"])
         return row
 
-    def split_scores(
+    def split_outputs(
         self,
         model: spec.ModelInitState,
         split: str,
         between_passes: Callable[[], None] = lambda: None,
     ) -> dict[str, Any]:
         examples, count = self._splits[split]
-        return self.scores(model, examples, np.arange(count), between_passes)
+        return self.outputs(model, examples, np.arange(count), between_passes)
 
-    def scores(
+    def outputs(
         self,
         model: spec.ModelInitState,
         examples: Examples,
@@ -65,7 +66,7 @@ class Evaluator:
                 chosen = indices[np.arange(first, first + size).clip(max=count - 1)]
                 seeds = chosen.astype(np.uint64)
                 batch = examples.read_share(chosen, seeds, rows, workload.device_count)
-                queued.append(workload.score(*model, workload.to_device(batch)))
+                queued.append(workload.eval_outputs(model, workload.to_device(batch)))
                 # One pass stays queued, so that the device works while the host reads.
                 while len(queued) > (first + size < count):
                     passes.append(trees.apply(workload.to_host, queued.pop(0)))

@@ -1,6 +1,5 @@
 """Where a record comes from. Every kind of record carries this block."""
 
-import dataclasses
 import importlib.metadata
 import json
 import os
@@ -39,7 +38,7 @@ def of_run(
     execution, data = workload.execution, workload.data
     return {
         "framework": framework,
-        "workload": dataclasses.asdict(workload.definition) | {"step_hint": workload.step_hint},
+        "workload": workload.definition.record() | {"step_hint": workload.step_hint},
         "model_structure": workload.model.structure,
         "data": data and _of_data(data),
         "seed": seed,

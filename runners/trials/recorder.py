@@ -37,7 +37,7 @@ class TrialRecorder:
     def __post_init__(self) -> None:
         options, ranks = self.setup.job.options, self.setup.backend.ranks
         self._checkpoints = Writer(self.claim, ranks, options.save_intermediate_checkpoints)
-        self._bar = console.ProgressBar(self.setup.workload.task.unit, ranks.is_leader)
+        self._bar = console.ProgressBar(self.setup.workload.task.family.unit, ranks.is_leader)
         self._measurements: Measurements | None = None
         self._tensorboard: dashboards.TensorBoard | None = None
         self._wandb: dashboards.WeightsAndBiases | None = None

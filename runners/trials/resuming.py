@@ -1,7 +1,6 @@
 """Whether a command may continue the trial that a folder holds."""
 
 import contextlib
-import dataclasses
 import json
 from collections.abc import Iterator
 from typing import Any
@@ -12,7 +11,7 @@ from timetrial.common.storage import Folder
 from timetrial.runners.base import console
 from timetrial.runners.checkpoints import store
 from timetrial.runners.records import documents, ownership
-from timetrial.workloads.definition import Definition
+from timetrial.workloads.task import IMPLIED_BY_OLD_RECORDS
 
 # What makes two attempts one experiment, by its path in the provenance.
 _IDENTITY = {
@@ -111,9 +110,7 @@ def is_edited(changed: list[str]) -> bool:
 
 def _check_same_trial(before: dict[str, Any], now: dict[str, Any], trial: Folder) -> None:
     now = json.loads(strict_json.dumps(now))
-    fields = (f for f in dataclasses.fields(Definition) if f.default is not dataclasses.MISSING)
-    defaults = json.loads(json.dumps({f.name: f.default for f in fields}, default=vars))
-    before = before | {"workload": defaults | before["workload"]}
+    before = before | {"workload": IMPLIED_BY_OLD_RECORDS | before["workload"]}
     before, now = (side | {k: _DEFAULTS[k] | side[k] for k in _DEFAULTS} for side in (before, now))
     identity = dict(_IDENTITY)
     for what, path in _IDENTITY_IF_KNOWN.items():

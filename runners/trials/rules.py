@@ -115,7 +115,7 @@ def without_effect(workload: Adapter) -> dict[str, str]:
     idle = {
         "dropout_rate": not model.has_dropout and "has no dropout",
         "aux_dropout_rate": "has one dropout rate" if model.has_dropout else "has no dropout",
-        "label_smoothing": not model.smooths_labels and "has a loss that doesn't take it",
+        "label_smoothing": not model.loss.smooths_labels and "has a loss that doesn't take it",
     }
     return {name: why for name, why in idle.items() if why}
 
@@ -131,9 +131,9 @@ def of_model(workload: Adapter, point: Mapping[str, Any], batch_size: int) -> li
     if model.has_dropout and not (rate is None or (type(rate) in (int, float) and 0 <= rate <= 1)):
         raise UsageError(f"the hyperparameter dropout_rate must be from 0 to 1, not {rate!r}.")
     # A built-in family ignores just what AlgoPerf's workload does, and one search space serves all.
-    reasons = ignored(workload, point) if workload.task.is_users else []
+    reasons = ignored(workload, point) if workload.task.file else []
     rows, micro = batch_size // workload.device_count, workload.execution.micro_batch_size
-    if micro and micro < rows and not workload.task.has_rows:
+    if micro and micro < rows and not workload.task.family.has_rows:
         raise UsageError(
             f"a batch of {workload.definition.name} can't be split. Drop --micro_batch_size."
         )

@@ -133,7 +133,7 @@ class Setup:
             self._packages = {
                 "submission.packages": self._libraries.imported_by(self.sources.files),
                 "workload_packages": self._libraries.imported_by(own)
-                | self._libraries.named(getattr(task, "libraries", ())),
+                | self._libraries.named(task.family.libraries),
             }
             self._modules_seen = len(sys.modules)
         return self._packages

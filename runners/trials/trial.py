@@ -16,24 +16,24 @@ from timetrial.runners.trials.setup import Setup
 
 def run(job: Job, clock: Clock | None = None) -> Outcome:
     clock = clock or Clock()
-    alone, task = not session.is_one_of_several(job.options), job.task
+    alone = not session.is_one_of_several(job.options)
     with reservation.held(job) if alone else contextlib.nullcontext():
         # Bad data is refused before a framework loads, unless other ranks must hear of it
         # or opening it may load one.
-        data = task.open(job.data_location) if alone and not task.is_users else None
+        data = job.open_data() if alone and not job.definition.file else None
         with session.open_backend(job.options) as backend:
             return run_on(backend, job, clock, data)
 
 
 def run_on(backend: Backend, job: Job, clock: Clock, data: Data | None = None) -> Outcome:
-    ranks, task = backend.ranks, job.task
+    ranks, task = backend.ranks, job.definition
     console.show_plugin_logs(ranks.is_leader)
     libraries.watch()
     with (
         reservation.held(job) if ranks.is_leader else contextlib.nullcontext(),
         errors.explained(),
     ):
-        setup = Setup(job, backend, clock, data or task.open(job.data_location))
+        setup = Setup(job, backend, clock, data or job.open_data())
         if finished := ranks.from_leader(lambda: _finished_result(setup)):
             outcome = Outcome(finished)
         else:
@@ -44,7 +44,7 @@ def run_on(backend: Backend, job: Job, clock: Clock, data: Data | None = None) -
                         return Outcome({})
                     outcome = attempt.Attempt(setup).run()
     if ranks.is_leader:
-        console.say(console.summary(outcome.result, task.unit, str(job.folder)))
+        console.say(console.summary(outcome.result, task.family.unit, str(job.folder)))
     return outcome
 
 

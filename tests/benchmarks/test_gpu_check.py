@@ -72,7 +72,7 @@ def test_it_starts_on_a_stock_image_and_fails_with_no_gpu(tmp_path):
 
 def test_every_family_is_checked_in_both_frameworks_and_each_mode():
     names = [check.name for part in parts.all_parts() for check in part]
-    every = {each.family for each in families.built_in().values()} | {"user"}
+    every = {each.family.name for each in families.built_in().values()} | {"user"}
     due = {f"{family}-{f}-{mode}" for family in every for f in FRAMEWORKS for mode in MODES}
     assert len(due) == 60 and due <= set(names)
     assert len(names) == len(set(names))
@@ -88,9 +88,9 @@ from timetrial.datasets.loader import TrainBatches
 from timetrial.workloads import families
 import numpy as np
 
-for family in cases.MODELS:
-    task = families.task_for(cases.Case(family, "jax", "fp32").definition())
-    task.properties()
+for family in cases.family_names():
+    task = cases.Case(family, "jax", "fp32").definition()
+    task.family.properties(task.config)
     data = task.synthetic(8) or task.open("")
     assert "targets" in TrainBatches(data.train, 8, 0).batch(0, np.arange(8), 1)
 """

@@ -190,7 +190,7 @@ def is_alive(process):
 def test_small_or_in_memory_data_starts_no_process(tmp_path):
     in_memory = Reordered(mri.Simulated(np.ones((1000, 8, 8))))
     with start() as pool:
-        Data(in_memory, kinds.utterances(tmp_path), "", "").use_workers(pool)
+        Data(in_memory, kinds.utterances(tmp_path)).use_workers(pool)
         assert not processes_of(pool)
 
 

@@ -103,7 +103,7 @@ def test_the_target_setting_recipe_warms_up_for_2700_steps_and_ends_at_54000():
 
 def test_muon_orthogonalises_q_k_and_v_apart(lab):
     workload, module = models.build("pytorch"), load("muon", "pytorch")
-    model = workload.model.place(models.reference_weights(models.SMALL, 0))
+    model = workload.with_weights(models.reference_weights(models.SMALL, 0))[0]
     point = as_namedtuple({"learning_rate": 1.0, "weight_decay": 0.0, "warmup_factor": 0.0})
     state = module.init_optimizer_state(workload, model, None, point, None)
     before = model.layers[0].attn.w_qkv.weight.detach().clone()
@@ -117,7 +117,7 @@ def test_muon_orthogonalises_q_k_and_v_apart(lab):
 
 def helper_gradients(framework, mask, **execution):
     workload = models.build(framework, **execution)
-    params = workload.model.place(models.reference_weights(models.SMALL, 0))
+    params = workload.with_weights(models.reference_weights(models.SMALL, 0))[0]
     batch = workload.to_device(models.batch(models.SMALL, 7, 0))
     if framework == "jax":
         helper = jax.jit(jax_gradients.loss_and_gradients, static_argnums=0)

@@ -1,6 +1,7 @@
 """Small data sets in the layouts that users have, and a tiny workload of each family on them."""
 
 import io
+import types
 
 import h5py
 import numpy as np
@@ -195,9 +196,11 @@ def workload(folder, family, model=(), data="own", **changes):
 
 
 def opened(file, data_dir="", **paths):
-    """The task, with its data."""
-    from timetrial.workloads import families, registry
+    """The task, its data, and its metrics on that data."""
+    from timetrial.workloads import registry
 
-    task = families.task_for(registry.find_definition(str(file)), paths)
-    task.data = task.open(task.locate(str(data_dir)))
-    return task
+    task = registry.find_definition(str(file))
+    data = task.open(task.locate(str(data_dir)), paths)
+    return types.SimpleNamespace(
+        task=task, data=data, metrics=lambda x: task.compute_metrics(data, x)
+    )

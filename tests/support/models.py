@@ -7,28 +7,27 @@ import numpy as np
 from timetrial.datasets.text.windows import as_batch
 from timetrial.workloads import registry, spec
 from timetrial.workloads.execution import Execution
-from timetrial.workloads.lm.built_in import SOTU_LM
-from timetrial.workloads.lm.shape import ModelShape
-from timetrial.workloads.lm.weights import tensor_specs
+from timetrial.workloads.families.lm.config import LmConfig
+from timetrial.workloads.families.lm.workload import SOTU_LM
 
-SMALL = ModelShape(vocab_size=251, width=32, heads=2, layers=2, mlp_width=64, context=24)
+SMALL = LmConfig(vocab_size=251, width=32, heads=2, layers=2, mlp_width=64, context=24)
 KEY = np.array([1, 2], np.uint32)
 
 
 def build(framework, shape=SMALL, **execution):
-    definition = dataclasses.replace(SOTU_LM, model=shape)
+    definition = dataclasses.replace(SOTU_LM, config=shape)
     return registry.build(definition, framework, Execution(**execution))
 
 
 def reference_weights(shape, seed):
     """Unlike the initial weights, these give every tensor a say in the result."""
-    for index, tensor in enumerate(tensor_specs(shape)):
+    for index, (name, tensor) in enumerate(shape.param_spec().tensors.items()):
         z = np.random.RandomState(seed + index).standard_normal(tensor.shape)
         if len(tensor.shape) == 2:
             z /= np.sqrt(shape.width)
         else:
             z = 1 + 0.1 * z if tensor.shape else 10 + z
-        yield tensor.name, np.asarray(z, np.float32)
+        yield name, np.asarray(z, np.float32)
 
 
 def tokens(shape, batch, seed):
@@ -59,7 +58,7 @@ def by_name(workload, params):
     if hasattr(params, "named_parameters"):
         return {name: as_numpy(p) for name, p in params.named_parameters()}
     named = {"embed_tokens.weight": params["embed"]["embedding"]}
-    for n in range(workload.definition.model.layers):
+    for n in range(workload.definition.config.layers):
         block = params[f"blocks_{n}"]
         attention, mlp = block["CausalAttn_0"], block["Mlp_0"]
         qkv = [np.asarray(attention[part]["kernel"]) for part in ("query", "key", "value")]

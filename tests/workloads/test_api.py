@@ -11,7 +11,7 @@ from flax import traverse_util
 from trials import FRAMEWORKS, SLOW_IN_JAX
 
 from timetrial.workloads import registry, spec
-from timetrial.workloads.lm.built_in import SOTU_LM
+from timetrial.workloads.families.lm.workload import SOTU_LM
 
 KIND = spec.ParameterType
 
@@ -70,7 +70,7 @@ def test_jax_names_shapes_and_types():
 def test_one_seed_gives_both_frameworks_the_same_pinned_weights():
     pytorch, in_jax = (
         models.by_name(workload, workload.init_model_fn(models.KEY)[0])
-        for workload in (models.build(framework, SOTU_LM.model) for framework in FRAMEWORKS)
+        for workload in (models.build(framework, SOTU_LM.config) for framework in FRAMEWORKS)
     )
     np.testing.assert_equal(pytorch, in_jax)
     assert pytorch["embed_tokens.weight"][0, 0] == np.float32(-0.0018335934)
@@ -127,7 +127,7 @@ def test_the_loss_follows_the_mask_and_the_smoothing(framework):
 
 def hessian_times_ones(framework, mode):
     workload = models.build(framework, precision=mode, attention="reference")
-    params = workload.model.place(models.reference_weights(models.SMALL, 7))
+    params = workload.with_weights(models.reference_weights(models.SMALL, 7))[0]
     batch = workload.to_device(models.batch(models.SMALL, 2, 8))
 
     def loss(params):
@@ -157,7 +157,7 @@ def test_reference_attention_has_second_derivatives(mode, tolerance):
 @pytest.mark.usefixtures("quick_compiles")
 def test_other_ways_to_compute_give_the_same_gradients(framework, execution):
     def gradients(workload):
-        params = workload.model.place(models.reference_weights(models.SMALL, 7))
+        params = workload.with_weights(models.reference_weights(models.SMALL, 7))[0]
         batch = workload.to_device(models.batch(models.SMALL, 2, 8))
         return models.forward_and_backward(workload, params, batch)[2]
 

@@ -3,10 +3,10 @@
 import dataclasses
 from collections.abc import Callable
 
+import built_ins
 import cluster_kit
 import family_samples
 import jax
-import laid_out
 import models
 import numpy as np
 import own_workloads
@@ -22,8 +22,9 @@ from timetrial.runners.base.ranks import Ranks
 from timetrial.runners.trials.checks import precision_check
 from timetrial.runners.trials.evaluation import Evaluator
 from timetrial.submissions import jax_gradients, pytorch_gradients
-from timetrial.workloads import families, registry
+from timetrial.workloads import registry
 from timetrial.workloads.execution import Execution
+from timetrial.workloads.family import named
 from timetrial.workloads.precision import MODES
 
 
@@ -50,16 +51,12 @@ def digits(lab, *changes):
 
 def with_layout(name):
     def without_draws(lab):
-        keys = families.task_class(name).model_rules.keys() & {
-            "dropout_rate",
-            "time_mask_count",
-            "freq_mask_count",
-        }
+        keys = named(name).small_case.random_settings
         return family_samples.workload(lab.path, name, dict.fromkeys(keys, 0))
 
     return Family(
         lambda lab: family_samples.workload(lab.path, name),
-        lambda workload, tree: laid_out.in_pytorch(workload, laid_out.flat(tree)),
+        lambda workload, tree: built_ins.in_pytorch(workload, built_ins.flat(tree)),
         without_draws,
         has_layout=True,
     )
@@ -89,7 +86,7 @@ _init = init_optimizer_state
 
 def init_optimizer_state(workload, model_params, model_state, hyperparameters, rng):
     for layer in model_params.modules() if hasattr(model_params, "modules") else ():
-        if hasattr(layer, "running_mean") and workload.definition.family != "deepspeech":
+        if hasattr(layer, "running_mean") and workload.definition.family.name != "deepspeech":
             layer.eval().train = lambda mode=True: None
     return _init(workload, model_params, model_state, hyperparameters, rng)
 """
@@ -103,7 +100,7 @@ SMOOTH = {
 
 def build(lab, family, framework, file=None, **execution):
     definition = registry.find_definition(str(file or family.file(lab)))
-    task = families.task_for(definition)
+    task = definition
     data = task.open(task.locate(str(lab.data_dir)))
     return registry.build(definition, framework, Execution(**execution), data)
 
@@ -111,7 +108,7 @@ def build(lab, family, framework, file=None, **execution):
 def telling_model(family, workload):
     """Initial weights may have zeros that hide much of a model."""
     if family.has_layout:
-        return laid_out.placed(workload, laid_out.reference_weights(workload, seed=0))
+        return workload.with_weights(built_ins.reference_weights(workload, seed=0))
     return workload.init_model_fn(KEY)
 
 
@@ -122,7 +119,7 @@ def test_both_frameworks_agree(lab, family):
     if family.has_layout:
         named = ((name, p.detach().numpy()) for name, p in module.named_parameters())
         np.testing.assert_equal(
-            jax.device_get(laid_out.flat(params)), ours.model.layout.in_jax(named)
+            jax.device_get(built_ins.flat(params)), dict(ours.model.parameters.in_jax(named))
         )
         (params, state), (module, _) = telling_model(family, ours), telling_model(family, theirs)
     else:
@@ -152,7 +149,7 @@ def test_the_three_modes_are_real(lab, family, framework):
         )
         assert audited["share_in_mode"] > 0.8 * (1 - in_lstm)
         batch, model = workload.to_device(workload.sample(8)), telling_model(family, workload)
-        outputs = trees.leaves(laid_out.outputs_of(workload, model, batch))[0]
+        outputs = trees.leaves(built_ins.outputs_of(workload, model, batch))[0]
         found[mode] = {"outputs": models.as_numpy(outputs)}
     tf32, bf16 = (models.distance(found[mode], found["fp32"]) for mode in ("tf32", "bf16"))
     assert 5e-5 < tf32 < 1e-3 < bf16 < 2e-2
@@ -168,7 +165,7 @@ def test_an_eval_counts_each_example_once(lab, family, framework):
     workload = build(lab, family, framework)
     model, batch = telling_model(family, workload), workload.data.validation.read_fixed(range(13))
     batch = workload.to_device(batch)
-    outputs = laid_out.outputs_of(workload, model, batch)
+    outputs = built_ins.outputs_of(workload, model, batch)
     expected = float(models.mean_loss(workload, outputs, batch))
     rows = []
     for workload.eval_batch_size in (5, 32):
@@ -192,7 +189,7 @@ def test_two_ranks_match_one(lab, family, framework, monkeypatch):
     definition = registry.find_definition(str(flags["workload"]))
     for owner, name in ((torch.Tensor, "relu"), (torch.Tensor, "relu_"), (jax.nn, "relu")):
         monkeypatch.setattr(owner, name, getattr(owner, name))  # To be put back.
-    smooth = SMOOTH[framework] if definition.family == "deepspeech" else ""
+    smooth = SMOOTH[framework] if definition.family.name == "deepspeech" else ""
     plugin.write_text(template.read_text() + FROZEN + smooth)
     assert lab.run(framework, experiment_name="one", **flags) == 0
     on_two(framework, lab.flags(framework, **flags))

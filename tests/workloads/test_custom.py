@@ -5,8 +5,7 @@ from trials import ROOT
 
 from timetrial.common.errors import UsageError
 from timetrial.workloads import registry, toml_files
-from timetrial.workloads.lm.built_in import FINEWEBEDU_LM, SOTU_LM
-from timetrial.workloads.lm.weights import parameter_count
+from timetrial.workloads.families.lm.workload import FINEWEBEDU_LM, SOTU_LM
 
 BASE = 'base = "sotu_lm"\n'
 
@@ -80,4 +79,4 @@ def test_a_mistake_is_named(tmp_path, text, message):
 def test_the_examples_carry_no_target(name, millions):
     example = registry.find_definition(str(ROOT / "examples" / "workloads" / f"{name}.toml"))
     assert example.target is None
-    assert round(parameter_count(example.model) / 1e6) == millions
+    assert round(example.config.param_spec().size / 1e6) == millions

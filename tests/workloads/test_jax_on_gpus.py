@@ -14,22 +14,22 @@ pytestmark = pytest.mark.slow
 #: Prints a gradient's errors against the CPU's in fp32, as arranged for a GPU and for a CPU.
 ON_TWO_DEVICES = """
 import json, sys
-import jax, laid_out, models
+import jax, built_ins, models
 
 def gradients(name, mode, for_gpu):
     shape = {"features": 0, "samples": 4000} if "speech" in name else {}
-    workload = laid_out.build(name, "jax", shape, precision=mode)
+    workload = built_ins.build(name, "jax", shape, precision=mode)
     workload.platform = "gpu" if for_gpu else "cpu"
-    model = laid_out.placed(workload, laid_out.reference_weights(workload, 0))
+    model = workload.with_weights(built_ins.reference_weights(workload, 0))
     batch = workload.to_device(workload.sample(4, devices=2))
 
     def loss(params, state, batch):
         model = (params, state)
-        outputs = laid_out.outputs_of(workload, model, batch, laid_out.TRAIN, dropout_rate=0.1)
-        return laid_out.mean_loss(workload, outputs, batch)
+        outputs = built_ins.outputs_of(workload, model, batch, built_ins.TRAIN, dropout_rate=0.1)
+        return built_ins.mean_loss(workload, outputs, batch)
 
     step = jax.jit(jax.grad(loss)).lower(*model, batch).compile()
-    return jax.device_get(laid_out.flat(step(*model, batch))), step.as_text()
+    return jax.device_get(built_ins.flat(step(*model, batch))), step.as_text()
 
 name, mode = sys.argv[1:]
 (found, text), (exact, _) = gradients(name, mode, True), gradients(name, "fp32", False)

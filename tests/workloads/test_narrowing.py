@@ -1,9 +1,9 @@
 """bf16 narrows the same tensors in both frameworks: those that docs/precision.md lists."""
 
+import built_ins
 import family_samples
 import jax
 import jax.numpy as jnp
-import laid_out
 import numpy as np
 import pytest
 import torch
@@ -13,6 +13,7 @@ from jax import lax
 from torch import nn
 
 from timetrial.workloads import families
+from timetrial.workloads.family import named
 from timetrial.workloads.jax import numerics as jax_numerics
 from timetrial.workloads.precision import Policy
 from timetrial.workloads.pytorch import numerics
@@ -83,7 +84,9 @@ def is_rounded(values):
 
 
 def in_jax(function):
-    return jax.jit(jax_numerics.governed(function, BF16, "cpu", has_tf32=False, batch_argnum=1))
+    return jax.jit(
+        jax_numerics.apply_precision(function, BF16, "cpu", has_tf32=False, batch_argnum=1)
+    )
 
 
 @pytest.mark.parametrize("name", NARROW | WIDE)
@@ -125,9 +128,9 @@ def test_in_jax_a_loop_narrows_its_products_and_keeps_its_state():
 
 
 def twin(family, framework):
-    name = families.task_class(family).built_in[1].name
-    workload = laid_out.build(name, framework, precision="bf16", attention="reference")
-    model = laid_out.placed(workload, laid_out.reference_weights(workload, seed=0))
+    name = families.tasks_of(named(family))[1].name
+    workload = built_ins.build(name, framework, precision="bf16", attention="reference")
+    model = workload.with_weights(built_ins.reference_weights(workload, seed=0))
     return workload, model, workload.to_device(workload.sample(3))
 
 
@@ -144,13 +147,13 @@ def test_a_familys_layers_get_the_same_types_in_both_frameworks(family, monkeypa
         return rounded(mode, equation, x, weight)
 
     monkeypatch.setattr(jax_numerics, "_rounded", note)
-    laid_out.outputs_of(*twin(family, "jax"))
+    built_ins.outputs_of(*twin(family, "jax"))
     workload, model, batch = twin(family, "pytorch")
     for layer in model[0].modules():
         if type(layer) in (nn.Linear, nn.Conv2d, nn.ConvTranspose2d):
             layer.register_forward_pre_hook(
                 lambda _, x: ours.add((x[0].numel(), x[0].dtype == torch.bfloat16))
             )
-    laid_out.outputs_of(workload, model, batch)
+    built_ins.outputs_of(workload, model, batch)
     sizes = {size for size, _ in ours}
     assert ours and ours == {each for each in theirs if each[0] in sizes}

@@ -22,6 +22,7 @@ from timetrial.workloads.jax import numerics as jax_numerics
 from timetrial.workloads.precision import MODES
 from timetrial.workloads.pytorch import audit as pytorch_audit
 from timetrial.workloads.pytorch import cpu, numerics
+from timetrial.workloads.user.workload import find
 
 CPU = torch.device("cpu")
 
@@ -46,7 +47,7 @@ def digits_in_float64():
     workload = own_workloads.build(own_workloads.DIGITS, "jax")
     model, rows = workload.init_model_fn(own_workloads.KEY), workload.sample(64)
     weights = {k: torch.tensor(v) for k, v in own_workloads.digits_in_pytorch(model[0]).items()}
-    exact = workload.task.find("pytorch_model")().double()
+    exact = find(workload.task, "pytorch_model")().double()
     exact.load_state_dict(weights, strict=False)
     exact[7].p = 0
     return model, weights, rows, exact(torch.tensor(rows["inputs"])).detach().numpy()
@@ -135,7 +136,7 @@ def test_a_pytorch_layer_obeys_the_mode_forward_and_backward(name, mode, monkeyp
     torch.manual_seed(0)
     layer, x = PYTORCH_LAYERS[name](), torch.randn(6, 5, 16)
     exact = results(copy.deepcopy(layer).double(), x.double())
-    numerics.govern(layer, numerics.Setting(policy(mode), CPU))
+    numerics.apply_precision(layer, numerics.Setting(policy(mode), CPU))
     with pytorch_audit.Watch(policy(mode), has_tf32=False) as watch:
         found = results(layer, x)
     share = audit.summarise(watch.operators, mode, 1)["share_in_mode"]
@@ -156,7 +157,7 @@ def test_a_strided_convolution_to_one_column_is_right_in_bf16(channels, size, st
     torch.manual_seed(0)
     layer, x = nn.Conv2d(channels, 32, 3, stride, padding), torch.randn(2, channels, *size)
     exact = results(copy.deepcopy(layer).double(), x.double())
-    numerics.govern(layer, numerics.Setting(policy("bf16"), CPU))
+    numerics.apply_precision(layer, numerics.Setting(policy("bf16"), CPU))
     with pytorch_audit.Watch(policy("fp32"), has_tf32=False) as watch:
         found = results(layer, x.contiguous(memory_format=torch.channels_last))
     assert {each.operands for each in watch.operators} == {"fp32"}
@@ -189,7 +190,7 @@ def test_a_flax_layer_obeys_the_mode_forward_and_backward(name, mode):
     params = jax.jit(layer.init)(jax.random.key(0), x)
 
     def gradients(mode):
-        apply = jax_numerics.governed(layer.apply, policy(mode), "cpu", has_tf32=False)
+        apply = jax_numerics.apply_precision(layer.apply, policy(mode), "cpu", has_tf32=False)
         return jax.jit(jax.grad(lambda params: jnp.sin(apply(params, x)).sum()))
 
     found, exact = (jax.tree.leaves(gradients(each)(params)) for each in (mode, "fp32"))
@@ -199,14 +200,16 @@ def test_a_flax_layer_obeys_the_mode_forward_and_backward(name, mode):
 
 
 def test_in_jax_a_weights_gradient_is_fp32_as_it_leaves_its_product():
-    multiply = jax_numerics.governed(jnp.matmul, policy("bf16"), "cpu", has_tf32=False)
+    multiply = jax_numerics.apply_precision(jnp.matmul, policy("bf16"), "cpu", has_tf32=False)
     x, weight = np.random.RandomState(0).randn(2, 64, 64).astype(np.float32)
     gradient = jax.grad(lambda weight: jnp.sin(multiply(x, weight)).sum())(weight)
     assert np.mean(gradient == gradient.astype(jnp.bfloat16).astype(jnp.float32)) < 0.05
 
 
 def test_a_jax_model_has_second_derivatives_with_reference_attention():
-    multiply = jax_numerics.governed(jnp.matmul, policy("bf16"), "cpu", False, reference=True)
+    multiply = jax_numerics.apply_precision(
+        jnp.matmul, policy("bf16"), "cpu", False, reference=True
+    )
     x = np.random.RandomState(0).randn(8, 8).astype(np.float32)
     found, exact = (
         jax.jvp(jax.grad(lambda w, f=f: jnp.sum(f(x, w) ** 2)), (x,), (x,))[1]

@@ -12,7 +12,7 @@ from trials import FRAMEWORKS
 from timetrial.common.errors import UsageError
 from timetrial.runners.trials.checks import precision_check
 from timetrial.workloads import precision, probe
-from timetrial.workloads.lm.pytorch import plain as plain_pytorch
+from timetrial.workloads.families.lm import pytorch_plain
 from timetrial.workloads.precision import MODES
 from timetrial.workloads.pytorch import cpu, rounding
 
@@ -23,7 +23,7 @@ DENSE_MATMULS = 3 * (4 * 2 + 1)
 
 def set_up(framework, mode, **execution):
     workload = models.build(framework, precision=mode, **execution)
-    params = workload.model.place(models.reference_weights(models.SMALL, 7))
+    params = workload.with_weights(models.reference_weights(models.SMALL, 7))[0]
     return workload, params, workload.to_device(models.batch(models.SMALL, 4, 8))
 
 
@@ -35,7 +35,7 @@ def step(framework, mode):
 @functools.cache
 def exact_gradients():
     """Of the model that shares no layer with ours, in float64 but for its RoPE's input."""
-    model = plain_pytorch.Transformer(models.SMALL)
+    model = pytorch_plain.Transformer(models.SMALL)
     model.load_state_dict(
         {k: torch.tensor(v) for k, v in models.reference_weights(models.SMALL, 7)}
     )
@@ -181,7 +181,7 @@ def test_a_matmul_outside_its_band_is_refused_or_on_an_unconfirmed_device_record
     monkeypatch, capsys
 ):
     workload = models.build("pytorch", precision="fp32")
-    monkeypatch.setattr(workload.model, "dense", lambda a, b, policy: a.astype(np.float16) @ b)
+    monkeypatch.setattr(workload, "matmul", lambda a, b, policy: a.astype(np.float16) @ b)
     with pytest.raises(UsageError, match=r"fp32 matmul .* relative error of 2.1e-04"):
         precision_check.measure(workload)
 

@@ -6,7 +6,7 @@ import dataclasses
 import gc
 import types
 
-import laid_out
+import built_ins
 import own_workloads
 import pytest
 import torch
@@ -36,8 +36,8 @@ def fresh_compiler():
 
 def one_pass(workload, model, **options):
     batch = workload.to_device(workload.sample(4))
-    outputs = laid_out.outputs_of(workload, model, batch, laid_out.TRAIN, **options)
-    laid_out.mean_loss(workload, outputs, batch).backward()
+    outputs = built_ins.outputs_of(workload, model, batch, built_ins.TRAIN, **options)
+    built_ins.mean_loss(workload, outputs, batch).backward()
 
 
 PARTLY_EXACT = """
@@ -104,10 +104,10 @@ def test_the_audit_views_a_tensor_whose_strides_are_not_the_traced_ones():
     ],
 )
 def test_the_attention_kernel_is_the_one_that_training_used(execution, dropout_rate, kernel):
-    workload = laid_out.build("mnist_vit", "pytorch", {"layers": 1}, **execution)
+    workload = built_ins.build("mnist_vit", "pytorch", {"layers": 1}, **execution)
     precision_check.audit_model(workload)
     with torch.compiler.set_stance("force_eager"), torch.profiler.profile() as profile:
-        one_pass(workload, workload.specimen(), dropout_rate=dropout_rate)
+        one_pass(workload, workload.dummy_model(), dropout_rate=dropout_rate)
     assert workload.attention_kernel == kernel
     assert any("flash" in event.name for event in profile.events()) == ("flash" in kernel)
 
@@ -119,7 +119,7 @@ def test_the_attention_kernel_is_the_one_that_training_used(execution, dropout_r
 )
 def test_attentions_inputs_have_strides_that_cudas_fused_kernels_take(name, in_bf16, mode):
     with meta_gpus.attached(Gpus("a100-40gb", 1)):
-        workload = laid_out.build(name, "pytorch", {"layers": 1}, precision=mode)
+        workload = built_ins.build(name, "pytorch", {"layers": 1}, precision=mode)
         operators = workload.operators()
     assert workload.attention_kernel == f"sdpa_{in_bf16 if mode == 'bf16' else 'efficient'}"
     assert {each.operands for each in operators} == {mode}
@@ -135,7 +135,7 @@ def test_plan_gives_a_strided_mask_the_math_kernel_as_cuda_does():
 
 @pytest.mark.parametrize("mode", ["tf32", "bf16"])
 def test_the_graph_networks_last_layer_is_not_float64(mode):
-    workload = laid_out.build("ogbg", "pytorch", {"steps": 1}, precision=mode)
+    workload = built_ins.build("ogbg", "pytorch", {"steps": 1}, precision=mode)
     assert {each.operands for each in workload.operators()} == {mode}
 
 
@@ -173,7 +173,7 @@ def test_the_exchange_of_gradients_starts_before_the_backward_pass_ends():
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
         shape = {"layers": 3, "width": 512, "mlp_width": 2048, "heads": 8}
-        workload = laid_out.build("mnist_vit", "pytorch", shape, torch_compile=True)
+        workload = built_ins.build("mnist_vit", "pytorch", shape, torch_compile=True)
         model = workload.init_model_fn(own_workloads.KEY)
         model[0].register_comm_hook(
             None, lambda group, bucket: calls.append("exchange") or allreduce_hook(group, bucket)
@@ -190,7 +190,7 @@ def test_the_exchange_of_gradients_starts_before_the_backward_pass_ends():
 
 @pytest.mark.slow
 def test_a_compiled_loss_keeps_no_fp32_copy_of_the_logits():
-    workload = laid_out.build(
+    workload = built_ins.build(
         "cmudict_transformer", "pytorch", precision="bf16", torch_compile=True
     )
     logits = torch.randn(4, 8, 64).bfloat16().requires_grad_()
@@ -204,7 +204,7 @@ def test_a_compiled_loss_keeps_no_fp32_copy_of_the_logits():
 
 
 def test_a_batch_is_copied_on_its_own_stream_and_waited_for_when_it_is_used(monkeypatch):
-    workload, log, streams = laid_out.build("flights_dlrm", "pytorch"), [], ["compute"]
+    workload, log, streams = built_ins.build("flights_dlrm", "pytorch"), [], ["compute"]
 
     @contextlib.contextmanager
     def on_stream(stream):
@@ -249,6 +249,8 @@ def test_a_recurrent_layers_dropout_is_drawn_outside_the_kernel(kind, is_packed,
 
     ours = nn.Sequential(copy.deepcopy(stock))
     monkeypatch.setattr(numerics, "applying", lambda *unused: contextlib.nullcontext())
-    numerics.govern(ours, numerics.Setting(Policy("fp32", "ieee_fp32"), torch.device("cuda")))
+    numerics.apply_precision(
+        ours, numerics.Setting(Policy("fp32", "ieee_fp32"), torch.device("cuda"))
+    )
     torch.testing.assert_close(results(ours), results(stock))
     assert rates == [0, 0, 0, 0.5]

@@ -11,24 +11,24 @@ import pytest
 import torch
 from trials import FRAMEWORKS
 
-from timetrial.workloads.lm.built_in import FINEWEBEDU_LM, SOTU_LM
-from timetrial.workloads.lm.shape import ModelShape
+from timetrial.workloads.families.lm.config import LmConfig
+from timetrial.workloads.families.lm.workload import FINEWEBEDU_LM, SOTU_LM
 
 CASES = json.loads(Path(__file__).with_name("lm_values.json").read_text())
 
 
 def set_up(framework, case):
-    shape = ModelShape(**case["config"])
+    shape = LmConfig(**case["config"])
     workload = models.build(framework, shape, precision="fp32")
     tokens = models.tokens(shape, case["batch"], case["seed"] - 1)
     assert tokens[0, :4].tolist() == case["first_tokens"]
-    params = workload.model.place(models.reference_weights(shape, case["seed"]))
+    params = workload.with_weights(models.reference_weights(shape, case["seed"]))[0]
     return workload, params, workload.to_device(models.as_batch(tokens))
 
 
 def test_the_cases_are_the_built_in_shapes():
-    assert ModelShape(**CASES["full"]["config"]) == FINEWEBEDU_LM.model
-    assert ModelShape(**CASES["small"]["config"]) == SOTU_LM.model
+    assert LmConfig(**CASES["full"]["config"]) == FINEWEBEDU_LM.config
+    assert LmConfig(**CASES["small"]["config"]) == SOTU_LM.config
     assert CASES["full"]["parameters"] == 252_815_372
 
 

@@ -1,36 +1,41 @@
 """The plug-in API over any JAX model."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import traverse_util
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from timetrial.common import trees
 from timetrial.common.errors import UsageError
 from timetrial.datasets.examples import Batch, Data
-from timetrial.workloads import families, jax_devices, spec
+from timetrial.workloads import jax_devices, spec
 from timetrial.workloads.adapter import Adapter, nudged
 from timetrial.workloads.audit import Operator
-from timetrial.workloads.definition import Definition
 from timetrial.workloads.execution import Execution
 from timetrial.workloads.jax import audit, numerics
-from timetrial.workloads.jax.model import Model
+from timetrial.workloads.jax.model import JaxModel, Mode, Params, State
+from timetrial.workloads.model import DeviceBatch
+from timetrial.workloads.param_spec import NamedArrays
 from timetrial.workloads.precision import Policy
+from timetrial.workloads.task import Task
+
+STATISTICS = "batch_stats"
 
 
-class Workload(Adapter):
+class JaxWorkload(Adapter):
     """`mesh` may hold devices that aren't attached, to compile for them."""
 
-    model: Model
+    model: JaxModel
     compiled = True
 
     def __init__(
         self,
-        definition: Definition,
+        task: Task,
         execution: Execution,
         data: Data | None = None,
         variant: str | None = None,
@@ -39,18 +44,26 @@ class Workload(Adapter):
         self.mesh = jax_devices.mesh() if mesh is None else mesh
         platform = self.mesh.devices.flat[0].platform
         has_tf32 = platform == "gpu" and _is_ampere_or_later(self.mesh.local_devices[0])
-        super().__init__(definition, execution, data, platform, has_tf32, self.mesh.size)
+        super().__init__(task, execution, data, platform, has_tf32, self.mesh.size)
         self.fsdp = execution.sharding == "fsdp"
         self.batch_sharding = NamedSharding(self.mesh, PartitionSpec("batch"))
         self.replicated = NamedSharding(self.mesh, PartitionSpec())
-        self._adopt(families.model_class(definition.family, "jax", variant)(self))
+        self._load_model("jax", variant)
+        leaves = self.model.parameters.leaves
+        self.param_shapes = nest({path: spec.ShapeTuple(leaves[path].shape) for path in leaves})
+        self.model_params_types = nest({path: leaves[path].type for path in leaves})
+        #: The model state as `jax.ShapeDtypeStruct`s, or None.
+        self.state_shapes = self.model.state_shapes or jax.eval_shape(self._initial_statistics)
+        self.usual_kernel = self.model.attention_kernel if task.family.has_attention else None
         self.param_shardings = jax.tree.map(
             lambda leaf: self.sharding_of(leaf.shape_tuple), self.param_shapes
         )
-        if finish := self.model.finish:
+        if preprocess := self.model.preprocess:
             rows = self.batch_sharding
-            self._finish = jax.jit(finish, static_argnums=1, in_shardings=rows, out_shardings=rows)
-        self.eval_step = jax.jit(self._scores, out_shardings=self.batch_sharding)
+            self._preprocess = jax.jit(
+                preprocess, static_argnums=1, in_shardings=rows, out_shardings=rows
+            )
+        self.eval_step = jax.jit(self._eval_outputs, out_shardings=self.batch_sharding)
 
     def sharding_of(self, shape: tuple[int, ...]) -> NamedSharding:
         """Under FSDP a matrix is split on its first axis that divides among the devices."""
@@ -66,12 +79,51 @@ class Workload(Adapter):
         aux_dropout_rate: float | None = None,
     ) -> spec.ModelInitState:
         self.dropout_rate = self.dropout_rate if dropout_rate is None else dropout_rate
-        words = jax.random.key_data(rng) if isinstance(rng, jax.Array) else rng
-        params, state = self.model.build(words)
+        params, state = self._build(jax.random.key_data(rng) if isinstance(rng, jax.Array) else rng)
         return _nudge(params) if self.execution.nudged else params, state
 
-    def specimen(self) -> spec.ModelInitState:
-        return self.model.build(np.zeros(2, np.uint32))
+    def dummy_model(self) -> spec.ModelInitState:
+        return self._build(np.zeros(2, np.uint32))
+
+    def _build(self, seed: spec.RandomState) -> spec.ModelInitState:
+        if self.model.initialise:
+            return self.model.initialise(seed)
+        return self.with_weights(self.model.parameters.initial_weights(seed))
+
+    def with_weights(self, weights: NamedArrays) -> spec.ModelInitState:
+        def put(array: np.ndarray) -> jax.Array:
+            sharding = self.sharding_of(array.shape)
+            return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+
+        params = {path: put(values) for path, values in self.model.parameters.in_jax(weights)}
+        return nest(params), jax.tree.map(put, self._initial_statistics())
+
+    def _initial_statistics(self) -> State:
+        statistics = {
+            f"{path}/{name}": np.full(width, value, np.float32)
+            for path, width in self.model.parameters.statistics.items()
+            for name, value in (("mean", 0), ("var", 1))
+        }
+        return {STATISTICS: nest(statistics)} if statistics else None
+
+    def apply_precision(
+        self, function: Callable[..., Any], policy: Policy, batch_argnum: int | None = None
+    ) -> Callable[..., Any]:
+        device, reference = (self.platform, self.has_tf32), self.execution.attention == "reference"
+        return numerics.apply_precision(
+            function, policy, *device, reference, self.mesh, batch_argnum
+        )
+
+    def scale_output_layer(self, params: Params, factor: float) -> Params:
+        flat = traverse_util.flatten_dict(params, sep="/")
+        return nest(
+            {path: p * factor if self.is_output_params(path) else p for path, p in flat.items()}
+        )
+
+    def matmul(self, a: np.ndarray, b: np.ndarray, policy: Policy) -> np.ndarray:
+        if linear := self.model.linear:
+            return np.asarray(jax.jit(linear, static_argnums=2)(a, b, policy), np.float32)
+        return np.asarray(jax.jit(self.apply_precision(jnp.matmul, policy))(a, b))
 
     def model_fn(
         self,
@@ -90,31 +142,32 @@ class Workload(Adapter):
             if rng is None and self.model.is_random:
                 raise UsageError("this model draws random numbers, so `model_fn` needs an `rng`.")
             key = np.zeros(2, np.uint32) if rng is None else rng
-        rate = options.get("dropout_rate")
-        outputs, state = self.model.forward(
-            params,
-            self._own_state(model_state),
-            batch,
-            self.precision,
-            key,
-            self.dropout_rate if rate is None else rate,
-            **self.model.settings(key is not None, update_batch_norm, options),
-        )
+        rate, by_batch = options.get("dropout_rate"), key is not None
+        if rule := self.model.uses_batch_statistics:
+            uses_running = options.get("use_running_average_bn")
+            by_batch = (
+                rule(by_batch, update_batch_norm) if uses_running is None else not uses_running
+            )
+        call = Mode(self.precision, key, self.dropout_rate if rate is None else rate, by_batch)
+        outputs, state = self.model.forward(params, self._own_state(model_state), batch, call)
         return outputs, state if update_batch_norm or state is None else model_state
 
     def _bound(self, in_order: tuple[Any, ...], by_name: dict[str, Any]) -> dict[str, Any]:
-        names = self.model.options
+        names = [
+            *["use_running_average_bn"] * bool(self.model.uses_batch_statistics),
+            "dropout_rate",
+        ]
         if len(in_order) > len(names) or by_name.keys() - set(names[len(in_order) :]):
             raise TypeError(f"after update_batch_norm, model_fn takes only {', '.join(names)}")
         return dict(zip(names, in_order, strict=False)) | by_name
 
-    def _own_state(self, state: Any) -> Any:
-        if state is None and self.model.state_shapes is not None:
+    def _own_state(self, state: State) -> State:
+        if state is None and self.state_shapes is not None:
             raise UsageError(
-                f"this model has state ({', '.join(self.model.state_shapes)}), and the plug-in "
+                f"this model has state ({', '.join(self.state_shapes)}), and the plug-in "
                 "passed None for it. Pass `model_state` to `model_fn`, and return the new one."
             )
-        return self.model.state_shapes and state
+        return self.state_shapes and state
 
     def _count(self, losses: jax.Array, counted: jax.Array | None) -> jax.Array:
         if counted is None:
@@ -134,21 +187,21 @@ class Workload(Adapter):
             self.param_shapes,
             self.param_shardings,
         )
-        state = self.model.state_shapes
+        state = self.state_shapes
         return params, jax.tree.map(lambda leaf: leaf.update(sharding=self.replicated), state)
 
     def abstract_batch(self, rows: int, evaluates: bool = False) -> dict[str, Any]:
         batch = narrowed(self.sample(rows, self.device_count, evaluates))
-        if self.model.finish:
-            batch = jax.eval_shape(lambda given: self.model.finish(given, self.device_count), batch)
+        if preprocess := self.model.preprocess:
+            batch = jax.eval_shape(lambda given: preprocess(given, self.device_count), batch)
         return jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self.batch_sharding), batch
         )
 
     def operators(self) -> list[Operator]:
-        def loss(params: Any, state: Any, batch: Any) -> jax.Array:
-            key = np.zeros(2, np.uint32)
-            outputs, _ = self.model.forward(params, state, batch, self.precision, key, None)
+        def loss(params: Params, state: State, batch: DeviceBatch) -> jax.Array:
+            training = Mode(self.precision, np.zeros(2, np.uint32), uses_batch_statistics=True)
+            outputs, _ = self.model.forward(params, state, batch, training)
             return self.loss_fn(batch["targets"], outputs, batch["weights"])["summed"]
 
         batch = self.abstract_batch(self.audited_rows * self.device_count)
@@ -165,24 +218,34 @@ class Workload(Adapter):
         indices = self.batch_sharding.addressable_devices_indices_map((batch_size,))
         return np.sort(np.concatenate([np.arange(batch_size)[part] for part in indices.values()]))
 
-    def to_device(self, batch: Batch) -> dict[str, spec.Tensor]:
+    def to_device(self, batch: Batch) -> DeviceBatch:
         placed = narrowed(batch)
         if not self.batch_sharding.is_fully_addressable:
             placed = jax.make_array_from_process_local_data(self.batch_sharding, placed)
-        elif not self.model.finish:  # A jitted call places its arguments faster itself.
+        elif not self.model.preprocess:  # A jitted call places its arguments faster itself.
             placed = jax.device_put(placed, self.batch_sharding)
-        return self._finish(placed, self.device_count) if self.model.finish else placed
+        return self._preprocess(placed, self.device_count) if self.model.preprocess else placed
 
-    def score(self, params: Any, model_state: Any, batch: dict[str, jax.Array]) -> Any:
-        return self.eval_step(params, self.model.state_shapes and model_state, batch)
+    def eval_outputs(
+        self, model: spec.ModelInitState, batch: DeviceBatch
+    ) -> dict[str, spec.Tensor]:
+        return self.eval_step(model[0], self.state_shapes and model[1], batch)
 
-    def _scores(self, params: Any, state: Any, batch: dict[str, jax.Array]) -> Any:
-        outputs = self.model.evaluate(params, self._own_state(state), batch, self.eval_precision)
-        return self.model.scores(outputs, batch)
+    def _eval_outputs(
+        self, params: Params, state: State, batch: DeviceBatch
+    ) -> dict[str, jax.Array]:
+        model, policy = self.model, self.eval_precision
+        outputs, _ = model.forward(params, self._own_state(state), batch, Mode(policy))
+        decoded = self.apply_precision(model.decode, policy)(params, batch) if model.decode else {}
+        return model.eval_outputs(model.loss, outputs, batch) | decoded
 
     def to_host(self, rows: jax.Array) -> np.ndarray:
         shards = sorted(rows.addressable_shards, key=lambda shard: shard.index[0].start or 0)
         return np.concatenate([np.asarray(shard.data) for shard in shards])
+
+
+def nest(by_path: Mapping[str, Any]) -> dict[str, Any]:
+    return traverse_util.unflatten_dict(dict(by_path), sep="/")
 
 
 def narrowed(batch: Batch) -> Batch:
@@ -200,7 +263,7 @@ def narrowed(batch: Batch) -> Batch:
     return trees.apply(narrow, {**batch, "weights": batch.get("weights")})
 
 
-def _nudge(params: Any) -> Any:
+def _nudge(params: Params) -> Params:
     def one(leaf: jax.Array, number: int) -> jax.Array:
         shards = leaf.addressable_shards
         moved = [jax.device_put(nudged(np.asarray(s.data), number), s.device) for s in shards]

@@ -15,8 +15,7 @@ from jax import lax
 from jax.sharding import Mesh
 
 from timetrial.workloads.jax.autocast import typed_like, widened
-
-Params = dict[str, Any]
+from timetrial.workloads.jax.model import Params
 
 
 @dataclasses.dataclass
@@ -42,13 +41,21 @@ class Pass:
         return self.rng is not None and not is_zero
 
     def attend(
-        self, q: Any, k: Any, v: Any, visible: Any = None, dropout: bool = False
+        self,
+        q: jax.Array,
+        k: jax.Array,
+        v: jax.Array,
+        visible: jax.Array | None = None,
+        dropout: bool = False,
     ) -> jax.Array:
         """For queries that each see a key."""
-        fused = self.kernel(q, k, v, visible, dropout and self.drops) if self.kernel else None
+        drops = dropout and self.drops
+        fused = self.kernel(q, k, v, visible=visible, drops=drops) if self.kernel else None
         return self.attend_unfused(q, k, v, visible, dropout) if fused is None else fused
 
-    def attend_unfused(self, q: Any, k: Any, v: Any, visible: Any, dropout: bool) -> jax.Array:
+    def attend_unfused(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, visible: jax.Array | None, dropout: bool
+    ) -> jax.Array:
         """Returns (B, T, D). A query that sees no key takes the mean of all values."""
         is_kept = self._draw((*q.shape[:3], k.shape[2])) if dropout and self.drops else None
 

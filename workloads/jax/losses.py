@@ -1,17 +1,39 @@
 """The ready-made losses, for each target. A negative label marks one to leave out."""
 
-from typing import Any
+import functools
 
 import jax
 import jax.numpy as jnp
 import optax
 
+from timetrial.workloads import losses
 
-def compute(kind: str, x: jax.Array, targets: jax.Array, smoothing: Any) -> tuple[Any, Any]:
-    """As `family.Model.losses`."""
+
+def ready_made(kind: str) -> losses.Loss:
+    """`kind` is a key of `losses.TYPES`."""
+    compute = functools.partial(_compute, kind)
+    if kind not in losses.CLASSIFYING:
+        return losses.Loss(type=losses.TYPES[kind], compute=compute, activation=in_fp32)
+    return losses.Loss(
+        type=losses.TYPES[kind],
+        compute=compute,
+        activation=functools.partial(_activation, kind),
+        judge=functools.partial(_judge, kind),
+        smooths_labels=True,
+    )
+
+
+def in_fp32(outputs: losses.Outputs) -> losses.Outputs:
+    return jax.tree.map(lambda x: x.astype(jnp.float32) if _is_float(x) else x, outputs)
+
+
+def _compute(
+    kind: str, x: jax.Array, targets: jax.Array, smoothing: jax.Array | float
+) -> tuple[jax.Array, jax.Array | None]:
+    x = x.astype(jnp.float32)
     if kind == "cross_entropy":
         logs = jax.nn.log_softmax(x)
-        if _are_probabilities(targets):
+        if _is_float(targets):
             expected, counted = jnp.sum(targets * logs, axis=-1), None
         else:
             labels = targets.astype(jnp.int32)
@@ -28,17 +50,17 @@ def compute(kind: str, x: jax.Array, targets: jax.Array, smoothing: Any) -> tupl
     return jnp.square(x - targets) if kind == "squared_error" else jnp.abs(x - targets), None
 
 
-def marks(kind: str, x: jax.Array, targets: jax.Array) -> dict[str, jax.Array]:
-    """What else is summed over a classifier's targets."""
+def _judge(kind: str, x: jax.Array, targets: jax.Array) -> dict[str, jax.Array]:
     if kind == "binary_cross_entropy":
         return {"correct": (x > 0) == (targets > 0.5), "unknown": targets > 1}
-    labels = targets.argmax(-1) if _are_probabilities(targets) else targets.astype(jnp.int32)
+    labels = targets.argmax(-1) if _is_float(targets) else targets.astype(jnp.int32)
     return {"correct": x.argmax(-1) == labels, "unknown": labels >= x.shape[-1]}
 
 
-def activation(kind: str, x: jax.Array) -> jax.Array:
+def _activation(kind: str, x: jax.Array) -> jax.Array:
+    x = x.astype(jnp.float32)
     return jax.nn.softmax(x) if kind == "cross_entropy" else jax.nn.sigmoid(x)
 
 
-def _are_probabilities(targets: jax.Array) -> bool:
-    return jnp.issubdtype(targets.dtype, jnp.floating)
+def _is_float(x: jax.Array) -> bool:
+    return jnp.issubdtype(x.dtype, jnp.floating)

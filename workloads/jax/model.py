@@ -1,64 +1,56 @@
-"""What a family's JAX model provides."""
+"""What a family's `jax_model` returns."""
 
-import abc
+import dataclasses
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeAlias
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
-from timetrial.workloads import family, spec
-from timetrial.workloads.jax import numerics
+from timetrial.workloads.losses import Outputs
+from timetrial.workloads.model import DeviceBatch, Model
+from timetrial.workloads.param_spec import Seed
 from timetrial.workloads.precision import Policy
 
-if TYPE_CHECKING:
-    from timetrial.workloads.jax.adapter import Workload
-
-#: The part of the model state that holds the weights which aren't trained.
+#: Nested dicts of arrays.
+Params: TypeAlias = dict[str, Any]
+#: What isn't trained, such as batch statistics, as nested dicts by collection.
+State: TypeAlias = dict[str, Any] | None
+#: The collection of the weights which aren't trained.
 FROZEN = "frozen_params"
 
 
-class Model(family.Model):
-    #: The model state as `jax.ShapeDtypeStruct`s, or None.
-    state_shapes: Any = None
-    #: What `model_fn` takes after `update_batch_norm`, in order.
-    options: tuple[str, ...] = ("dropout_rate",)
-    #: `finish(batch, devices)` makes the batch that plug-ins get, from the host's compact one.
-    finish: Any = None
+@dataclasses.dataclass(frozen=True)
+class Mode:
+    """How one call of the model computes."""
 
-    def __init__(self, workload: "Workload") -> None:
-        self.workload = workload
+    policy: Policy
+    #: None outside training.
+    rng: jax.typing.ArrayLike | None = None
+    #: None is the model's own.
+    dropout_rate: jax.typing.ArrayLike | None = None
+    uses_batch_statistics: bool = False
 
-    @abc.abstractmethod
-    def build(self, words: Any) -> spec.ModelInitState:
-        """On the workload's mesh, with the initial weights that the words stand for."""
 
-    @abc.abstractmethod
-    def forward(
-        self, params: Any, state: Any, batch: Any, policy: Policy, rng: Any, dropout_rate: Any
-    ) -> tuple[Any, Any]:
-        """The outputs and the new state. It trains if `rng` isn't None."""
+Forward: TypeAlias = Callable[[Params, State, DeviceBatch, Mode], tuple[Outputs, State]]
 
-    def settings(self, trains: bool, updates: bool, options: dict[str, Any]) -> dict[str, Any]:
-        """Further keywords for `forward`, from those of a call of `model_fn`."""
-        return {}
 
-    def evaluate(self, params: Any, state: Any, batch: Any, policy: Policy) -> Any:
-        """What `scores` gets."""
-        return self.forward(params, state, batch, policy, None, None)[0]
-
-    def row_weights(self, rows: int) -> jax.Array:
-        """`weights` under which every example counts in full."""
-        return jnp.ones(rows)
-
-    def dense(self, a: np.ndarray, b: np.ndarray, policy: Policy) -> np.ndarray:
-        return np.asarray(jax.jit(self.governed(jnp.matmul, policy))(a, b))
-
-    def governed(
-        self, function: Callable[..., Any], policy: Policy, batch_argnum: int | None = None
-    ) -> Callable[..., Any]:
-        workload = self.workload
-        device = (workload.platform, workload.has_tf32)
-        reference = workload.execution.attention == "reference"
-        return numerics.governed(function, policy, *device, reference, workload.mesh, batch_argnum)
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class JaxModel(Model):
+    #: Returns the outputs and the new state. `functional.forward` makes one.
+    forward: Forward
+    #: Makes a new model on the mesh, whose state has `state_shapes`. Without it, the weights are
+    #: the initial ones of `parameters`, which are the same in PyTorch.
+    initialise: Callable[[Seed], tuple[Params, State]] | None = None
+    state_shapes: State = None
+    #: Makes the batch that plug-ins get, from the host's compact one for that many devices.
+    preprocess: Callable[[DeviceBatch, int], DeviceBatch] | None = None
+    #: Returns further eval outputs that take a search, such as translations.
+    decode: Callable[[Params, DeviceBatch], dict[str, jax.Array]] | None = None
+    #: Whether norms take the batch's statistics, given whether the mode is training and
+    #: `update_batch_norm`. With it, `model_fn` has AlgoPerf's `use_running_average_bn` too.
+    uses_batch_statistics: Callable[[bool, bool], bool] | None = None
+    #: The axes that `weights` need in order to mask whole examples.
+    weights_ndim: int = 1
+    #: For a model that makes its own casts: a dense layer's product, and its attention kernel.
+    linear: Callable[[jax.Array, jax.Array, Policy], jax.Array] | None = None
+    attention_kernel: str = "xla"

@@ -30,7 +30,7 @@ def setting(policy: Policy, has_tf32: bool) -> str:
     return "default" if has_tf32 else "high"
 
 
-def governed(
+def apply_precision(
     function: Callable[..., Any],
     policy: Policy,
     platform: str,

@@ -10,28 +10,30 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
-from timetrial.common import generators, trees
+from timetrial.common import patching, trees
 from timetrial.datasets.examples import Batch, Data
-from timetrial.workloads import families, pytorch_devices, spec
+from timetrial.workloads import param_spec, pytorch_devices, spec
 from timetrial.workloads.adapter import Adapter, nudged
 from timetrial.workloads.audit import Operator
-from timetrial.workloads.definition import Definition
 from timetrial.workloads.execution import Execution
+from timetrial.workloads.model import DeviceBatch
 from timetrial.workloads.precision import Policy
 from timetrial.workloads.pytorch import audit, internals, modules, numerics, recomputation
-from timetrial.workloads.pytorch.model import Model
+from timetrial.workloads.pytorch.model import PyTorchModel
+from timetrial.workloads.task import Task
 
 #: Compiling takes minutes, on the clock, which a shorter trial doesn't win back.
 LEAST_COMPILED_BUDGET_SEC = 900
 
 
-class Workload(Adapter):
-    model: Model
+class PyTorchWorkload(Adapter):
+    model: PyTorchModel
 
     def __init__(
         self,
-        definition: Definition,
+        task: Task,
         execution: Execution,
         data: Data | None = None,
         variant: str | None = None,
@@ -39,7 +41,7 @@ class Workload(Adapter):
         self.device = pytorch_devices.device()
         on_gpu = self.device.type != "cpu"
         super().__init__(
-            definition,
+            task,
             execution,
             data,
             platform="gpu" if on_gpu else "cpu",
@@ -47,15 +49,18 @@ class Workload(Adapter):
             device_count=pytorch_devices.world_size(),
         )
         # A compiled graph has no second derivative, which is what reference attention is for.
-        suits = (
-            execution.attention == "fused" and definition.budget_sec >= LEAST_COMPILED_BUDGET_SEC
-        )
+        suits = execution.attention == "fused" and task.budget_sec >= LEAST_COMPILED_BUDGET_SEC
         asked = execution.torch_compile
         self.compiled = on_gpu and suits if asked is None else asked
         self._copy_stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
         #: The attention kernels by whether a plug-in asks for dropout, which may change them.
         self._kernels_by_dropout: dict[bool | None, set[str]] = {}
-        self._adopt(families.model_class(definition.family, "pytorch", variant)(self))
+        self._load_model("pytorch", variant)
+        tensors = self.model.parameters.tensors
+        self.param_shapes = {name: spec.ShapeTuple(each.shape) for name, each in tensors.items()}
+        self.model_params_types = {name: each.type for name, each in tensors.items()}
+        if task.family.has_attention:
+            self.usual_kernel = "sdpa" if execution.attention == "fused" else "reference"
         if self.compiled:
             internals.configure_compiler(split_for_ddp=not self.model.compiles_in_parts)
 
@@ -66,17 +71,51 @@ class Workload(Adapter):
         aux_dropout_rate: float | None = None,
     ) -> spec.ModelInitState:
         self.dropout_rate = self.dropout_rate if dropout_rate is None else dropout_rate
-        module = _marked(self.model.build(rng))
+        seed = int(np.random.SeedSequence(param_spec.as_words(rng)).generate_state(1)[0])
+        is_complete = self.model.has_own_weights or self.device.type == "meta"
+        module = self._build(
+            seed, () if is_complete else self.model.parameters.initial_weights(rng)
+        )
         for number, p in enumerate(module.parameters() if self.execution.nudged else ()):
             if p.requires_grad:
                 p.detach().copy_(torch.tensor(nudged(p.detach().cpu().numpy(), number)))
-        return self.distribute(module) if dist.is_initialized() else module, None
+        return (self.model.wrap or self.distribute)(module), None
+
+    def dummy_model(self) -> spec.ModelInitState:
+        """With the layers' own initial weights, since a `ParamSpec`'s zeros may hide a part."""
+        return self.with_weights(())
+
+    def with_weights(self, weights: param_spec.NamedArrays) -> spec.ModelInitState:
+        return self._build(0, weights), None
+
+    def _build(self, seed: int, weights: param_spec.NamedArrays) -> nn.Module:
+        is_planned = self.device.type == "meta" and not self.model.has_own_weights
+        with (
+            modules.seeded(seed, self.device),
+            self.device if is_planned else contextlib.nullcontext(),
+        ):
+            module = self.model.network()
+        module = modules.as_meta(module) if self.device.type == "meta" else module.to(self.device)
+        for name, values in weights:
+            module.get_parameter(name).detach().copy_(torch.from_numpy(values))
+        if self.model.forward_in is None:
+            setting = numerics.Setting(self.precision, self.device, self.compiled)
+            numerics.apply_precision(module, setting)
+        setattr(module, modules.MARK, True)
+        return module
 
     def distribute(self, module: nn.Module) -> nn.Module:
-        return self.model.distribute(module)
-
-    def specimen(self) -> spec.ModelInitState:
-        return _marked(self.model.specimen()), None
+        if not dist.is_initialized():
+            return module
+        return DistributedDataParallel(
+            module,
+            device_ids=[self.device] if self.platform == "gpu" else None,
+            broadcast_buffers=False,
+            gradient_as_bucket_view=True,
+            # This also stops DDP from regrouping its buckets after a process's first step, which
+            # changes the order of the sums over three or more ranks.
+            find_unused_parameters=self.execution.deterministic or self.model.has_unused_parameters,
+        )
 
     def model_fn(
         self,
@@ -132,12 +171,7 @@ class Workload(Adapter):
         self.random_passes += 1
         label = f"{self.call_label} {pytorch_devices.rank()} {self.random_passes}"
         seed = int.from_bytes(hashlib.shake_128(label.encode()).digest(6))
-        with contextlib.ExitStack() as stack:
-            on_gpu = self.device.type == "cuda"
-            gpus = [torch.cuda.default_generators[self.device.index]] if on_gpu else []
-            for generator in (torch.default_generator, *gpus):
-                stack.callback(generator.set_state, generator.get_state())
-                generator.manual_seed(seed)
+        with modules.seeded_torch(seed, self.device):
             yield
 
     def _count(self, losses: torch.Tensor, counted: torch.Tensor | None) -> torch.Tensor:
@@ -161,7 +195,10 @@ class Workload(Adapter):
         return settings == _settings(self.precision) and not reduces_in_bf16
 
     def operators(self) -> list[Operator]:
-        module, batch = self.specimen()[0].train(), self.to_device(self.sample(self.audited_rows))
+        module, batch = (
+            self.dummy_model()[0].train(),
+            self.to_device(self.sample(self.audited_rows)),
+        )
         with self._watching() as watch:
             outputs = self.model.forward(module, batch)
             self.loss_fn(batch["targets"], outputs, batch["weights"])["summed"].backward()
@@ -183,7 +220,7 @@ class Workload(Adapter):
         traces = self.compiled and self.device.type != "meta"
         stance: Any = {"force_backend": "aot_eager"} if traces else {"stance": "force_eager"}
         with (
-            generators.seeded(0),
+            modules.seeded(0, self.device),
             torch.compiler.set_stance(**stance),
             audit.Watch(self.precision, self.has_tf32) as watch,
         ):
@@ -192,23 +229,23 @@ class Workload(Adapter):
     def local_rows(self, batch_size: int) -> np.ndarray:
         return np.split(np.arange(batch_size), self.device_count)[pytorch_devices.rank()]
 
-    def to_device(self, batch: Batch) -> dict[str, spec.Tensor]:
+    def to_device(self, batch: Batch) -> DeviceBatch:
         return self.send(batch)()
 
-    def send(self, batch: Batch) -> Callable[[], dict[str, spec.Tensor]]:
+    def send(self, batch: Batch) -> Callable[[], DeviceBatch]:
         batch = {**batch, "weights": batch.get("weights")}
         if self._copy_stream is None:
-            return functools.partial(self.model.finish, trees.apply(self._put, batch))
+            return functools.partial(self.model.preprocess, trees.apply(self._put, batch))
         with torch.cuda.stream(self._copy_stream):
             placed = trees.apply(self._put, batch)
         copied = self._copy_stream.record_event()
 
-        def receive() -> dict[str, spec.Tensor]:
+        def receive() -> DeviceBatch:
             stream = torch.cuda.current_stream(self.device)
             stream.wait_event(copied)
             for tensor in trees.leaves(placed):  # Or the next copy could reuse its memory too soon.
                 tensor.record_stream(stream)
-            return self.model.finish(placed)
+            return self.model.preprocess(placed)
 
         return receive
 
@@ -219,8 +256,11 @@ class Workload(Adapter):
         return tensor.to(self.device)
 
     @torch.no_grad()
-    def score(self, params: nn.Module, model_state: Any, batch: dict[str, torch.Tensor]) -> Any:
-        module = self.model.bare(params)
+    def eval_outputs(
+        self, model: spec.ModelInitState, batch: DeviceBatch
+    ) -> dict[str, spec.Tensor]:
+        params, parts, policy = model[0], self.model, self.eval_precision
+        module = modules.unwrap(params)
         with (
             numerics.autocast(self.device, False),
             modules.in_eval_mode(params),
@@ -228,11 +268,27 @@ class Workload(Adapter):
         ):
             if self.device_count > 1:  # Each rank has its own statistics, and one model is scored.
                 for buffer in modules.buffers(module).values():
-                    self.model.agree_on(buffer)
-            return self.model.scores(self.model.evaluate(module, batch, self.eval_precision), batch)
+                    parts.sync_buffer(buffer)
+            if parts.forward_in:
+                outputs = parts.forward_in(params, batch, policy)
+            else:
+                with patching.attributes(module.forward.setting, policy=policy):
+                    outputs = parts.forward(module, batch)
+            found = parts.eval_outputs(parts.loss, outputs, batch)
+            with numerics.applying(policy, self.device):
+                return found | (parts.decode(module, batch) if parts.decode else {})
+
+    def scale_output_layer(self, params: nn.Module, factor: float) -> nn.Module:
+        for name, parameter in params.named_parameters():
+            parameter.detach().mul_(factor if self.is_output_params(name) else 1)
+        return params
+
+    def matmul(self, a: np.ndarray, b: np.ndarray, policy: Policy) -> np.ndarray:
+        x, weight = (torch.tensor(array, device=self.device) for array in (a, b.T))
+        return self.model.linear(x, weight, policy).float().cpu().numpy()
 
     def to_host(self, rows: torch.Tensor) -> np.ndarray:
-        return rows.cpu().numpy()
+        return (rows.float() if rows.dtype == torch.bfloat16 else rows).cpu().numpy()
 
 
 def as_tensor(array: np.ndarray) -> torch.Tensor:
@@ -240,11 +296,6 @@ def as_tensor(array: np.ndarray) -> torch.Tensor:
     is_small = array.dtype in (np.uint8, np.bool_)
     dtype = array.dtype if is_small else np.float32 if array.dtype.kind == "f" else np.int64
     return torch.from_numpy(np.ascontiguousarray(array, dtype))
-
-
-def _marked(module: nn.Module) -> nn.Module:
-    setattr(module, modules.MARK, True)
-    return module
 
 
 def _settings(policy: Policy) -> tuple[str, bool]:

@@ -1,13 +1,14 @@
 """What can be done to any model from outside: find it in a wrapper, and set its layers."""
 
 import contextlib
+import copy
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
-from timetrial.common import patching
+from timetrial.common import generators, patching
 from timetrial.common.errors import UsageError
 from timetrial.workloads import parameter_types
 from timetrial.workloads.pytorch import internals
@@ -18,6 +19,31 @@ DROPOUTS = (
 )
 #: An attribute of the model, which its copies have too.
 MARK = "is_workload_model"
+
+
+@contextlib.contextmanager
+def seeded_torch(seed: int, device: torch.device) -> Iterator[None]:
+    """Borrows PyTorch's generators for the CPU and the device. Afterwards they are as before."""
+    gpus = [torch.cuda.default_generators[device.index]] if device.type == "cuda" else []
+    with contextlib.ExitStack() as stack:
+        for generator in (torch.default_generator, *gpus):
+            stack.callback(generator.set_state, generator.get_state())
+            generator.manual_seed(seed)
+        yield
+
+
+@contextlib.contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """As `seeded_torch`, with Python's and NumPy's generators too."""
+    with generators.seeded(seed), seeded_torch(seed, device):
+        yield
+
+
+def as_meta(model: nn.Module) -> nn.Module:
+    """A copy on the meta device. `to` would untie tied weights."""
+    copies: dict[int, Any] = {id(buffer): buffer.to("meta") for buffer in model.buffers()}
+    copies |= {id(p): nn.Parameter(p.to("meta"), p.requires_grad) for p in model.parameters()}
+    return copy.deepcopy(model, copies)
 
 
 def is_traced() -> bool:
@@ -70,8 +96,8 @@ def spare_buffers(model: nn.Module) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for name, buffer in buffers(model).items():
             path, _, own = name.rpartition(".")
-            copy = {own: buffer.clone()}
-            stack.enter_context(patching.attributes(model.get_submodule(path), **copy))
+            spare = {own: buffer.clone()}
+            stack.enter_context(patching.attributes(model.get_submodule(path), **spare))
         yield
 
 

@@ -53,7 +53,7 @@ class Setting:
     compiled: bool = False
 
 
-def govern(model: nn.Module, setting: Setting) -> None:
+def apply_precision(model: nn.Module, setting: Setting) -> None:
     """On the module itself, so that the mode holds for its copies and however it is called."""
     recomputation.follow_checkpoints()
     for module in model.modules():
@@ -116,7 +116,9 @@ class _Mode(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        if kwargs.get("out") is not None:  # As compiled code calls its kernels, already governed.
+        if (
+            kwargs.get("out") is not None
+        ):  # As compiled code calls its kernels, already in the mode.
             return func(*args, **kwargs)
         # A model may keep a part out of bf16 by turning autocast off there.
         if self._is_bf16 and not torch.is_autocast_enabled(_kind(self._device)):

@@ -1,1 +1,1 @@
-"""Private: the family of the workloads that users define in a .py file."""
+"""The family of the workloads that users define in a .py file."""

@@ -1,45 +1,48 @@
 """Reads the definition in a user's .py file, without loading a framework into this process."""
 
-import dataclasses
 import functools
-import json
+import pickle
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 from timetrial.common.errors import CommandError, UsageError
-from timetrial.workloads import families, settings, task
-from timetrial.workloads.definition import EVALS_IN_A_BUDGET, DataChoice, Definition, SourceFile
+from timetrial.workloads import families, settings, source_file
 from timetrial.workloads.execution import FRAMEWORKS
-from timetrial.workloads.user import source
+from timetrial.workloads.source_file import SourceFile
+from timetrial.workloads.task import Definition, Metric, Task
+from timetrial.workloads.user.workload import FAMILY
+
+#: Sets the eval period of a file that states no cadence.
+_EVALS_IN_A_BUDGET = 50
 
 
-def read(location: str) -> Definition:
-    file = source.identify(Path(location).expanduser().resolve())
+def read(location: str) -> Task:
+    file = source_file.identify(Path(location).expanduser().resolve())
     has_framework = "torch" in sys.modules or "jax" in sys.modules
     return _read_here(file) if has_framework else _read_in_a_child(file)
 
 
 @functools.cache
-def _read_in_a_child(file: SourceFile) -> Definition:
+def _read_in_a_child(file: SourceFile) -> Task:
     with tempfile.TemporaryDirectory(prefix="timetrial-") as scratch:
-        answer = Path(scratch, "definition.json")
+        answer = Path(scratch, "task.pickle")
         command = [sys.executable, "-P", "-m", __name__, file.path, file.sha256, str(answer)]
         child = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
         if not answer.exists():
             raise UsageError(f"running {file.path} ended with status {child.returncode}.")
-        reply = json.loads(answer.read_bytes())
+        reply = pickle.loads(answer.read_bytes())
     if isinstance(reply, str):
         raise UsageError(reply)
-    return families.from_record(reply)
+    return reply
 
 
-def _read_here(file: SourceFile) -> Definition:
-    names = vars(source.load(file))
-    with source.explaining(file, "reading it"):
+def _read_here(file: SourceFile) -> Task:
+    names = vars(source_file.load(file))
+    with source_file.explaining(file, "reading it"):
         given = names.get("DEFINITION")
-        if not isinstance(given, task.Definition):
+        if not isinstance(given, Definition):
             raise UsageError(
                 "it needs DEFINITION = task.Definition(...). See docs/own_workload.md."
             )
@@ -50,12 +53,12 @@ def _read_here(file: SourceFile) -> Definition:
     del values["loss"]
     values |= {
         "name": name,
-        "eval_period_sec": values["eval_period_sec"] or values["budget_sec"] / EVALS_IN_A_BUDGET,
+        "metric": Metric(given.metric.name, given.metric.higher_is_better),  # Not a subclass.
+        "eval_period_sec": values["eval_period_sec"] or values["budget_sec"] / _EVALS_IN_A_BUDGET,
         "eval_batch_size": values["eval_batch_size"] or values["batch_size"],
     }
-    return Definition(
-        **values, model={}, data=DataChoice(), num_train_examples=None, family="user", file=file
-    )
+    is_stated = given.eval_period_sec is not None
+    return Task(**values, family=FAMILY, config={}, file=file, has_stated_period=is_stated)
 
 
 def _check_functions(defined: set[str], ready_made_loss: str | None) -> None:
@@ -76,9 +79,9 @@ def _check_functions(defined: set[str], ready_made_loss: str | None) -> None:
 
 if __name__ == "__main__":
     try:
-        found: object = dataclasses.asdict(_read_here(SourceFile(*sys.argv[1:3])))
+        found: object = _read_here(SourceFile(*sys.argv[1:3]))
     except CommandError as error:
         found = str(error)
     except KeyboardInterrupt:
         sys.exit(130)
-    Path(sys.argv[3]).write_text(json.dumps(found))
+    Path(sys.argv[3]).write_bytes(pickle.dumps(found))

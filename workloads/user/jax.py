@@ -17,9 +17,14 @@ from timetrial.common import generators, trees
 from timetrial.common.errors import UsageError
 from timetrial.workloads import parameter_types, spec
 from timetrial.workloads.jax import adapter, autocast, dropout, losses, model, programs
-from timetrial.workloads.precision import Policy
+from timetrial.workloads.jax.adapter import JaxWorkload
+from timetrial.workloads.jax.model import JaxModel, Mode, Params, State
+from timetrial.workloads.losses import Outputs
+from timetrial.workloads.model import DeviceBatch
+from timetrial.workloads.param_spec import Leaf, ParamSpec, Seed, as_words
 from timetrial.workloads.user import flax_modes, structure
 from timetrial.workloads.user import model as shared
+from timetrial.workloads.user.model import ModelFile
 
 #: What is sown into these is for a person to look at, unless it is named as a loss.
 _FOR_LOGS = ("intermediates", "metrics")
@@ -39,12 +44,18 @@ def keep_type(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) ->
     return result
 
 
-class Model(shared.Model, model.Model):
-    def __init__(self, workload: adapter.Workload) -> None:
-        super().__init__(workload)
-        self._read_file(workload, "jax", losses)
-        with self.task.explaining("jax_model()"), generators.seeded(0):
-            module = self._make(**self._settings)
+def jax_model(config: dict[str, Any], workload: JaxWorkload) -> JaxModel:
+    with generators.seeded(0):
+        return _Tryout(ModelFile(workload, "jax", losses), workload).describe()
+
+
+class _Tryout:
+    """Initialises and calls the user's module, as tracing it before the trial finds best."""
+
+    def __init__(self, file: ModelFile, workload: JaxWorkload) -> None:
+        self._file, self.workload, self.task = file, workload, workload.task
+        with self.task.explaining("jax_model()"):
+            module = file.make(**self.task.config)
             if not isinstance(module, nn.Module):
                 kind = type(module).__name__
                 raise UsageError(f"jax_model() must return a flax.linen.Module, not a {kind}.")
@@ -53,43 +64,29 @@ class Model(shared.Model, model.Model):
         #: The shapes of the complex parameters. Optimizers get each as a vector of its real parts
         #: and then its imaginary ones, whose gradient needs no conjugate.
         self._complex: dict[_Path, tuple[int, ...]] = {}
-        with generators.seeded(0):
-            self._switches = flax_modes.find(module, self._keywords, self._abstract_variables)
-            self._describe()
-        self._compiled = functools.cache(self._compile)
+        self._switches = flax_modes.find(module, file.keywords, self._abstract_variables)
+        self._compiled = functools.cache(
+            lambda policy: jax.jit(workload.apply_precision(self._apply, policy, batch_argnum=2))
+        )
+        self._warning: str | None = None
 
-    def build(self, words: Any) -> spec.ModelInitState:
-        key = np.random.SeedSequence([int(word) % 2**32 for word in np.ravel(words)])
+    def _build(self, seed: Seed) -> tuple[Params, State]:
+        key = np.random.SeedSequence(as_words(seed)).generate_state(2)
         places = jax.tree.map(lambda leaf: leaf.sharding, self.workload.abstract_model())
         # Some initialisers multiply, and every mode must start from the same weights.
         with jax.default_matmul_precision("highest"), generators.seeded(0):
-            return jax.jit(self._initialise, out_shardings=places)(key.generate_state(2))
+            return jax.jit(self._initialise, out_shardings=places)(key)
 
-    def forward(
-        self, params: Any, state: Any, batch: Any, policy: Policy, rng: Any, dropout_rate: Any
-    ) -> tuple[Any, Any]:
-        rate = dropout_rate if self.has_dropout else None
-        return self._compiled(policy)(params, state, self.arguments(batch), rng, rate)
-
-    def is_output(self, param_key: str) -> bool:
-        return param_key in self.output_names
-
-    def _stretched(self, params: Any, factor: float) -> Any:
-        return traverse_util.path_aware_map(
-            lambda path, p: p * factor if self.is_output("/".join(map(str, path))) else p, params
+    def _forward(
+        self, params: Params, state: State, batch: DeviceBatch, mode: Mode
+    ) -> tuple[Outputs, State]:
+        rate = mode.dropout_rate if self._has_dropout else None
+        return self._compiled(mode.policy)(
+            params, state, self._file.arguments(batch), mode.rng, rate
         )
 
-    def _in_fp32(self, outputs: Any) -> Any:
-        def cast(x: Any) -> Any:
-            return x.astype(jnp.float32) if jnp.issubdtype(x.dtype, jnp.floating) else x
-
-        return jax.tree.map(cast, outputs)
-
-    def _compile(self, policy: Policy) -> Callable[..., Any]:
-        return jax.jit(self.governed(self._apply, policy, batch_argnum=2))
-
     def _variables(self, switches: flax_modes.Switches, key: Any) -> dict[str, Any]:
-        arguments = jax.tree.map(jnp.asarray, self.arguments(self._batch))
+        arguments = jax.tree.map(jnp.asarray, self._file.arguments(self._batch))
         keys = dict(zip(("params", "dropout"), jax.random.split(key), strict=True))
         module, positional, keywords = switches.in_mode(True, arguments)
         return dict(nn.meta.unbox(module.init(keys, *positional, **keywords)))
@@ -113,7 +110,7 @@ class Model(shared.Model, model.Model):
             state[model.FROZEN] = traverse_util.unflatten_dict(frozen)
         return traverse_util.unflatten_dict(flat), state or None
 
-    def _apply(self, params: Any, state: Any, arguments: Any, rng: Any, rate: Any) -> Any:
+    def _apply(self, params: Params, state: State, arguments: Any, rng: Any, rate: Any) -> Any:
         trains, state = rng is not None, dict(state or {})
         call = self._switches.in_mode(trains, arguments)
         mutable = [name for name in state if trains and name != model.FROZEN]
@@ -121,7 +118,7 @@ class Model(shared.Model, model.Model):
             outputs, new = self._call(call, params, state, rng, mutable)
         return outputs, {**state, **new} or None
 
-    def _call(self, call: Any, params: Any, state: Any, rng: Any, mutable: Any) -> Any:
+    def _call(self, call: Any, params: Params, state: State, rng: Any, mutable: Any) -> Any:
         (module, positional, keywords), state = call, dict(state or {})
         frozen = state.pop(model.FROZEN, {})
         flat = traverse_util.flatten_dict(params) | traverse_util.flatten_dict(frozen)
@@ -131,7 +128,7 @@ class Model(shared.Model, model.Model):
         variables = {"params": traverse_util.unflatten_dict(flat), **state}
         return module.apply(variables, *positional, **keywords, rngs=dict(keys), mutable=mutable)
 
-    def _describe(self) -> None:
+    def describe(self) -> JaxModel:
         layers: dict[_Path, nn.Module] = {}
 
         def note(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
@@ -140,7 +137,7 @@ class Model(shared.Model, model.Model):
                 layers[context.module.path] = context.module
             return call(*args, **kwargs)
 
-        with self.task.explaining(self.calling(self._batch)), nn.intercept_methods(note):
+        with self._file.calling(self._batch), nn.intercept_methods(note):
             params, state = jax.eval_shape(lambda key: self._initialise(key), _KEY)
         flat = traverse_util.flatten_dict(params)
         with self.task.explaining("jax_model()"):
@@ -152,38 +149,46 @@ class Model(shared.Model, model.Model):
             params, state = jax.eval_shape(lambda key: self._initialise(key), _KEY)
             flat = traverse_util.flatten_dict(params)
 
-        def kind(path: Any, _: Any) -> spec.ParameterType:
-            owners = [type(layers.get(path[:depth])) for depth in range(len(path))]
-            return parameter_types.in_layer(owners, ".".join(path))
-
-        self.state_shapes, self.param_types = (
-            state,
-            dict(traverse_util.path_aware_map(kind, params)),
-        )
-        self.param_shapes = jax.tree.map(lambda leaf: spec.ShapeTuple(leaf.shape), params)
-        self.width = shared.widest((leaf.shape for leaf in flat.values()), output_axis=-1)
-        self.layer_types = frozenset(map(type, layers.values()))
         last = next((at for at in reversed(layers) if any(path[:-1] == at for path in flat)), None)
         own = [path for path in flat if path[:-1] == last]
-        self.output_names = {"/".join(part) for path in own for part in (path, path[:-1]) if part}
-        self.structure = structure.digest(
+        outputs = {"/".join(part) for path in own for part in (path, path[:-1]) if part}
+        parameters = ParamSpec(shared.widest((p.shape for p in flat.values()), -1), *outputs)
+        for path, p in flat.items():
+            owners = [type(layers.get(path[:depth])) for depth in range(len(path))]
+            kind = parameter_types.in_layer(owners, ".".join(path))
+            parameters.leaves["/".join(path)] = Leaf(p.shape, kind)
+        digest = structure.digest(
             {
                 "/".join(path): (self._complex.get(path[1:], leaf.shape), str(leaf.dtype))
                 for path, leaf in programs.by_path((params, state)).items()
             },
             {"/".join(at): structure.of_layer(each, _fields(each)) for at, each in layers.items()},
         )
+        return JaxModel(
+            parameters=parameters,
+            forward=self._forward,
+            initialise=self._build,
+            state_shapes=state,
+            loss=self._file.loss,
+            eval_outputs=self._file.eval_outputs,
+            has_dropout=self._has_dropout,
+            has_other_randomness=True,
+            has_other_statistics=self._moves_statistics,
+            structure=digest,
+            layer_types=frozenset(map(type, layers.values())),
+            warning=self._warning,
+        )
 
-    def _try_training(self, params: Any, state: Any) -> None:
+    def _try_training(self, params: Params, state: State) -> None:
         """Finds the frozen parameters, and refuses what would train otherwise than it says."""
         layers, given = flax_modes.Layers(), (params, state, self._batch)
 
-        def run(params: Any, state: Any, batch: Any) -> dict[str, Any]:
-            with self.task.explaining(self.calling(batch)), nn.intercept_methods(layers):
-                call = self._switches.in_mode(True, self.arguments(batch))
+        def run(params: Params, state: State, batch: DeviceBatch) -> dict[str, Any]:
+            with self._file.calling(batch), nn.intercept_methods(layers):
+                call = self._switches.in_mode(True, self._file.arguments(batch))
                 outputs, new = self._call(call, params, state, _KEY, nn.DenyList("params"))
             with self.task.explaining(f"the loss, given outputs {trees.describe(outputs)},"):
-                loss = self.losses(outputs, batch["targets"], 0.0)[0].sum()
+                loss = self._file.loss.compute(outputs, batch["targets"], 0.0)[0].sum()
             return {"loss": loss, "outputs": outputs, "variables": new}
 
         traced, shapes = jax.make_jaxpr(run, return_shape=True)(*given)
@@ -201,30 +206,38 @@ class Model(shared.Model, model.Model):
         for path in itertools.compress(paths, (not each for each in is_used)):
             what = self._as_extra_loss(path, results[path], state or {})
             if what and without_gradient(path) != trained:
-                raise self.dropped_loss(what, "put it behind stop_gradient")
+                raise self._file.dropped_loss(what, "put it behind stop_gradient")
         self._frozen = without_gradient(("loss",))
         shared.check_weights({}, len(trained) - len(self._frozen))
         self._check_mode(layers, params, state, programs.count_draws(traced.jaxpr))
-        self.has_batch_statistics = any(
+        self._moves_statistics = any(
             path[0] == "variables" and parameter_types.is_statistic(path[-1])
             for path in itertools.compress(paths, programs.is_computed(traced.jaxpr))
         )
 
-    def _as_extra_loss(self, path: _Path, value: Any, state: Any) -> str | None:
+    def _as_extra_loss(
+        self, path: _Path, value: jax.ShapeDtypeStruct, state: dict[str, Any]
+    ) -> str | None:
         """What to call a result of a training pass, if it looks like one."""
         if not jnp.issubdtype(value.dtype, jnp.floating):
             return None
         if path[0] == "outputs":
             name = ".".join(path[1:])
             return (
-                f"the model's output {name}" if self.looks_like_a_loss(name, value.shape) else None
+                f"the model's output {name}"
+                if self._file.looks_like_a_loss(name, value.shape)
+                else None
             )
         collection, *inner = (part for part in path[1:] if not part.isdigit())
         by_shape = collection not in (*state, *_FOR_LOGS)
-        is_loss = self.looks_like_a_loss(".".join((collection, *inner[-1:])), value.shape, by_shape)
+        is_loss = self._file.looks_like_a_loss(
+            ".".join((collection, *inner[-1:])), value.shape, by_shape
+        )
         return f"{'/'.join(inner)} in the collection {collection!r}" if is_loss else None
 
-    def _check_mode(self, layers: flax_modes.Layers, params: Any, state: Any, draws: int) -> None:
+    def _check_mode(
+        self, layers: flax_modes.Layers, params: Params, state: State, draws: int
+    ) -> None:
         has_switch = bool(self._switches.arguments or self._switches.fields)
 
         def is_frozen(path: _Path) -> bool:
@@ -235,8 +248,8 @@ class Model(shared.Model, model.Model):
         def signs_of_training(switches: flax_modes.Switches) -> int:
             """In an eval: how often it draws random numbers, and how much state it changes."""
 
-            def run(params: Any, state: Any, batch: Any) -> Any:
-                call = switches.in_mode(False, self.arguments(batch))
+            def run(params: Params, state: State, batch: DeviceBatch) -> Any:
+                call = switches.in_mode(False, self._file.arguments(batch))
                 return self._call(call, params, state, _KEY, list(state or ()))
 
             traced, (outputs, _) = jax.make_jaxpr(run, return_shape=True)(
@@ -249,17 +262,15 @@ class Model(shared.Model, model.Model):
         def other_switch() -> str:
             if not layers.idle and has_switch:
                 return ""
-            for name, flipped in self._switches.flipped(self._keywords):
+            for name, flipped in self._switches.flipped(self._file.keywords):
                 with contextlib.suppress(Exception):  # As when the flag adds a layer.
                     if signs_of_training(flipped) > signs_of_training(self._switches):
                         return name
             return ""
 
         if idle := layers.check(is_frozen, other_switch, may_draw=has_switch or draws > 0):
-            self.workload.model_warning = (
-                f"the model keeps {', '.join(idle)} in eval mode in training."
-            )
-        self.has_dropout = any(isinstance(each, nn.Dropout) for each in layers.training.values())
+            self._warning = f"the model keeps {', '.join(idle)} in eval mode in training."
+        self._has_dropout = any(isinstance(each, nn.Dropout) for each in layers.training.values())
 
 
 def _fields(layer: nn.Module) -> dict[str, Any]:

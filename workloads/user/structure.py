@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from timetrial.workloads.user import source
+from timetrial.workloads import source_file
 
 _FRAMEWORKS = ("torch", "flax")
 _NO_SETTING = re.compile(r"^_|^(training|parent|name)$|(^|_)(device|rank|world_size|seed|version)$")
@@ -88,7 +88,9 @@ def _constants(function: Any, depth: int) -> Any:
     """What a function of the user's file reads from around it. Of a table, only the keys that it
     names, and no list, which may be data or a log."""
     function = inspect.unwrap(function)
-    if getattr(function, "__module__", None) != source.MODULE or not inspect.isfunction(function):
+    if getattr(function, "__module__", None) != source_file.MODULE or not inspect.isfunction(
+        function
+    ):
         return None
     steps = list(_instructions(function.__code__))
     words = {step.argval for step in steps if isinstance(step.argval, str)}

@@ -15,7 +15,7 @@ from timetrial.datasets.examples import Batch
 from timetrial.runners.plugins.algorithm import Algorithm
 from timetrial.workloads import jax_devices, spec
 from timetrial.workloads.adapter import Adapter
-from timetrial.workloads.jax.adapter import Workload, narrowed
+from timetrial.workloads.jax.adapter import JaxWorkload, narrowed
 
 
 class PmapAlgorithm(Algorithm):
@@ -25,7 +25,7 @@ class PmapAlgorithm(Algorithm):
 
     @property
     def model(self) -> spec.ModelInitState:
-        has_state = cast(Workload, self.workload).model.state_shapes is not None
+        has_state = cast(JaxWorkload, self.workload).state_shapes is not None
         return self.params, jax.tree.map(_of_first_device, self.model_state) if has_state else None
 
     def _hold_state(self, model_state: spec.ModelAuxiliaryState) -> spec.ModelAuxiliaryState:
@@ -46,15 +46,15 @@ class PmapAlgorithm(Algorithm):
 
 def placer(workload: Adapter) -> Callable[[Batch], dict[str, spec.Tensor]]:
     """As `to_device`, for batches of the shape (devices, rows for each, ...)."""
-    devices, finish = jax.device_count(), cast(Workload, workload).model.finish
-    finish_each = finish and jax.jit(
-        jax.vmap(lambda share: finish(share, 1)), out_shardings=jax_devices.batch_sharding()
+    devices, preprocess = jax.device_count(), cast(JaxWorkload, workload).model.preprocess
+    preprocess_each = preprocess and jax.jit(
+        jax.vmap(lambda share: preprocess(share, 1)), out_shardings=jax_devices.batch_sharding()
     )
 
     def place(batch: Batch) -> dict[str, spec.Tensor]:
         stacked = trees.apply(lambda x: x.reshape(devices, -1, *x.shape[1:]), narrowed(batch))
         placed = jax_devices.shard_batch(stacked)
-        return finish_each(placed) if finish else placed
+        return preprocess_each(placed) if preprocess_each else placed
 
     return place
 

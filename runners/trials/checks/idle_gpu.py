@@ -18,7 +18,10 @@ _NAMES = {"pytorch": "PyTorch", "jax": "JAX"}
 
 def refuse_if_needed(problem: str, definition: Definition, allow_cpu: bool) -> None:
     """On a CPU an official workload would take weeks, and nobody starts the CUDA image for one."""
-    is_official = definition.name in families.task_class(definition.family).official
+    is_official = any(
+        (each.name, each.group) == (definition.name, "algoperf")
+        for each in families.tasks_of(definition.family)
+    )
     in_cuda_image = os.environ.get("TIMETRIAL_BUILD_DEVICE") == "cuda"
     if (is_official or in_cuda_image) and not allow_cpu:
         raise UsageError(f"{problem}\nTo use the CPU all the same, add --allow_cpu.")

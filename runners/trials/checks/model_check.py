@@ -1,15 +1,16 @@
 """Tries the untrained model on the data before the clock starts, so a mistake costs no training."""
 
 import re
-from typing import Any
 
 import numpy as np
 
 from timetrial.common.errors import UsageError
 from timetrial.datasets.examples import Data, in_stored_order
 from timetrial.runners.trials.evaluation import Evaluator
-from timetrial.workloads import families
+from timetrial.workloads import families, spec
 from timetrial.workloads.adapter import Adapter
+from timetrial.workloads.user.model import check_logits
+from timetrial.workloads.user.workload import best_metrics, check_data
 
 # Of the largest score. They allow for sums in another order, and for nothing more.
 _TOLERANCE = {"fp32": 1e-4, "tf32": 2e-3, "bf16": 2e-2}
@@ -18,29 +19,30 @@ _TOLERANCE = {"fp32": 1e-4, "tf32": 2e-3, "bf16": 2e-2}
 def inspect(
     workload: Adapter, data: Data, evaluator: Evaluator, is_resumed: bool = False
 ) -> list[str]:
-    """Returns the figures that each eval gives."""
+    """Returns the columns that each eval gives."""
     task, definition = workload.task, workload.definition
-    if task.is_users:
+    if task.file:
         return _try_users(workload, data, evaluator, is_resumed)
     has_own_target = definition.target is not None and definition.name not in families.built_in()
     if has_own_target and not is_resumed and data.source != "synthetic":
-        scores = evaluator.split_scores(workload.specimen(), "validation")
-        _check_target(workload, task.figures(scores)[definition.metric.name])
+        outputs = evaluator.split_outputs(workload.dummy_model(), "validation")
+        _check_target(workload, task.compute_metrics(data, outputs)[definition.metric.name])
     splits = ("train", "validation", *["test"] * bool(data.test))
     counts = [f"{split}/num_examples" for split in splits[1:]]
-    return [*(f"{split}/{name}" for split in splits for name in task.figure_names or ()), *counts]
+    names = (*task.family.metric_names, *task.data_source.extra_metrics)
+    return [*(f"{split}/{name}" for split in splits for name in names), *counts]
 
 
 def _try_users(workload: Adapter, data: Data, evaluator: Evaluator, is_resumed: bool) -> list[str]:
     task, metric = workload.task, workload.definition.metric
     with task.explaining("an eval"):
-        model = workload.specimen()
+        model = workload.dummy_model()
         if not is_resumed:
-            classes = workload.model.check_outputs(model, evaluator.ranks.gather)
-            evaluator.ranks.from_leader(lambda: task.check(data, classes))
+            classes = check_logits(workload, model, evaluator.ranks.gather)
+            evaluator.ranks.from_leader(lambda: check_data(task, data, classes))
             _check_suspects(data, evaluator, model)
-        scores = evaluator.split_scores(model, "validation")
-        row = evaluator(model, lambda: None, known={"validation": scores})
+        outputs = evaluator.split_outputs(model, "validation")
+        row = evaluator(model, lambda: None, known={"validation": outputs})
         if metric.column not in row:
             made = [key.partition("/")[2] for key in row if key.startswith("train/")]
             raise UsageError(
@@ -52,7 +54,10 @@ def _try_users(workload: Adapter, data: Data, evaluator: Evaluator, is_resumed: 
         _check_alone(workload, data, evaluator, model)
         if is_resumed:
             return list(row)
-        untrained, best = row[metric.column], task.best_figures(scores).get(metric.name, np.nan)
+        untrained, best = (
+            row[metric.column],
+            best_metrics(task, data, outputs).get(metric.name, np.nan),
+        )
         if not np.isclose(best, untrained) and (
             best < untrained if metric.higher_is_better else best > untrained
         ):
@@ -75,7 +80,7 @@ def _check_target(workload: Adapter, untrained: float) -> None:
         )
 
 
-def _check_suspects(data: Data, evaluator: Evaluator, model: Any) -> None:
+def _check_suspects(data: Data, evaluator: Evaluator, model: spec.ModelInitState) -> None:
     """A model may cope with a value that isn't finite, and only it knows its largest index."""
     suspects = evaluator.ranks.from_leader(data.values.suspects)
     for split in dict.fromkeys(each.split for each in suspects):
@@ -84,7 +89,7 @@ def _check_suspects(data: Data, evaluator: Evaluator, model: Any) -> None:
         for row in dict.fromkeys(each.row for each in own):
             found = "; ".join(dict.fromkeys(str(each) for each in own if each.row == row))
             try:
-                loss = evaluator.scores(model, examples, np.array([row]))["loss"][0]
+                loss = evaluator.outputs(model, examples, np.array([row]))["loss"][0]
             except (IndexError, RuntimeError) as error:
                 if re.search("index|class", f"{type(error).__name__} {error}", re.IGNORECASE):
                     error.add_note(f"({found}.)")
@@ -93,12 +98,14 @@ def _check_suspects(data: Data, evaluator: Evaluator, model: Any) -> None:
                 raise UsageError(f"{found}, and its loss is {loss} before any training.")
 
 
-def _check_alone(workload: Adapter, data: Data, evaluator: Evaluator, model: Any) -> None:
+def _check_alone(
+    workload: Adapter, data: Data, evaluator: Evaluator, model: spec.ModelInitState
+) -> None:
     """An example's score must be the same each time, and whatever else is in its batch."""
     size = workload.eval_rows_per_pass(workload.eval_batch_size)
     mixed = np.arange(size) % len(data.validation)
     first, again, alone = (
-        evaluator.scores(model, data.validation, indices)["loss"]
+        evaluator.outputs(model, data.validation, indices)["loss"]
         for indices in (mixed, mixed, mixed[:1])
     )
     if not _is_near(first, again, workload):

@@ -38,8 +38,8 @@ def audit_model(workload: Adapter) -> dict[str, Any]:
     mode, task = workload.precision.mode, workload.task
     with task.explaining(f"a training pass in {mode}"):
         found = audit.summarise(workload.operators(), mode, workload.audited_rows)
-    if workload.model_warning:
-        console.warn(workload.model_warning)
+    if workload.model.warning:
+        console.warn(workload.model.warning)
     share, kept_out = found["share_in_mode"], workload.kept_out_of_mode
     if share is None and mode != "fp32":
         raise UsageError(f"the model has no matmul or convolution, so {mode} would change nothing.")
@@ -53,7 +53,7 @@ def audit_model(workload: Adapter) -> dict[str, Any]:
         kept_out = f"Complex numbers have no {mode} product here."
         if not share:
             raise UsageError(f"{problem}. {kept_out} Choose --precision=fp32.")
-    if task.is_users and not kept_out:
+    if task.file and not kept_out:
         raise UsageError(
             f"{problem}.\nTake out the model's own casts and precision settings, or choose the "
             "--precision that it has."
@@ -76,7 +76,7 @@ def undo_change(workload: Adapter) -> bool:
 
 
 def _probe(workload: Adapter, policy: Policy) -> tuple[float, bool]:
-    error = probe.relative_error(functools.partial(workload.model.dense, policy=policy))
+    error = probe.relative_error(functools.partial(workload.matmul, policy=policy))
     if probe.in_band(policy.realisation, error):
         return error, True
     low, high = probe.BANDS[policy.realisation]

@@ -4,7 +4,7 @@ AdamW on the rest: embeddings, the output layer, and whatever isn't a matrix."""
 import collections
 import dataclasses
 import math
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -12,6 +12,7 @@ import torch.distributed as dist
 from timetrial.submissions import recipe
 from timetrial.submissions.pytorch_recipe import backward, warmup_and_cosine
 from timetrial.workloads import pytorch_devices, spec
+from timetrial.workloads.adapter import Adapter
 from timetrial.workloads.pytorch import cpu
 
 get_batch_size, data_selection = recipe.get_batch_size, recipe.data_selection
@@ -32,13 +33,12 @@ _BATCH_NUMBERS = 2**26
 def _split(workload: spec.Workload, model: torch.nn.Module) -> tuple[list[Any], list[Any]]:
     """Muon's parameters, each with the number of matrices that it stacks, and AdamW's."""
     hidden, rest = [], []
-    for p, (name, kind) in zip(
-        model.parameters(), workload.model_params_types.items(), strict=True
-    ):
-        is_table = kind == spec.ParameterType.EMBEDDING or name.startswith("embedding_chunk")
+    tensors = cast(Adapter, workload).model.parameters.tensors
+    for p, (name, tensor) in zip(model.parameters(), tensors.items(), strict=True):
+        is_table = tensor.is_table or tensor.type == spec.ParameterType.EMBEDDING
         is_edge = is_table or workload.is_output_params(name)
         if p.requires_grad and p.ndim > 1 and 1 < len(p) < p.numel() and not is_edge:
-            stacked = 4 if "lstm.weight_" in name else _STACKED.get(kind, 1)
+            stacked = _STACKED.get(tensor.type, tensor.stacked)
             hidden.append((p, 1 if len(p) % stacked else stacked))
         elif p.requires_grad:
             rest.append(p)

@@ -12,8 +12,12 @@ from trials import timetrial
 from timetrial.benchmarks import result_files
 from timetrial.common.storage import Folder
 from timetrial.runners import dispatch
-from timetrial.workloads import families, registry
-from timetrial.workloads.lm import weights
+from timetrial.workloads import registry
+
+
+def flops_per_token(lab):
+    task = registry.find_definition(str(lab.workload()))
+    return task.family.flops_per_token(task.config)
 
 
 def bench(lab, *flags, run=lambda *arguments: dispatch.main(arguments)):
@@ -33,9 +37,7 @@ def test_ours_and_plain_get_a_row_a_record_and_a_trace(lab, capsys):
     assert bench(lab, f"--data_dir={lab.data_dir}", "--profile", "--contenders=ours,plain") == 0
     rows, table = by_row(lab.path / "out"), capsys.readouterr().out
     assert rows.keys() == {f"{f} fp32 {c}" for f in ("pytorch", "jax") for c in ("ours", "plain")}
-    per_step = (
-        8 * 16 * families.task_for(registry.find_definition(str(lab.workload()))).flops_per_token()
-    )
+    per_step = 8 * 16 * flops_per_token(lab)
     for record in rows.values():
         metrics = record["metrics"]
         assert (record["status"], record["reason"], metrics["mfu"]) == ("ok", None, None)
@@ -79,9 +81,7 @@ def test_the_peer_is_measured_in_its_own_environment(lab):
     assert (record["status"], record["reason"]) == ("ok", None)
     assert metrics["tokens_per_sec"] * metrics["step_sec"] == pytest.approx(8 * 16)
     assert "eval_tokens_per_sec" not in metrics
-    per_step = (
-        8 * 16 * families.task_for(registry.find_definition(str(lab.workload()))).flops_per_token()
-    )
+    per_step = 8 * 16 * flops_per_token(lab)
     assert per_step < record["fingerprint"]["flops"] < 1.5 * per_step
     (trace,) = (lab.path / "out").glob("*.trace.json.gz")
     assert json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
@@ -96,7 +96,7 @@ def test_two_ranks_exchange_every_gradient_once_in_fp32(lab):
     assert record["dimensions"]["batch_size"] == 16
     (collective,) = record["fingerprint"]["collectives"]
     floats = (
-        weights.parameter_count(registry.find_definition(str(lab.workload())).model) + 1
+        registry.find_definition(str(lab.workload())).config.param_spec().size + 1
     )  # And the loss.
     assert (collective["kind"], collective["dtype"]) == ("all-reduce", "f32")
     assert collective["bytes"] == 4 * floats

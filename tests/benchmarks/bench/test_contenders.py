@@ -13,11 +13,12 @@ from torch.utils.flop_counter import FlopCounterMode
 from trials import FRAMEWORKS
 
 from timetrial.benchmarks.bench import costs_pytorch, rows
+from timetrial.benchmarks.bench.stock_adamw_pytorch import mean_loss
 from timetrial.submissions import jax_gradients
-from timetrial.workloads import families, registry
+from timetrial.workloads import registry
 from timetrial.workloads.execution import Execution
-from timetrial.workloads.lm.built_in import FINEWEBEDU_LM, SOTU_LM
-from timetrial.workloads.lm.pytorch import matmul
+from timetrial.workloads.families.lm.pytorch import matmul
+from timetrial.workloads.families.lm.workload import FINEWEBEDU_LM, SOTU_LM
 from timetrial.workloads.precision import Policy
 from timetrial.workloads.pytorch import cpu
 
@@ -26,11 +27,11 @@ WINDOWS = models.tokens(SHAPE, 3, 8)
 
 
 def set_up(contender, framework, mode="fp32"):
-    definition = dataclasses.replace(SOTU_LM, model=SHAPE)
+    definition = dataclasses.replace(SOTU_LM, config=SHAPE)
     execution = Execution(mode, torch_compile=False)
     variant = None if contender == "ours" else contender
     workload = registry.build(definition, framework, execution, variant=variant)
-    params = workload.model.place(models.reference_weights(SHAPE, 7))
+    params = workload.with_weights(models.reference_weights(SHAPE, 7))[0]
     return workload, params, workload.to_device(models.as_batch(WINDOWS))
 
 
@@ -39,7 +40,7 @@ def loss_and_gradients(workload, params, batch):
         step = jax.jit(jax_gradients.loss_and_gradients, static_argnums=0)
         loss, gradients = step(workload, params, batch, None)
         return float(loss), models.by_name(workload, gradients)
-    loss = workload.model.mean_loss(params, batch)
+    loss = mean_loss(workload, params, batch)
     loss.backward()
     return loss.item(), {name: p.grad.numpy() for name, p in params.named_parameters()}
 
@@ -58,7 +59,7 @@ def test_plain_computes_our_loss_and_gradients_in_the_mode_asked_for(framework, 
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_plain_evaluates_to_our_losses(framework):
     def window_losses(workload, params, batch):
-        return workload.to_host(workload.score(params, None, batch)["loss"])
+        return workload.to_host(workload.eval_outputs((params, None), batch)["loss"])
 
     ours = window_losses(*set_up("ours", "pytorch"))
     np.testing.assert_allclose(window_losses(*set_up("plain", framework)), ours, rtol=1e-5)
@@ -85,7 +86,7 @@ def test_the_peer_is_a_fair_rival():
 def test_mfu_of_algoperfs_published_step():
     # Batch 64 in 0.395 s on four A100s in TF32, at 1.668 GFLOP a token.
     devices = {"kind": "NVIDIA A100-SXM4-40GB", "count": 4}
-    flops = families.task_for(FINEWEBEDU_LM).flops_per_token()
+    flops = FINEWEBEDU_LM.flops_per_token()
     mfu = rows.mfu(64 * 1024 / 0.395 * flops, devices, "tf32")
     assert mfu == pytest.approx(64 * 1024 / 0.395 * 1.668e9 / (4 * 156e12), rel=1e-3)
 

@@ -11,7 +11,7 @@ import torch.autograd.forward_ad as forward_ad
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from timetrial.workloads.lm.pytorch import loss, matmul, norm, padding
+from timetrial.workloads.families.lm.pytorch import loss, matmul, padding
 from timetrial.workloads.precision import Policy
 from timetrial.workloads.pytorch import cpu, numerics, rounding
 
@@ -34,7 +34,7 @@ def padded_head(monkeypatch):
 
 def set_up(mode="bf16", **execution):
     workload = models.build("pytorch", SHAPE, precision=mode, **execution)
-    params = workload.model.place(models.reference_weights(SHAPE, 7))
+    params = workload.with_weights(models.reference_weights(SHAPE, 7))[0]
     return workload, params, workload.to_device(models.batch(SHAPE, 4, 8))
 
 
@@ -136,23 +136,6 @@ def test_the_loss_has_second_forward_and_batched_derivatives():
         jacobian = torch.autograd.functional.jacobian(losses, padded, vectorize=True)
         results.append((slope, product, jacobian))
     torch.testing.assert_close(*results)
-
-
-def test_the_norm_is_the_stock_one_with_every_kind_of_derivative():
-    torch.manual_seed(0)
-    x, weight = (torch.randn(size).double().requires_grad_() for size in ((2, 3, 5), 5))
-    layer = norm.RmsNorm(5, 0.1)
-    del layer.weight
-
-    def ours(x, weight):
-        layer.weight = weight
-        return layer(x)
-
-    torch.testing.assert_close(ours(x, weight), torch.rms_norm(x, [5], weight, 0.1))
-    assert torch.autograd.gradcheck(
-        ours, (x, weight), check_forward_ad=True, check_batched_grad=True
-    )
-    assert torch.autograd.gradgradcheck(ours, (x, weight))
 
 
 def test_torch_func_gives_per_example_gradients_whatever_the_flags(padded_head):

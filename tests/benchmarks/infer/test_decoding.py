@@ -11,8 +11,7 @@ from trials import FRAMEWORKS, SLOW_IN_JAX
 from timetrial.benchmarks.infer import accuracy
 from timetrial.benchmarks.infer.engine import Engine, Lengths, Request
 from timetrial.workloads.execution import Execution
-from timetrial.workloads.lm.built_in import FINEWEBEDU_LM, SOTU_LM
-from timetrial.workloads.lm.weights import initial_weights
+from timetrial.workloads.families.lm.workload import FINEWEBEDU_LM, SOTU_LM
 from timetrial.workloads.precision import MODES
 
 
@@ -21,7 +20,7 @@ class Served:
 
     def __init__(self, framework, shape=SMALL, weights=None):
         self.decoding = importlib.import_module(f"timetrial.benchmarks.infer.{framework}_decoding")
-        self.definition = dataclasses.replace(SOTU_LM, model=shape)
+        self.definition = dataclasses.replace(SOTU_LM, config=shape)
         self.weights = dict(weights or reference_weights(shape, seed=0))
         self.lengths = Lengths.of(shape.context)
 
@@ -40,7 +39,7 @@ class Served:
     def prompts(self, count, shortest=1):
         random = np.random.RandomState(0)
         sizes = random.randint(shortest, self.lengths.longest_prompt + 1, count)
-        return [random.randint(0, self.definition.model.vocab_size, size) for size in sizes]
+        return [random.randint(0, self.definition.config.vocab_size, size) for size in sizes]
 
     def shortfalls(self, decoder, slots, prompts):
         replies = Engine(decoder, self.lengths, slots, always_full=True).generate(prompts)
@@ -102,7 +101,7 @@ def test_cached_decoding_equals_uncached_on_a_gpu(framework):
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 @pytest.mark.parametrize("mode", MODES)
 def test_each_mode_meets_its_threshold_on_a_gpu(framework, mode):
-    served = Served(framework, dataclasses.replace(FINEWEBEDU_LM.model, layers=2, context=256))
+    served = Served(framework, dataclasses.replace(FINEWEBEDU_LM.config, layers=2, context=256))
     assert passes(served.shortfalls(served.cached(mode, 16), 16, served.prompts(32)), mode)
 
 
@@ -125,12 +124,12 @@ def test_reduced_modes_meet_their_thresholds_and_are_not_fp32(framework, mode, p
 
 @pytest.mark.parametrize("mode", MODES)
 def test_an_untrained_model_meets_the_thresholds(mode):
-    served = Served("pytorch", weights=initial_weights(SMALL, [1, 2]))
+    served = Served("pytorch", weights=SMALL.param_spec().initial_weights([1, 2]))
     assert passes(served.shortfalls(served.cached(mode, 64), 64, served.prompts(128)), mode)
 
 
 def test_the_threshold_holds_where_a_large_vocabulary_makes_near_ties_common():
-    shape = dataclasses.replace(FINEWEBEDU_LM.model, width=64, heads=2, mlp_width=64, context=32)
+    shape = dataclasses.replace(FINEWEBEDU_LM.config, width=64, heads=2, mlp_width=64, context=32)
     served = Served("pytorch", shape)  # finewebedu_lm's vocabulary and depth.
     shortfalls = served.shortfalls(served.cached("bf16", 64), 64, served.prompts(64))
     assert np.mean(shortfalls == 0) < accuracy.THRESHOLDS["bf16"].agreement

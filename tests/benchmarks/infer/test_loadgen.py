@@ -13,7 +13,7 @@ from timetrial.benchmarks.infer import accuracy, loadgen, measurement, report, s
 from timetrial.benchmarks.infer.engine import Engine, Lengths
 from timetrial.benchmarks.infer.settings import Load, defaults_for
 from timetrial.common.errors import CommandError
-from timetrial.workloads.lm.built_in import FINEWEBEDU_LM, SOTU_LM
+from timetrial.workloads.families.lm.workload import FINEWEBEDU_LM, SOTU_LM
 
 
 @pytest.fixture
@@ -44,7 +44,7 @@ def test_the_engine_answers_each_prompt_in_shapes_that_were_warmed_up(context, s
 
 
 def test_a_slow_model_fails_interactives_limits_and_passes_easier_ones(run):
-    limits = defaults_for(SOTU_LM.model).loads["interactive"]
+    limits = defaults_for(SOTU_LM.config).loads["interactive"]
     step_sec = 1.5 * limits.tpot_limit_ms / 1000
     logs, failures = run("interactive", dataclasses.replace(limits, target_qps=1000), step_sec)
     assert logs.verdict == "INVALID"
@@ -59,10 +59,10 @@ def test_a_slow_model_fails_interactives_limits_and_passes_easier_ones(run):
 
 @pytest.mark.parametrize("definition", [SOTU_LM, FINEWEBEDU_LM])
 def test_interactive_is_tighter_than_server_and_a_custom_model_gets_the_nearest(definition):
-    defaults = defaults_for(definition.model)
+    defaults = defaults_for(definition.config)
     assert defaults.loads["interactive"].ttft_limit_ms < defaults.loads["server"].ttft_limit_ms
     assert defaults.loads["interactive"].tpot_limit_ms < defaults.loads["server"].tpot_limit_ms
-    assert defaults_for(dataclasses.replace(definition.model, layers=6)) == defaults
+    assert defaults_for(dataclasses.replace(definition.config, layers=6)) == defaults
 
 
 def test_an_overloaded_server_is_cut_short(run, capsys):

@@ -6,8 +6,8 @@ import models
 import numpy as np
 import pytest
 
-from timetrial.workloads.lm.jax import matmul
-from timetrial.workloads.lm.shape import ModelShape
+from timetrial.workloads.families.lm.config import LmConfig
+from timetrial.workloads.families.lm.jax import matmul
 from timetrial.workloads.precision import Policy
 
 BF16 = Policy("bf16", "bf16")
@@ -34,9 +34,9 @@ def test_a_transposed_kernel_gets_its_exact_gradient(x_shape):
 
 @pytest.mark.slow
 def test_per_example_gradients_add_up_to_the_batchs():
-    shape = ModelShape(vocab_size=256, width=16, heads=2, layers=1, mlp_width=32, context=16)
+    shape = LmConfig(vocab_size=256, width=16, heads=2, layers=1, mlp_width=32, context=16)
     workload = models.build("jax", shape, precision="bf16")
-    params = workload.model.place(models.reference_weights(shape, 0))
+    params = workload.with_weights(models.reference_weights(shape, 0))[0]
     batch = workload.to_device(models.batch(shape, 8, 0))
 
     @jax.grad

@@ -2,7 +2,7 @@
 
 import json
 
-import laid_out
+import built_ins
 import plans
 import pytest
 import trials
@@ -75,6 +75,6 @@ def test_bench_measures_ours_and_plain_on_made_up_batches(
 )
 def test_flops_are_counted_from_the_model(name, multiply_adds):
     """A step is about three forward passes."""
-    workload = laid_out.build(name, "jax")
+    workload = built_ins.build(name, "jax")
     flops = sum(each.flops for each in workload.operators()) / workload.audited_rows
     assert flops == pytest.approx(6 * multiply_adds, rel=0.02)

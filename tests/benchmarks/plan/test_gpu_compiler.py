@@ -9,8 +9,7 @@ import pytest
 from trials import ROOT
 
 from timetrial.benchmarks.plan import costs
-from timetrial.workloads.lm import weights
-from timetrial.workloads.lm.shape import ModelShape
+from timetrial.workloads.families.lm.config import LmConfig
 
 pytestmark = [pytest.mark.gpu_compiler, pytest.mark.slow]
 
@@ -27,10 +26,10 @@ with Topology.parse("a100-40gb:4").attached():
     from timetrial.runners.plugins import plugin_source, loading
     from timetrial.workloads import registry
     from timetrial.workloads.execution import Execution
-    from timetrial.workloads.lm.built_in import SOTU_LM
-    from timetrial.workloads.lm.shape import ModelShape
-    shape = ModelShape(int(sys.argv[2]), width=256, heads=2, layers=1, mlp_width=256, context=512)
-    definition = dataclasses.replace(SOTU_LM, model=shape)
+    from timetrial.workloads.families.lm.workload import SOTU_LM
+    from timetrial.workloads.families.lm.config import LmConfig
+    shape = LmConfig(int(sys.argv[2]), width=256, heads=2, layers=1, mlp_width=256, context=512)
+    definition = dataclasses.replace(SOTU_LM, config=shape)
     workload = registry.build(definition, "jax", Execution(sys.argv[1]))
     lowered = steps.Training(workload, loading.load(plugin_source.locate("adamw", "jax"))).lower(12)
     options = [{"xla_gpu_enable_triton_gemm": triton} for triton in (True, False)]
@@ -44,7 +43,7 @@ with Topology.parse("a100-40gb:1").attached():
     import jax
     from timetrial.benchmarks.plan import gpu_program
     from timetrial.workloads import jax_devices, registry
-    from timetrial.workloads.lm.jax import matmul
+    from timetrial.workloads.families.lm.jax import matmul
     workload = registry.get_workload("sotu_lm", "jax", sys.argv[1])
     x = jax.ShapeDtypeStruct((512, 512), "float32", sharding=jax_devices.replicated_sharding())
     def model(a, b): return matmul.dense(a, b, workload.precision)
@@ -105,7 +104,7 @@ def test_xlas_own_kernels_have_the_modes_instructions(tmp_path, mode, expected):
 
 @pytest.mark.parametrize(("mode", "vocabulary"), [("bf16", 1001), ("tf32", 1024)])
 def test_no_program_holds_what_would_fill_a_card(tmp_path, mode, vocabulary):
-    shape = ModelShape(vocabulary, width=256, heads=2, layers=1, mlp_width=256, context=512)
+    shape = LmConfig(vocabulary, width=256, heads=2, layers=1, mlp_width=256, context=512)
     for text in programs(tmp_path, mode, vocabulary):
         entry = text.partition("\nENTRY")[2].partition("\n")[2]
         written = set(re.findall(r"(b?f\d+)\[([\d,]+)\]", entry))
@@ -113,7 +112,7 @@ def test_no_program_holds_what_would_fill_a_card(tmp_path, mode, vocabulary):
         assert logits == {"bf16" if mode == "bf16" else "f32"}
         assert not [sizes for _, sizes in written if sizes.endswith(("6,512,512", "2,512,512"))]
         (reduction,) = costs.collectives(text)
-        assert reduction["bytes"] == 4 * (weights.parameter_count(shape) + 1)  # And the loss.
+        assert reduction["bytes"] == 4 * (shape.param_spec().size + 1)  # And the loss.
 
 
 def test_a_step_that_is_too_large_gets_a_micro_batch_that_was_compiled_and_fits():

@@ -9,7 +9,7 @@ import pytest
 
 from timetrial.benchmarks.plan import program
 from timetrial.workloads import jax_devices
-from timetrial.workloads.lm.jax import attention
+from timetrial.workloads.families.lm.jax import attention
 from timetrial.workloads.precision import Policy
 
 
@@ -39,7 +39,7 @@ def test_the_gpus_model_has_the_cpus_gradients(mode, tolerance):
             changes = {"for_gpu": True, "attention_kernel": "blocked"}
             usual = workload.model.config
             workload.model.config = lambda policy: dataclasses.replace(usual(policy), **changes)
-        params = workload.model.place(models.reference_weights(models.SMALL, 0))
+        params = workload.with_weights(models.reference_weights(models.SMALL, 0))[0]
         batch = workload.to_device(models.batch(models.SMALL, 2, 0))
         return models.forward_and_backward(workload, params, batch)[2]
 

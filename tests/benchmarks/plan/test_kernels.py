@@ -1,6 +1,5 @@
 """The accelerators' attention paths, as far as a CPU can check them."""
 
-import dataclasses
 import os
 import subprocess
 import sys
@@ -13,13 +12,12 @@ import pytest
 from flax import linen as nn
 
 from timetrial.workloads import jax_devices
-from timetrial.workloads.lm import weights
-from timetrial.workloads.lm.jax import attention, tpu_norms
-from timetrial.workloads.lm.shape import ModelShape
+from timetrial.workloads.families.lm.config import NORM_EPSILON, LmConfig
+from timetrial.workloads.families.lm.jax import attention, tpu_norms
 from timetrial.workloads.precision import Policy
 
 BF16_STEP = 2**-8
-SHAPE = ModelShape(vocab_size=61, width=64, heads=2, layers=1, mlp_width=32, context=128)
+SHAPE = LmConfig(vocab_size=61, width=64, heads=2, layers=1, mlp_width=32, context=128)
 
 
 def noise(seed, *shape):
@@ -54,7 +52,7 @@ def test_splash_agrees_with_fp32_attention(length):
 
 @pytest.mark.parametrize("scale", [20.0, -0.5])
 def test_the_tpus_rope_agrees_with_the_plain_one(scale):
-    cos, sin = (table[:, None] for table in weights.rope_tables(SHAPE))
+    cos, sin = (table[:, None] for table in SHAPE.rope_tables())
 
     def ours(x, scale):
         y = tpu_norms.rotate_and_normalise(x.astype(jnp.bfloat16), cos, sin, scale)
@@ -80,7 +78,7 @@ def test_the_tpus_rope_has_gradients_at_zero():
 
 def test_the_tpus_rms_norm_agrees_with_flaxs_even_where_a_gain_is_zero():
     def plain(x, scale):
-        return nn.RMSNorm(weights.NORM_EPSILON).apply({"params": {"scale": scale}}, x)
+        return nn.RMSNorm(NORM_EPSILON).apply({"params": {"scale": scale}}, x)
 
     x, scale = 3 * noise(0, 2, 16, 8), np.array([0, 1, -2, 0.5, 1e-3, 1, 1, 1], np.float32)
     assert_close(tpu_norms.rms_norm, plain, (x, scale), noise(1, *x.shape), BF16_STEP)
@@ -88,12 +86,11 @@ def test_the_tpus_rms_norm_agrees_with_flaxs_even_where_a_gain_is_zero():
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("quick_compiles")
-def test_the_tpus_model_is_as_close_to_fp32_as_the_cpus():
+def test_the_tpus_model_is_as_close_to_fp32_as_the_cpus(monkeypatch):
     def gradients(mode, kernel):
+        monkeypatch.setattr(attention, "kernel_name", lambda *unused: kernel)
         workload = models.build("jax", SHAPE, precision=mode)
-        config = workload.model.config(workload.precision)
-        workload.model.config = lambda policy: dataclasses.replace(config, attention_kernel=kernel)
-        params = workload.model.place(models.reference_weights(SHAPE, 0))
+        params = workload.with_weights(models.reference_weights(SHAPE, 0))[0]
         batch = workload.to_device(models.batch(SHAPE, 2, 0))
         return models.forward_and_backward(workload, params, batch)[2]
 
@@ -107,7 +104,7 @@ from unittest import mock
 import jax, numpy as np
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
 from timetrial.workloads import jax_devices
-from timetrial.workloads.lm.jax import attention
+from timetrial.workloads.families.lm.jax import attention
 from timetrial.workloads.precision import Policy
 
 def gradients(kernel):

@@ -14,7 +14,7 @@ HELD = json.loads(Path(__file__).with_name("sharded_step.json").read_text())
 ADAMW = (ROOT / "submissions/adamw/jax/submission.py").read_text()
 NAIVE_CAST = """
 import jax.numpy as jnp
-from timetrial.workloads.lm.jax import matmul
+from timetrial.workloads.families.lm.jax import matmul
 
 matmul._bf16_matmul = lambda axes, x, kernel: jnp.tensordot(x, kernel.astype(jnp.bfloat16), axes)
 """

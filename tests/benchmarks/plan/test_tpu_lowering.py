@@ -10,22 +10,22 @@ import pytest
 
 from timetrial.benchmarks.plan import sizer_jax
 from timetrial.runners.plugins import loading, plugin_source
-from timetrial.workloads.jax.adapter import Workload
-from timetrial.workloads.lm.jax import matmul, splash
-from timetrial.workloads.lm.shape import ModelShape
+from timetrial.workloads.families.lm.config import LmConfig
+from timetrial.workloads.families.lm.jax import matmul, splash
+from timetrial.workloads.jax.adapter import JaxWorkload
 
-SHAPE = ModelShape(vocab_size=257, width=128, heads=1, layers=1, mlp_width=128, context=128)
+SHAPE = LmConfig(vocab_size=257, width=128, heads=1, layers=1, mlp_width=128, context=128)
 
 
 @pytest.fixture
 def lowered(monkeypatch):
     """Gives AdamW's step in a mode, as text."""
-    start, attend = Workload.__base__.__init__, splash.attend
+    start, attend = JaxWorkload.__base__.__init__, splash.attend
 
     def start_on_tpu(self, definition, execution, data, platform, *rest):
         start(self, definition, execution, data, "tpu", *rest)
 
-    monkeypatch.setattr(Workload.__base__, "__init__", start_on_tpu)
+    monkeypatch.setattr(JaxWorkload.__base__, "__init__", start_on_tpu)
     monkeypatch.setattr(splash, "attend", lambda interpret, *qkv: attend(False, *qkv))
     for_tpu = functools.partialmethod(jax.stages.Traced.lower, lowering_platforms=("tpu",))
     monkeypatch.setattr(jax.stages.Traced, "lower", for_tpu)

@@ -6,8 +6,8 @@ import data_samples as samples
 import pytest
 
 from timetrial.common.errors import UsageError
-from timetrial.workloads.lm import task
-from timetrial.workloads.lm.built_in import FINEWEBEDU_LM, SOTU_LM
+from timetrial.workloads.families.lm import task
+from timetrial.workloads.families.lm.workload import FINEWEBEDU_LM, SOTU_LM
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from timetrial.runners import dispatch
 from timetrial.runners.backends import jax_gpus
 from timetrial.runners.checkpoints import jax_files
 from timetrial.runners.trials.checks import idle_gpu
-from timetrial.workloads.lm.built_in import FINEWEBEDU_LM
+from timetrial.workloads.families.lm.workload import FINEWEBEDU_LM
 
 HOLDERS = ("state", "[state]", "Box(state=state)")
 

@@ -7,7 +7,7 @@ import pytest
 from timetrial.common.errors import CommandError
 from timetrial.runners import dispatch
 from timetrial.runners.commands import calibration
-from timetrial.workloads.lm.built_in import SOTU_LM
+from timetrial.workloads.families.lm.workload import SOTU_LM
 
 WORKLOAD = dataclasses.replace(SOTU_LM, step_hint=102)
 

@@ -8,7 +8,7 @@ import trials
 
 from timetrial.common import stalls
 from timetrial.datasets.loader import TrainBatches
-from timetrial.workloads.pytorch.adapter import Workload
+from timetrial.workloads.pytorch.adapter import PyTorchWorkload
 
 
 def slowed(monkeypatch, owner, method):
@@ -32,7 +32,7 @@ def test_a_slow_loader_is_named_during_the_run_at_its_end_and_in_the_score(
 
 
 def test_a_slow_copy_to_the_device_is_no_wait_for_data(lab, monkeypatch, capsys):
-    slowed(monkeypatch, Workload, "send")
+    slowed(monkeypatch, PyTorchWorkload, "send")
     assert lab.run("pytorch", max_global_steps=12) == 0
     assert trials.result(lab.trial("pytorch"))["data_wait_sec"] >= 0.6
     assert "waiting for data" not in "".join(capsys.readouterr())

@@ -17,12 +17,12 @@ def test_each_window_counts_once_whatever_the_batch_size_and_training_mode(frame
     plain = models.build("pytorch", SHAPE)
     data = plain.task.open(str(sotu_data / "sotu"))
     batch = plain.to_device(data.validation.read_fixed(range(13)))
-    model = plain.model.place(models.reference_weights(SHAPE, 0))
+    model = plain.with_weights(models.reference_weights(SHAPE, 0))[0]
     expected = float(models.forward_and_backward(plain, model, batch)[0])
 
     workload = models.build(framework, SHAPE, precision="bf16")
     workload.num_validation_examples, workload.num_eval_train_examples = 13, 1
-    params = workload.model.place(models.reference_weights(SHAPE, 0))
+    params = workload.with_weights(models.reference_weights(SHAPE, 0))[0]
     for workload.eval_batch_size in (1, 5, 32):
         row = Evaluator(workload, data, Ranks())((params, None), lambda: None)
         assert row["validation/loss"] == pytest.approx(expected, abs=2e-6)

@@ -186,7 +186,7 @@ def test_so_does_reading_in_compiled_code():
 @pytest.mark.parametrize(("length", "kernel"), [(128, "splash"), (64, "xla")])
 def test_the_kernel_that_ran_is_the_one_on_record(lab, monkeypatch, length, kernel):
     monkeypatch.setattr(
-        "timetrial.workloads.lm.jax.attention.kernel_name",
+        "timetrial.workloads.families.lm.jax.attention.kernel_name",
         lambda _, policy, *unused: "splash" if policy.mode == "bf16" else "xla",
     )
     source = f"""

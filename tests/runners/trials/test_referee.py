@@ -9,7 +9,7 @@ import torch
 import trials
 
 from timetrial.runners.trials.checks.referee import OTHER_EVAL, OTHER_MODEL, OTHER_PARAMETERS
-from timetrial.workloads.lm.pytorch.model import Block
+from timetrial.workloads.families.lm.pytorch.model import Block
 
 # A case may define `before(workload, params)`, which runs off the clock and may add to the state.
 FRAME = """

@@ -1,6 +1,7 @@
 """The folders and flags that AlgoPerf's users already have."""
 
 import importlib.util
+import inspect
 import os
 import shlex
 
@@ -11,13 +12,15 @@ import pytest
 
 from timetrial.common import processes
 from timetrial.common.errors import UsageError
+from timetrial.datasets.arrays import Arrays
+from timetrial.datasets.examples import Data, Reordered
 from timetrial.datasets.text import shards
 from timetrial.datasets.text.sources import algoperf
-from timetrial.workloads import families, twinned
+from timetrial.workloads import data_sources, families
 
 
-def task_of(name, **paths):
-    return families.task_for(families.built_in()[name], paths)
+def task_of(name):
+    return families.built_in()[name]
 
 
 @pytest.mark.parametrize(
@@ -46,8 +49,8 @@ def test_so_is_the_flag_for_imagenet_v2(tmp_path, given):
     name = "imagenet_v2/matched-frequency/3.0.0/imagenet_v2-test.tfrecord-00000-of-00001"
     record = {"image": [samples.picture(0)], "label": [0]}
     samples.write_records(tmp_path / "imagenet/jax" / name, [record] * 3)
-    task = task_of("imagenet_resnet", imagenet_v2_data_dir=str(tmp_path / given))
-    assert len(task.open(task.locate(str(tmp_path / "imagenet"))).test) == 3
+    task, flags = task_of("imagenet_resnet"), {"imagenet_v2_data_dir": str(tmp_path / given)}
+    assert len(task.open(task.locate(str(tmp_path / "imagenet")), flags).test) == 3
 
 
 @pytest.mark.parametrize(
@@ -58,9 +61,15 @@ def test_so_is_the_flag_for_imagenet_v2(tmp_path, given):
     ],
 )
 def test_librispeechs_validation_split_may_be_two_short(name, missing, is_whole):
-    task = task_of(name)
-    sizes = task.definition.num_train_examples, task.definition.num_validation_examples - missing
-    assert (task._departures(twinned.Splits(*map(range, sizes)), "") == ()) == is_whole
+    task = families.built_in()[name]
+    sizes = task.num_train_examples, task.num_validation_examples - missing
+    data = Data(*(Reordered(Arrays(targets=np.zeros(1)), size) for size in sizes))
+    source = inspect.getclosurevars(task.data_source.open).nonlocals
+    options = {"folders": (), "is_in": bool, "expected": "", "test_target": 0, "test_examples": 0}
+    like = data_sources.algoperf(
+        lambda *unused: data, **options, validation_slack=source["validation_slack"]
+    )
+    assert (like.open(task, "", {}).departures == ()) == is_whole
 
 
 @pytest.fixture

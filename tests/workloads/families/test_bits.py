@@ -2,16 +2,16 @@
 
 import functools
 
+import built_ins
 import jax
-import laid_out
 import numpy as np
 import pytest
 import torch
 from models import as_numpy
 
 from timetrial.datasets.graphs import batches
-from timetrial.workloads.deepspeech import jax as deepspeech_in_jax
-from timetrial.workloads.deepspeech import pytorch as deepspeech_in_pytorch
+from timetrial.workloads.families.deepspeech import jax as deepspeech_in_jax
+from timetrial.workloads.families.deepspeech import pytorch as deepspeech_in_pytorch
 from timetrial.workloads.jax.layers import Pass
 from timetrial.workloads.pytorch import numerics
 
@@ -21,15 +21,15 @@ pytestmark = pytest.mark.parametrize(
 
 
 def in_mode(mode, name, framework, **model):
-    workload = laid_out.build(name, framework, model, precision=mode)
-    return workload, laid_out.placed(workload, laid_out.reference_weights(workload, 0))
+    workload = built_ins.build(name, framework, model, precision=mode)
+    return workload, workload.with_weights(built_ins.reference_weights(workload, 0))
 
 
 def test_ids_find_their_own_rows_and_logits_keep_their_bits(framework):
     workload, model = in_mode("bf16", "criteo1tb", framework, vocab_size=1024)
     ids = 2**24 - 1 - np.arange(26)
     batch = workload.to_device({"inputs": np.append(np.ones(13), ids)[None], "targets": np.ones(1)})
-    logits, slopes, _ = laid_out.train_pass(workload, model, batch)
+    logits, slopes, _ = built_ins.train_pass(workload, model, batch)
     table = np.concatenate([slope for name, slope in slopes.items() if "embedding" in name])
     assert np.flatnonzero(table.any(axis=1)).tolist() == sorted(ids % 1024)
     assert as_numpy(logits).view(np.uint32).item() & 0xFFFF
@@ -42,7 +42,7 @@ def test_a_sum_over_thousands_of_nodes_keeps_counting(framework):
     rows, found = batches.Graphs(batches.as_arrays(graphs)).read_fixed([0, 1]), {}
     for mode in ("fp32", "bf16"):
         workload, model = in_mode(mode, "b3db_gnn", framework, steps=1)
-        found[mode] = as_numpy(laid_out.outputs_of(workload, model, workload.to_device(rows)))[
+        found[mode] = as_numpy(built_ins.outputs_of(workload, model, workload.to_device(rows)))[
             :2, 0
         ]
     assert abs(found["bf16"] - found["fp32"]).max() < abs(np.diff(found["fp32"])) / 4
@@ -56,7 +56,7 @@ def test_long_utterances_keep_their_lengths_and_ids(framework):
     for mode in ("fp32", "bf16"):
         workload, weights = in_mode(mode, "digits_conformer", framework, **model)
         batch = workload.to_device({"inputs": inputs, "targets": targets})
-        logits, paddings = laid_out.outputs_of(workload, weights, batch)
+        logits, paddings = built_ins.outputs_of(workload, weights, batch)
         assert (1 - as_numpy(paddings)).sum(1).tolist() == [500, 333]
         losses = workload.loss_fn(batch["targets"], (logits, paddings))
         assert losses["n_valid_examples"] == 556
@@ -72,7 +72,7 @@ def test_long_utterances_keep_their_lengths_and_ids(framework):
 def test_a_cell_state_adds_up_500_small_steps(framework):
     """With the gates open, each step adds 1/1024, which bf16 no longer sees beside 1/4."""
     workload, state = (
-        laid_out.build("digits_deepspeech", framework, {"width": 8}, precision="bf16"),
+        built_ins.build("digits_deepspeech", framework, {"width": 8}, precision="bf16"),
         4,
     )
     biases, real = np.float32([20, 20, 2**-10, 20]), np.arange(510)[None, :, None] < 500
@@ -85,10 +85,10 @@ def test_a_cell_state_adds_up_500_small_steps(framework):
             }
         p = {f"LSTMSequenceEncoder_{n}": {"cell": cell} for n in range(2)}
         lstm = functools.partial(deepspeech_in_jax.lstm, Pass(None))
-        lstm = jax.jit(workload.model.governed(lstm, workload.precision))
+        lstm = jax.jit(workload.apply_precision(lstm, workload.precision))
         hidden = lstm(p, np.zeros((1, 510, 8), np.float32), real)
     else:
-        lstm = deepspeech_in_pytorch.Lstm(workload.definition.model).requires_grad_(False)
+        lstm = deepspeech_in_pytorch.Lstm(workload.definition.config).requires_grad_(False)
         for name, p in lstm.named_parameters():
             p.copy_(torch.tensor(biases.repeat(state)) if "bias_ih" in name else 0 * p)
         with numerics.applying(workload.precision, workload.device):

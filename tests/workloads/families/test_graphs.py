@@ -1,7 +1,7 @@
 """OGB's records, a user's SMILES, and the padded batches."""
 
+import built_ins
 import family_samples as samples
-import laid_out
 import numpy as np
 import pytest
 from models import as_numpy
@@ -58,16 +58,16 @@ def test_no_graph_is_dropped_and_all_ranks_agree_on_the_room():
 
 @pytest.mark.slow
 def test_jax_joins_the_devices_shares_into_one_graph():
-    workload, indices = laid_out.build("b3db_gnn", "jax"), np.arange(6)
-    model = laid_out.placed(workload, laid_out.reference_weights(workload, 0))
+    workload, indices = built_ins.build("b3db_gnn", "jax"), np.arange(6)
+    model = workload.with_weights(built_ins.reference_weights(workload, 0))
     graphs = workload.task.synthetic(6).train
     one, two = (
-        workload.model.finish(
-            laid_out.as_given(workload, graphs.read_share(indices, indices, indices, n)), n
+        workload.model.preprocess(
+            built_ins.as_given(workload, graphs.read_share(indices, indices, indices, n)), n
         )
         for n in (1, 2)
     )
-    alone, joined = (as_numpy(laid_out.outputs_of(workload, model, batch)) for batch in (one, two))
+    alone, joined = (as_numpy(built_ins.outputs_of(workload, model, batch)) for batch in (one, two))
     np.testing.assert_allclose(joined[[0, 1, 2, 4, 5, 6]], alone[:6], atol=1e-5)
 
 
@@ -103,7 +103,7 @@ def test_a_label_that_is_never_0_adds_no_perfect_precision(tmp_path):
     samples.tables(tmp_path / "own", "smiles,a,b", lambda n: f"{'C' * (n + 1)},{n % 2},1")
     targets, logits = np.array([[1, 1], [0, 1]]), np.array([[0.0, 0], [1, 1]])
     scores = {"targets": targets, "logits": logits, "weights": np.ones((2, 2)), "loss": np.ones(2)}
-    figures = samples.opened(samples.workload(tmp_path, "gnn")).figures(scores)
+    figures = samples.opened(samples.workload(tmp_path, "gnn")).metrics(scores)
     assert figures["mean_average_precision"] == 0.5
 
 

@@ -8,8 +8,8 @@ import subprocess
 import sys
 import types
 
+import built_ins
 import family_samples as samples
-import laid_out
 import numpy as np
 import psutil
 import pytest
@@ -24,7 +24,7 @@ from timetrial.datasets import tfrecords
 from timetrial.datasets.images import pixels, randaugment
 from timetrial.datasets.images.recipe import Recipe
 from timetrial.datasets.loader import TrainBatches
-from timetrial.workloads.vision.task import MEAN, STD
+from timetrial.workloads.families.vision.data import MEAN, STD
 
 ALL = {"num_validation_examples": None, "num_eval_train_examples": None}
 AT_224 = Recipe(224, 1000, None)
@@ -221,7 +221,7 @@ def test_cutout_stays_whole_at_the_top_and_left_except_in_revision_1(revision, c
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_mixup_takes_the_example_before_on_any_rank(tmp_path, framework):
     train = samples.opened(samples.workload(tmp_path, "vit")).data.train
-    batches, workload = TrainBatches(train, 8, seed=3), laid_out.build("imagenet_vit", framework)
+    batches, workload = TrainBatches(train, 8, seed=3), built_ins.build("imagenet_vit", framework)
     number = next(n for n in range(40) if 0.2 < batches.batch(n)["share"][0] < 0.8)
     whole, second_half = batches.batch(number), batches.batch(number, np.arange(4, 8), 2)
     (images, _), (labels, _), share = whole["inputs"], whole["targets"], whole["share"][0]
@@ -243,9 +243,9 @@ from timetrial.workloads.execution import Execution
 from timetrial.workloads.jax.adapter import narrowed
 
 workload = registry.build(families.built_in()["imagenet_vit"], "jax", Execution("fp32", "fp32"))
-batches = TrainBatches(workload.task.made_up(8).train, 8, seed=3)
+batches = TrainBatches(workload.task.family.synthetic(workload.task.config, 8).train, 8, seed=3)
 four, one = (batches.batch(0, devices=n) | {"share": np.full(8, 0.25)} for n in (4, 1))
-finish = jax.jit(workload.model.finish, static_argnums=1)
+finish = jax.jit(workload.model.preprocess, static_argnums=1)
 for key in ("inputs", "targets"):
     np.testing.assert_array_equal(workload.to_device(four)[key], finish(narrowed(one), 1)[key])
 text = finish.lower(jax.device_put(narrowed(four), workload.batch_sharding), 4).compile().as_text()
@@ -270,15 +270,15 @@ def test_each_visit_is_augmented_anew_and_half_are_flipped(tmp_path):
 
 @pytest.mark.slow
 def test_jax_picks_the_statistics_as_algoperf_does():
-    workload = laid_out.build("mnist_resnet", "jax")
+    workload = built_ins.build("mnist_resnet", "jax")
     (params, state), batch = workload.init_model_fn(KEY), workload.to_device(workload.sample(4))
 
     def call(mode, *arguments):
         outputs, new = workload.model_fn(params, batch, state, mode, KEY, *arguments)
         return outputs.tobytes(), new is not state
 
-    (by_batch, moved), (running, _) = call(laid_out.TRAIN, True), call(laid_out.EVAL, False)
+    (by_batch, moved), (running, _) = call(built_ins.TRAIN, True), call(built_ins.EVAL, False)
     assert moved and by_batch != running
-    assert call(laid_out.TRAIN, False) == (running, False)
-    assert call(laid_out.EVAL, True) == (by_batch, True)
-    assert call(laid_out.TRAIN, False, False, 0.1) == (by_batch, False)
+    assert call(built_ins.TRAIN, False) == (running, False)
+    assert call(built_ins.EVAL, True) == (by_batch, True)
+    assert call(built_ins.TRAIN, False, False, 0.1) == (by_batch, False)

@@ -34,7 +34,7 @@ def losses_on_one_batch(family, mode):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", cases.MODELS)
+@pytest.mark.parametrize("family", cases.family_names())
 @pytest.mark.usefixtures("quick_compiles")
 def test_jax_trains_in_each_mode_as_in_fp32(family):
     losses = {mode: losses_on_one_batch(family, mode) for mode in MODES}

@@ -1,23 +1,23 @@
 """fastMRI's volumes and masks, and a user's."""
 
+import built_ins
 import family_samples as samples
 import h5py
-import laid_out
 import numpy as np
 import pytest
 
 from timetrial.common.errors import UsageError
 from timetrial.datasets import mri
 from timetrial.datasets.loader import TrainBatches
-from timetrial.workloads.unet import ssim, task
+from timetrial.workloads.families.unet import metrics, workload
 
 TARGET = "reconstruction_esc"
 ALL = {"num_validation_examples": None, "num_eval_train_examples": None}
 
 
 def test_the_published_mask_keeps_its_columns():
-    for width, count in laid_out.values("fastmri")["columns_kept_by_width"].items():
-        assert mri.kept_columns(task.published_draws()[: int(width)]).sum() == count
+    for width, count in built_ins.values("fastmri")["columns_kept_by_width"].items():
+        assert mri.kept_columns(workload.published_draws()[: int(width)]).sum() == count
     assert np.flatnonzero(mri.kept_columns(np.ones(368))).tolist() == list(range(170, 199))
 
 
@@ -33,7 +33,7 @@ def test_an_official_slice_follows_the_recipe(tmp_path):
 
     with h5py.File(home / "knee_singlecoil_val/file101.h5") as file:
         kspace, target, most = file["kspace"][0], file["reconstruction_esc"][0], file.attrs["max"]
-    kspace = kspace * mri.kept_columns(task.published_draws()[:368])
+    kspace = kspace * mri.kept_columns(workload.published_draws()[:368])
     image = abs(np.fft.fftshift(np.fft.ifft2(np.fft.ifftshift(kspace), norm="ortho")))[
         11:29, 175:193
     ]
@@ -131,7 +131,7 @@ def own(folder, **how):
 def similarity(data):
     """Of each slice to its undersampled image, a little brightened."""
     batch = data.validation.read_fixed(range(3))
-    return ssim.of(batch["inputs"] + np.float32(0.02), batch)
+    return metrics.ssim(batch["inputs"] + np.float32(0.02), batch)
 
 
 @pytest.mark.parametrize(

@@ -2,8 +2,8 @@
 
 import math
 
+import built_ins
 import family_samples as samples
-import laid_out
 import numpy as np
 import plugin_kit
 import pytest
@@ -56,7 +56,7 @@ FACTS = {
 def test_parameters_have_algoperfs_names(name):
     count, output_name, output_path, leaves = FACTS[name]
     ours, theirs = (registry.get_workload(name, framework) for framework in ("jax", "pytorch"))
-    shapes, types = laid_out.flat(ours.param_shapes), laid_out.flat(ours.model_params_types)
+    shapes, types = built_ins.flat(ours.param_shapes), built_ins.flat(ours.model_params_types)
     assert ours.parameter_count == count
     assert {path: (shapes[path].shape_tuple, types[path].name) for path in leaves} == leaves
     assert [key for key in ours.param_shapes if ours.is_output_params(key)] == [output_path]
@@ -100,7 +100,7 @@ def test_a_workload_has_algoperfs_properties_without_its_data():
     ],
 )
 def test_weights_start_as_algoperfs(name, tensor, std, largest):
-    values = dict(families.built_in()[name].model.layout().initial_weights([0, 1]))[tensor]
+    values = dict(families.built_in()[name].config.param_spec().initial_weights([0, 1]))[tensor]
     assert (values.std(), abs(values).max()) == pytest.approx((std, largest), rel=0.02)
 
 
@@ -152,10 +152,10 @@ def test_recomputing_changes_no_gradient(name, framework):
     """PyTorch must apply the mode again. In JAX, other fusions would flip bf16's roundings."""
     found, mode = [], "bf16" if framework == "pytorch" else "fp32"
     for remat in (False, True):
-        workload = laid_out.build(name, framework, precision=mode, remat=remat)
-        model = laid_out.placed(workload, laid_out.reference_weights(workload, 0))
+        workload = built_ins.build(name, framework, precision=mode, remat=remat)
+        model = workload.with_weights(built_ins.reference_weights(workload, 0))
         found.append(
-            laid_out.train_pass(workload, model, workload.to_device(workload.sample(2)))[1]
+            built_ins.train_pass(workload, model, workload.to_device(workload.sample(2)))[1]
         )
     trees.apply(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5), *found)
 
@@ -188,7 +188,7 @@ def test_own_data_brings_its_own_sizes_and_no_target(tmp_path):
         tmp_path, "dlrm", num_validation_examples=None, num_eval_train_examples=99
     )
     task = samples.opened(file)
-    workload = registry.build(task.definition, "pytorch", laid_out.Execution(), task.data)
+    workload = registry.build(task.task, "pytorch", built_ins.Execution(), task.data)
     assert (workload.num_train_examples, workload.num_validation_examples) == (64, 16)
     assert workload.num_eval_train_examples == 64
     assert workload.validation_target_value is workload.test_target_value is None

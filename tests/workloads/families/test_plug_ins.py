@@ -1,8 +1,8 @@
 """The baselines, and the adapter for pmap, on every family."""
 
+import built_ins
 import family_samples
 import jax
-import laid_out
 import numpy as np
 import pytest
 import torch
@@ -13,17 +13,18 @@ from timetrial.runners.plugins import loading, plugin_source
 from timetrial.runners.plugins.algorithm import as_namedtuple
 from timetrial.runners.plugins.compat import pmap_adapter
 from timetrial.workloads import families
+from timetrial.workloads.family import named
 
 BASELINES = ["adamw", "muon", "nadamw", "schedule_free_adamw"]
-TWINS = [families.task_class(family).built_in[1].name for family in family_samples.TINY]
+TWINS = [families.tasks_of(named(family))[1].name for family in family_samples.TINY]
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("name", TWINS)]
 
 
 def test_each_baseline_moves_every_matrix_in_pytorch(name):
-    workload, point = laid_out.build(name, "pytorch"), as_namedtuple({"warmup_factor": 0.0})
+    workload, point = built_ins.build(name, "pytorch"), as_namedtuple({"warmup_factor": 0.0})
     for baseline in BASELINES:
         plugin = loading.load(plugin_source.locate(baseline, "pytorch")).module
-        model, _ = laid_out.placed(workload, laid_out.reference_weights(workload, 0))
+        model, _ = workload.with_weights(built_ins.reference_weights(workload, 0))
         before = [p.detach().clone() for p in model.parameters()]
         state = plugin.init_optimizer_state(workload, model, None, point, KEY)
         for step in range(2):  # The first has a rate of zero.
@@ -35,7 +36,7 @@ def test_each_baseline_moves_every_matrix_in_pytorch(name):
 
 def test_each_baseline_traces_a_step_in_jax(name):
     """The contract suite compiles and runs AdamW's."""
-    workload = laid_out.build(name, "jax")
+    workload = built_ins.build(name, "jax")
     for baseline in BASELINES[1:]:
         plugin = loading.load(plugin_source.locate(baseline, "jax"))
         results = sizer_jax.Training(workload, plugin, None).lower(4).out_info
@@ -43,7 +44,7 @@ def test_each_baseline_traces_a_step_in_jax(name):
 
 
 def test_a_pmap_plug_in_gets_the_same_batch_under_an_axis_of_devices(name):
-    workload = laid_out.build(name, "jax")
+    workload = built_ins.build(name, "jax")
     rows = workload.sample(4)
     stacked = jax.tree.map(lambda x: x[0], pmap_adapter.placer(workload)(rows))
     jax.tree.map(np.testing.assert_allclose, stacked, workload.to_device(rows))

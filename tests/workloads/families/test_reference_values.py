@@ -1,11 +1,11 @@
 """Each family in both frameworks against what AlgoPerf's own PyTorch model computes."""
 
+import built_ins
 import jax
-import laid_out
 import numpy as np
 import pytest
 import torch
-from laid_out import EVAL
+from built_ins import EVAL
 from models import as_numpy, norm
 from numpy.random import RandomState
 from trials import FRAMEWORKS
@@ -14,9 +14,9 @@ from timetrial.common import trees
 from timetrial.datasets import pairs
 from timetrial.datasets.graphs import batches
 from timetrial.workloads import families
+from timetrial.workloads.families.speech import metrics
+from timetrial.workloads.families.translation.jax import Transformer
 from timetrial.workloads.jax.layers import Pass
-from timetrial.workloads.speech import wer
-from timetrial.workloads.translation.jax.network import Transformer
 
 #: Absolute for the loss and the outputs, and relative for the whole gradient's norm and each one's.
 TOLERANCES = {
@@ -34,14 +34,14 @@ TOLERANCES = {
 class Images:
     def __init__(self, workload, case):
         self.workload, self.case, self.seed, self.rows = workload, case, case["seed"], case["batch"]
-        self.shape, self.is_jax = workload.definition.model, laid_out.is_jax(workload)
+        self.shape, self.is_jax = workload.definition.config, built_ins.is_jax(workload)
 
     def batch(self):
         size = self.shape.image_size
         images = RandomState(self.seed - 1).standard_normal((self.rows, 3, size, size))
         labels = RandomState(self.seed - 2).randint(0, self.shape.classes, self.rows)
         inputs = images.transpose(0, 2, 3, 1) if self.is_jax else images
-        return laid_out.as_given(self.workload, {"inputs": inputs, "targets": labels})
+        return built_ins.as_given(self.workload, {"inputs": inputs, "targets": labels})
 
     def shown(self, outputs):
         return outputs[0, :8]
@@ -55,13 +55,15 @@ class Images:
             assert self.eval_loss(model, batch) == pytest.approx(case["eval_mean_loss"], abs=2e-5)
         else:
             hot = np.eye(self.shape.classes)[as_numpy(batch["targets"]).astype(int)]
-            mixed = laid_out.as_given(workload, {"targets": 0.75 * hot + 0.25 * np.roll(hot, 1, 0)})
-            loss = float(laid_out.mean_loss(workload, outputs, mixed, 0.1))
+            mixed = built_ins.as_given(
+                workload, {"targets": 0.75 * hot + 0.25 * np.roll(hot, 1, 0)}
+            )
+            loss = float(built_ins.mean_loss(workload, outputs, mixed, 0.1))
             assert loss == pytest.approx(case["mean_loss_mixed_smoothing_0_1"], abs=2e-5)
 
     def running(self, model, name, path):
         if self.is_jax:
-            held = laid_out.flat(model[1]["batch_stats"])
+            held = built_ins.flat(model[1]["batch_stats"])
             return {
                 f"running_{key}": as_numpy(held[f"{path}/{key}"])[:4] for key in ("mean", "var")
             }
@@ -69,11 +71,13 @@ class Images:
         return {key: as_numpy(value)[:4] for key, value in buffers if key.startswith("running")}
 
     def eval_loss(self, model, batch):
-        outputs = laid_out.outputs_of(self.workload, model, batch, EVAL)
-        return float(laid_out.mean_loss(self.workload, outputs, batch))
+        outputs = built_ins.outputs_of(self.workload, model, batch, EVAL)
+        return float(built_ins.mean_loss(self.workload, outputs, batch))
 
     def scores(self, outputs, batch):
-        return trees.apply(np.asarray, self.workload.model.scores(outputs, batch))
+        return trees.apply(
+            np.asarray, self.workload.model.eval_outputs(self.workload.model.loss, outputs, batch)
+        )
 
 
 class Slices(Images):
@@ -109,7 +113,7 @@ class Clicks(Images):
             "targets": batch["targets"][:, None],
             "weights": batch["targets"][:, None] * 0 + 1,
         }
-        loss = float(laid_out.mean_loss(self.workload, outputs, as_columns, smoothing=0.1))
+        loss = float(built_ins.mean_loss(self.workload, outputs, as_columns, smoothing=0.1))
         assert loss == pytest.approx(self.case["mean_loss"], abs=2e-5)
 
 
@@ -127,7 +131,7 @@ class Graphs(Images):
         )
 
     def check_more(self, model, batch, outputs):
-        figures = self.workload.task.figures(self.scores(outputs, batch))
+        figures = self.workload.task.compute_metrics(None, self.scores(outputs, batch))
         for key in ("accuracy", "mean_average_precision"):
             assert figures[key] == pytest.approx(self.case[key], abs=1e-6)
 
@@ -190,7 +194,7 @@ class Speech(Images):
         case, name = self.case, self.case["running"]["module"]
         losses = self.workload.loss_fn(batch["targets"], outputs)["per_example"]
         assert as_numpy(losses) == pytest.approx(case["per_example"], abs=5e-4)
-        path = self.workload.model.layout.leaves
+        path = self.workload.model.parameters.leaves
         path = next(
             p for p, leaf in path.items() if leaf.sources == (f"{name}.bias",)
         ).removesuffix("/bias")
@@ -198,11 +202,11 @@ class Speech(Images):
             self.running(model, name, path).items(), (5e-8, 3e-7), strict=True
         ):
             assert found == pytest.approx(case["running"][key], abs=allowed)
-        scores = self.scores(laid_out.outputs_of(self.workload, model, batch, EVAL), batch)
+        scores = self.scores(built_ins.outputs_of(self.workload, model, batch, EVAL), batch)
         assert scores["loss"].sum() / scores["tokens"].sum() == pytest.approx(
             case["eval_loss"], abs=5e-5
         )
-        assert [wer.collapse(row) for row in scores["paths"].tolist()] == case["decoded"]
+        assert [metrics.collapse(row) for row in scores["paths"].tolist()] == case["decoded"]
 
 
 RECIPES = dict(
@@ -214,7 +218,7 @@ RECIPES = dict(
 
 def cases():
     for name in RECIPES:
-        for size in laid_out.values(name)["cases"]:
+        for size in built_ins.values(name)["cases"]:
             for framework in FRAMEWORKS:
                 is_quick = size == "small" and framework == "pytorch"
                 yield pytest.param(
@@ -225,21 +229,21 @@ def cases():
 @pytest.mark.parametrize(("name", "size", "framework"), list(cases()))
 def test_the_values_are_algoperfs(name, size, framework):
     case, (of_loss, of_outputs, of_norm, of_norms) = (
-        laid_out.values(name)["cases"][size],
+        built_ins.values(name)["cases"][size],
         TOLERANCES[name],
     )
     no_masks = {"time_mask_count": 0, "freq_mask_count": 0} if RECIPES[name] is Speech else {}
-    workload = laid_out.build(name, framework, case["config"] | no_masks)
+    workload = built_ins.build(name, framework, case["config"] | no_masks)
     recipe, model = (
         RECIPES[name](workload, case),
-        laid_out.reference_weights(workload, case["seed"]),
+        built_ins.reference_weights(workload, case["seed"]),
     )
     batch = recipe.batch()
-    outputs, slopes, model = laid_out.train_pass(workload, laid_out.placed(workload, model), batch)
+    outputs, slopes, model = built_ins.train_pass(workload, workload.with_weights(model), batch)
 
     for key, smoothing in (("mean_loss", 0), ("mean_loss_smoothing_0_1", 0.1)):
         if key in case:
-            loss = float(laid_out.mean_loss(workload, outputs, batch, smoothing))
+            loss = float(built_ins.mean_loss(workload, outputs, batch, smoothing))
             assert loss == pytest.approx(case[key], abs=of_loss)
     if "n_valid_examples" in case:
         losses = workload.loss_fn(batch["targets"], outputs, batch["weights"])
@@ -249,7 +253,7 @@ def test_the_values_are_algoperfs(name, size, framework):
     whole = case.get("grad_norm_one_lstm_bias" if recipe.is_jax else None, case["grad_norm"])
     assert norm(*slopes.values()) == pytest.approx(whole, rel=of_norm)
     if recipe.is_jax:
-        slopes = laid_out.in_pytorch(workload, slopes, case["grad_norms"])
+        slopes = built_ins.in_pytorch(workload, slopes, case["grad_norms"])
     else:
         assert [(n, list(g.shape)) for n, g in slopes.items()] == list(case["tensors"].items())
     assert {n: norm(slopes[n]) for n in case["grad_norms"]} == pytest.approx(
@@ -261,8 +265,8 @@ def test_the_values_are_algoperfs(name, size, framework):
 @pytest.mark.parametrize("name", RECIPES)
 def test_the_full_case_is_the_built_in_model(name):
     shape, config = (
-        families.built_in()[name].model,
-        laid_out.values(name)["cases"]["full"]["config"],
+        families.built_in()[name].config,
+        built_ins.values(name)["cases"]["full"]["config"],
     )
     config |= {"vocab_size": 2**22} if name == "criteo1tb" else {}
     assert (

@@ -1,8 +1,8 @@
 """LibriSpeech's files, a user's recordings, the front end and the word error rate."""
 
+import built_ins
 import family_samples as samples
 import jax
-import laid_out
 import numpy as np
 import pytest
 import soundfile
@@ -14,13 +14,13 @@ from trials import SLOW_IN_JAX
 from timetrial.common.errors import UsageError
 from timetrial.datasets import speech, vocabularies
 from timetrial.workloads import families
+from timetrial.workloads.families.speech import features, metrics
+from timetrial.workloads.families.speech import jax as in_jax
+from timetrial.workloads.families.speech import pytorch as in_pytorch
 from timetrial.workloads.jax.layers import Pass
-from timetrial.workloads.speech import features, wer
-from timetrial.workloads.speech import jax as in_jax
-from timetrial.workloads.speech import pytorch as in_pytorch
 
-VALUES = laid_out.values("librispeech_conformer")
-SHAPE = families.built_in()["librispeech_conformer"].model
+VALUES = built_ins.values("librispeech_conformer")
+SHAPE = families.built_in()["librispeech_conformer"].config
 
 
 def front_end(framework, audio, lengths, trains):
@@ -54,8 +54,11 @@ def test_specaugment_places_its_masks_by_the_real_frames():
 @pytest.mark.parametrize("case", VALUES["wer"])
 def test_word_errors_are_counted_both_ways(case):
     pair = case["hypothesis"], case["reference"]
-    assert wer.count_errors([pair]) == (case["plain_errors"], case["plain_words"])
-    assert wer.count_errors([tuple(map(wer.as_published, pair))]) == (case["errors"], case["words"])
+    assert metrics.count_errors([pair]) == (case["plain_errors"], case["plain_words"])
+    assert metrics.count_errors([tuple(map(metrics.as_published, pair))]) == (
+        case["errors"],
+        case["words"],
+    )
 
 
 def librispeech(folder):
@@ -101,7 +104,7 @@ def test_a_users_figures_have_no_quirk(tmp_path):
     paths = np.stack((ids, ids, 0 * ids), axis=-1).reshape(4, -1).astype(int)
     paths[0] = 0
     scores = {"loss": 2.0 * tokens, "paths": paths, "ids": ids, "tokens": tokens}
-    assert opened.figures(scores) == {"ctc_loss": 2, "wer": 0.25, "loss": 2}
+    assert opened.metrics(scores) == {"ctc_loss": 2, "wer": 0.25, "loss": 2}
 
 
 def test_an_error_rate_without_spaces_counts_characters(tmp_path):
@@ -112,7 +115,7 @@ def test_an_error_rate_without_spaces_counts_characters(tmp_path):
     ids, tokens = opened.data.validation.read_fixed(range(16))["targets"]
     paths = np.stack((ids, 0 * ids), axis=-1).reshape(16, -1).astype(int)[[0] * 16]
     scores = {"loss": tokens, "paths": paths, "ids": ids, "tokens": tokens}
-    assert opened.figures(scores)["wer"] == 1 / 8
+    assert opened.metrics(scores)["wer"] == 1 / 8
 
 
 def test_a_recording_in_no_table_is_named(tmp_path):
@@ -155,7 +158,7 @@ def test_a_bad_recording_is_named_before_training(tmp_path, sound, text, message
 
 
 def test_jax_keeps_tf32_out_of_the_ctc_loss():
-    workload = laid_out.build("digits_conformer", "jax", precision="tf32")
+    workload = built_ins.build("digits_conformer", "jax", precision="tf32")
     outputs = np.zeros((2, 20, 13), np.float32), np.zeros((2, 20), np.float32)
     program = str(jax.make_jaxpr(workload.loss_fn)(workload.abstract_batch(2)["targets"], outputs))
     assert program.count("precision=(Precision.HIGHEST") == program.count("dot_general") > 0

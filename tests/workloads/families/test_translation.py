@@ -1,8 +1,8 @@
 """WMT's records, packing, beam search and BLEU."""
 
+import built_ins
 import family_samples as samples
 import jax
-import laid_out
 import numpy as np
 import pytest
 import sacrebleu
@@ -13,12 +13,12 @@ from trials import FRAMEWORKS
 
 from timetrial.common.errors import UsageError
 from timetrial.datasets import pairs, references, vocabularies
-from timetrial.workloads.translation import task
-from timetrial.workloads.translation.bleu import Bleu
-from timetrial.workloads.translation.jax import search as jax_search
-from timetrial.workloads.translation.pytorch import search as pytorch_search
+from timetrial.workloads.families.translation import jax as jax_search
+from timetrial.workloads.families.translation import metrics
+from timetrial.workloads.families.translation import pytorch as pytorch_search
+from timetrial.workloads.families.translation.metrics import Bleu
 
-VALUES = laid_out.values("wmt")
+VALUES = built_ins.values("wmt")
 
 
 @pytest.mark.parametrize("case", VALUES["bleu"])
@@ -36,12 +36,12 @@ def test_the_search_is_algoperfs(framework):
     each = np.arange(rows)[:, None]
     if framework == "jax":
         table = jax.numpy.asarray(table)
-        best, scores = jax_search.search(
+        best, scores = jax_search.beam_search(
             lambda n, last, _: (table[each, n, last], ()), (), rows, length
         )
     else:
         table = torch.tensor(table)
-        best, scores = pytorch_search.search(
+        best, scores = pytorch_search.beam_search(
             lambda n, last, _: table[each, n, last], rows, length, "cpu"
         )
     assert best.tolist() == [row + [0] * (length - 1 - len(row)) for row in case["best"]]
@@ -52,15 +52,17 @@ def test_the_search_is_algoperfs(framework):
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_the_cache_changes_no_translation(framework):
     def build(framework):
-        workload = laid_out.build("cmudict_transformer", framework, {"vocab_size": 12, "length": 9})
+        workload = built_ins.build(
+            "cmudict_transformer", framework, {"vocab_size": 12, "length": 9}
+        )
         # A small table and large matrices, or each token would only predict itself.
-        weights = laid_out.reference_weights(workload, 5)
+        weights = built_ins.reference_weights(workload, 5)
         scaled = ((n, w * (1 if w.ndim == 1 or "embedding" in n else 3)) for n, w in weights)
-        return workload, laid_out.placed(workload, scaled)
+        return workload, workload.with_weights(scaled)
 
     (workload, model), (plain, (module, _)) = build(framework), build("pytorch")
     rows = workload.sample(6, evaluates=True)
-    found = np.asarray(workload.score(*model, workload.to_device(rows))["translations"])
+    found = np.asarray(workload.eval_outputs(model, workload.to_device(rows))["translations"])
     inputs, prefixes = (
         plain.to_device(rows)["inputs"].repeat_interleave(4, 0),
         torch.zeros(6, 4, 0).long(),
@@ -78,7 +80,7 @@ def test_the_cache_changes_no_translation(framework):
         return module._logits(x[:, -1]).view(6, 4, -1)
 
     with torch.no_grad():
-        expected = pytorch_search.search(uncached, 6, 9, "cpu")[0].numpy()
+        expected = pytorch_search.beam_search(uncached, 6, 9, "cpu")[0].numpy()
     assert found.tolist() == expected.tolist()
     assert max(len(set(row)) for row in expected) > 2
 
@@ -120,7 +122,7 @@ def test_algoperfs_folder_is_read_with_its_tokenizer(tmp_path):
     batch = opened.data.test.read_fixed(range(3))
     assert list(batch) == ["inputs", "targets", "weights"]
     sides = (
-        [opened.data.detokenize(task._sentence(row)) for row in batch[s].tolist()]
+        [opened.data.detokenize(metrics._sentence(row)) for row in batch[s].tolist()]
         for s in ("inputs", "targets")
     )
     assert list(zip(*sides, strict=True)) == texts[:3]
@@ -131,8 +133,8 @@ def test_a_perfect_translation_scores_100_and_an_endless_one_next_to_nothing(tmp
     opened = samples.opened(samples.workload(tmp_path, "translation"))
     ids = opened.data.validation.read_fixed(range(13))["targets"]
     scores = dict.fromkeys(("loss", "count", "correct"), np.ones(13)) | {"references": ids}
-    assert opened.figures(scores | {"translations": ids})["bleu"] == pytest.approx(100)
-    assert opened.figures(scores | {"translations": np.where(ids == 2, 0, ids)})["bleu"] == 0
+    assert opened.metrics(scores | {"translations": ids})["bleu"] == pytest.approx(100)
+    assert opened.metrics(scores | {"translations": np.where(ids == 2, 0, ids)})["bleu"] == 0
 
 
 def copied(opened, edit=lambda ids: ids):
@@ -140,7 +142,7 @@ def copied(opened, edit=lambda ids: ids):
     batch = opened.data.validation.read_fixed(range(len(opened.data.validation)))
     scores = dict.fromkeys(("loss", "count", "correct"), np.ones(1)) | references.carried(batch)
     texts = {"references": batch["targets"], "translations": edit(batch["targets"])}
-    return opened.figures(scores | texts)["bleu"]
+    return opened.metrics(scores | texts)["bleu"]
 
 
 @pytest.mark.parametrize("letters", ["红绿蓝黑白灰", "あいうえおか", "กขคงจฉ"])

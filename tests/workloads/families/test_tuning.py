@@ -1,7 +1,7 @@
 """What makes the families fast changes no result, and what a GPU needs can be seen without one."""
 
+import built_ins
 import family_samples
-import laid_out
 import numpy as np
 import pytest
 import torch
@@ -9,6 +9,7 @@ from models import distance
 
 from timetrial.workloads import families, registry
 from timetrial.workloads.execution import Execution
+from timetrial.workloads.family import named
 from timetrial.workloads.pytorch import internals, numerics
 
 CONVOLVING = ["resnet", "vit", "unet", "conformer", "deepspeech"]
@@ -26,17 +27,17 @@ class Watch(internals.DispatchMode):
 
 def set_up(family, mode="fp32", variant=None, seed=0, **execution):
     torch.manual_seed(0)
-    twin = families.task_class(family).built_in[1]
+    twin = families.tasks_of(named(family))[1]
     execution = Execution(mode, **execution)
     workload = registry.build(twin, "pytorch", execution, variant=variant)
-    model = laid_out.placed(workload, laid_out.reference_weights(workload, seed))
+    model = workload.with_weights(built_ins.reference_weights(workload, seed))
     return workload, model, workload.to_device(workload.sample(4))
 
 
 def calls_of(workload, model, batch):
     with Watch() as watch:
-        outputs = laid_out.outputs_of(workload, model, batch, laid_out.TRAIN)
-        laid_out.mean_loss(workload, outputs, batch).backward()
+        outputs = built_ins.outputs_of(workload, model, batch, built_ins.TRAIN)
+        built_ins.mean_loss(workload, outputs, batch).backward()
     return watch.calls
 
 
@@ -45,7 +46,7 @@ def test_plain_is_the_same_function(family):
     """Over three sets of weights: with one, an activation may round to either side of its kink."""
 
     def slopes(variant, seed):
-        return laid_out.train_pass(*set_up(family, variant=variant, seed=seed))[1]
+        return built_ins.train_pass(*set_up(family, variant=variant, seed=seed))[1]
 
     assert np.median([distance(slopes("plain", n), slopes(None, n)) for n in range(3)]) < 1e-4
 
@@ -78,12 +79,12 @@ def test_a_model_compiles_to_one_graph_but_for_its_lstms(family, mode, monkeypat
 
     torch.compiler.reset()
     monkeypatch.setattr(numerics, "compiled", lambda f: torch.compile(f, backend=compiler))
-    expected = laid_out.train_pass(*set_up(family, mode))[1]
+    expected = built_ins.train_pass(*set_up(family, mode))[1]
     with torch.compiler.set_stance("default"):
         trial = set_up(family, mode, torch_compile=True)
         torch.manual_seed(0)
-        found, count = laid_out.train_pass(*trial)[1], len(graphs)
-        laid_out.train_pass(*trial)
+        found, count = built_ins.train_pass(*trial)[1], len(graphs)
+        built_ins.train_pass(*trial)
     assert len(graphs) == count
     # The loss is one graph, but CTC's kernel can't be traced, and breaks it into three.
     of_model = count - (3 if family in ("conformer", "deepspeech") else 1)

@@ -110,10 +110,15 @@ def test_binary_targets_get_an_accuracy(tmp_path, framework):
     workload = own_workloads.build(path, framework)
     batch = workload.to_device(workload.sample(2))
     logits = workload.to_device({"x": np.array([[2.0, 1, 9], [-1, -2, -3]])})["x"]
-    scores = {k: workload.to_host(v) for k, v in workload.model.scores(logits, batch).items()}
+    scores = {
+        k: workload.to_host(v)
+        for k, v in workload.model.eval_outputs(workload.model.loss, logits, batch).items()
+    }
     # The targets are 1, 0, missing, and 0, 1, 0.
     expected = np.log1p(np.exp([-2, 1, -1, 2, -3])).mean()
-    assert workload.task.figures(scores) == pytest.approx({"loss": expected, "accuracy": 3 / 5})
+    assert workload.task.compute_metrics(None, scores) == pytest.approx(
+        {"loss": expected, "accuracy": 3 / 5}
+    )
 
 
 def test_a_resume_notices_an_edit_and_lets_the_file_move(lab, capsys):

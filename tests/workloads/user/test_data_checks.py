@@ -12,7 +12,7 @@ from timetrial.runners import dispatch
 from timetrial.runners.base.ranks import Ranks
 from timetrial.runners.trials.checks import model_check
 from timetrial.runners.trials.evaluation import Evaluator
-from timetrial.workloads import families, registry
+from timetrial.workloads import registry
 from timetrial.workloads.task import Arrays, Items
 
 BINARY = {"loss": "'binary_cross_entropy'"}
@@ -49,7 +49,7 @@ def inspected(path, framework="pytorch", **options):
 
 
 def opened(path):
-    task = families.task_for(registry.find_definition(str(path)))
+    task = registry.find_definition(str(path))
     return task.open(task.locate(""))
 
 
@@ -161,7 +161,7 @@ def test_an_overlap_is_counted_named_and_marked(lab, capsys):
 
 
 def surveyed(train, validation):
-    return survey.surveyed(Data(train, validation, "", ""), lambda *unused: None)
+    return survey.surveyed(Data(train, validation), lambda *unused: None)
 
 
 def test_augmentation_neither_hides_an_overlap_nor_makes_one():

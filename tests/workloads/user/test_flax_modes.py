@@ -98,7 +98,7 @@ def test_layers_that_are_meant_to_stay_in_eval_mode_do(tmp_path, capsys):
     for body in (frozen, fixed):
         workload = built(tmp_path, body=body)
         assert not (workload.model.has_dropout or workload.model.has_batch_statistics)
-        assert workload.model_warning is None
+        assert workload.model.warning is None
     body = "nn.BatchNorm(self.freezes or not train)(Block()(x, train))"
     precision_check.audit_model(built(tmp_path, "train", field="freezes: bool = True", body=body))
     assert "keeps BatchNorm_0 in eval mode" in capsys.readouterr().err

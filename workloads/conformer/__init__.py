@@ -1,1 +1,0 @@
-"""Private: the Conformer, which transcribes speech."""

@@ -1,1 +1,0 @@
-"""Private: DeepSpeech, whose LSTMs transcribe speech."""

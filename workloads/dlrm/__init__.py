@@ -1,1 +1,0 @@
-"""Private: DLRM, which predicts a click from numbers and categories."""

@@ -1,0 +1,1 @@
+"""DeepSpeech, whose LSTMs transcribe speech."""

@@ -1,0 +1,1 @@
+"""DLRM, which predicts a click from numbers and categories."""

@@ -1,0 +1,1 @@
+"""The graph network that predicts properties of molecules."""

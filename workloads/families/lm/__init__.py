@@ -1,0 +1,1 @@
+"""The language model, defined once and implemented in each framework."""

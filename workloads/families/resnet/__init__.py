@@ -1,0 +1,1 @@
+"""ResNet v1.5, of bottleneck blocks."""

@@ -1,0 +1,1 @@
+"""What the Conformer and DeepSpeech share."""

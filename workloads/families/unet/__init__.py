@@ -1,0 +1,1 @@
+"""The U-Net that repairs undersampled MRI slices."""

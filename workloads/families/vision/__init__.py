@@ -1,0 +1,1 @@
+"""What the ResNet and the ViT share."""

@@ -1,1 +1,0 @@
-"""Private: the graph network that predicts properties of molecules."""

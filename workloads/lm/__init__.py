@@ -1,1 +1,0 @@
-"""Private: the language model, defined once and implemented in each framework."""

@@ -1,1 +1,0 @@
-"""Private: ResNet v1.5, of bottleneck blocks."""

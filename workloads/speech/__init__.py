@@ -1,1 +1,0 @@
-"""Private: what the Conformer and DeepSpeech share."""

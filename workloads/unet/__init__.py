@@ -1,1 +1,0 @@
-"""Private: the U-Net that repairs undersampled MRI slices."""

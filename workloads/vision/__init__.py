@@ -1,1 +1,0 @@
-"""Private: what the ResNet and the ViT share."""
