@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from timetrial.common import stalls
 from timetrial.common.trial_folders import EVAL_LOG
 from timetrial.scoring import studies, text
-from timetrial.scoring.board import Board, Column
+from timetrial.scoring.leaderboard import Column, Leaderboard
 from timetrial.scoring.results import Result
 from timetrial.scoring.trial_facts import FINAL_STATUSES, WORKLOADS
 from timetrial.scoring.trials import INCOMPLETE
@@ -19,7 +19,7 @@ _UNEVEN_FACTS = (
 )
 
 
-def find_caveats(board: Board) -> list[str]:
+def find_caveats(board: Leaderboard) -> list[str]:
     caveats = list(_about_board(board))
     for column in board.columns:
         caveats += _about_column(board, column)
@@ -32,7 +32,7 @@ def find_caveats(board: Board) -> list[str]:
     return caveats
 
 
-def _about_board(board: Board) -> Iterator[str]:
+def _about_board(board: Leaderboard) -> Iterator[str]:
     for name, count in Counter(entry.submission for entry in board.entries).items():
         if count > 1:
             yield f"{name} holds unlike runs, which are shown as {count} labelled entries."
@@ -56,7 +56,7 @@ def _about_board(board: Board) -> Iterator[str]:
         )
 
 
-def _about_column(board: Board, column: Column) -> Iterator[str]:
+def _about_column(board: Leaderboard, column: Column) -> Iterator[str]:
     ran = board.on(column)
     if not column.has_target:
         if board.timed.entries:

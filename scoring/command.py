@@ -17,7 +17,7 @@ from timetrial.scoring import (
     text,
     trials,
 )
-from timetrial.scoring.board import build_board
+from timetrial.scoring.leaderboard import build_leaderboard
 from timetrial.scoring.verdicts import comparisons, measures
 
 _USAGE = """
@@ -31,12 +31,10 @@ rules. Prints a table, and writes report.html, CSV files, and a paper's tables a
 def main(argv: list[str]) -> int:
     values = _parse(argv)
     output = Folder.at(values.output_dir)
-    given = targets.TargetsFile()
-    if values.workload_targets is not None:
-        given = targets.read_targets(values.workload_targets)
+    given = targets.read_targets(values.workload_targets)
     places, strays = discovery.find_trials(Folder.at(values.submission_directory))
     judged, left_out = trials.load_trials(places, given, need_targets=values.metric != "loss")
-    board = build_board(judged, given.base_workloads)
+    board = build_leaderboard(judged, given.base_workloads)
     baseline = optimizers.choose_baseline(board, values.baseline)
     margin = None if values.same_within is None else values.same_within / 100
     found = findings.find(board, baseline, values.metric, margin)

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 from timetrial.common.errors import UsageError
 from timetrial.scoring import scores
-from timetrial.scoring.board import Board, Column, Entry
 from timetrial.scoring.intervals import Interval
+from timetrial.scoring.leaderboard import Column, Entry, Leaderboard
 from timetrial.scoring.optimizers import Optimizer, find_optimizers
 from timetrial.scoring.trials import Trial
 from timetrial.scoring.verdicts import comparisons, measures, overall, precision
@@ -55,7 +55,7 @@ class Workload:
 class Findings:
     """`means` is empty unless `key` is a ratio. The baseline's optimizer comes first."""
 
-    board: Board
+    board: Leaderboard
     key: str
     baseline: Entry
     optimizers: list[Optimizer]
@@ -75,7 +75,9 @@ class Findings:
         return _is_tuned_unequally(self.board)
 
 
-def find(board: Board, baseline: Entry, key: str | None, margin: float | None = None) -> Findings:
+def find(
+    board: Leaderboard, baseline: Entry, key: str | None, margin: float | None = None
+) -> Findings:
     """`margin` replaces the default for "the same" on the measure `key`."""
     if key in measures.TO_TARGET and not board.timed.entries:
         raise UsageError(f"--metric={key} needs a target, and no run has one. Use --metric=loss.")
@@ -103,7 +105,7 @@ def find(board: Board, baseline: Entry, key: str | None, margin: float | None = 
 
 
 def _workload(
-    board: Board,
+    board: Leaderboard,
     column: Column,
     key: str,
     baseline: Entry,
@@ -132,13 +134,13 @@ def _workload(
     return Workload(column, key, entries, samples, compared, effects)
 
 
-def _is_tuned_unequally(board: Board) -> bool:
+def _is_tuned_unequally(board: Leaderboard) -> bool:
     scored = (board.on(column) for column in board.columns if column.scored)
     return any(len({one.tuning for e, one in ran if not e.is_emulated}) > 1 for ran in scored)
 
 
 def _score_intervals(
-    board: Board, scored: list[Workload], profiles: Mapping[str, scores.Profile]
+    board: Leaderboard, scored: list[Workload], profiles: Mapping[str, scores.Profile]
 ) -> dict[str, Interval]:
     """A doubt about an entry leaves it no interval, and all if it may have set a fastest time."""
     samples = [{n: s for n, s in one.samples["seconds"].items() if n in profiles} for one in scored]

@@ -11,7 +11,7 @@ import pandas as pd
 
 from timetrial.common.storage import Folder
 from timetrial.scoring import discovery, targets
-from timetrial.scoring.board import Board, build_board
+from timetrial.scoring.leaderboard import Leaderboard, build_leaderboard
 from timetrial.scoring.optimizers import find_optimizers
 from timetrial.scoring.trials import Trial, load_trials
 from timetrial.scoring.verdicts import readings
@@ -77,17 +77,15 @@ def load(
     Raises:
         timetrial.Error: if the folder holds no trials.
     """
-    given = targets.TargetsFile()
-    if workload_targets is not None:
-        given = targets.read_targets(os.fspath(workload_targets))
+    given = targets.read_targets(workload_targets)
     places, strays = discovery.find_trials(Folder.at(folder))
     for stray in strays:
         warnings.warn(stray, stacklevel=2)
     judged, _ = load_trials(places, given, need_targets=False)
-    return of_board(build_board(judged, None))
+    return of_board(build_leaderboard(judged, None))
 
 
-def of_board(board: Board) -> Runs:
+def of_board(board: Leaderboard) -> Runs:
     optimizers = {e.name: one.name for one in find_optimizers(board) for e in one.entries}
     found = list(_keyed_trials(board))
     rows = [key | {"optimizer": optimizers[key["entry"]]} | _row(trial) for key, trial in found]
@@ -112,7 +110,7 @@ def _frame(rows: list[dict[str, Any]], types: dict[str, str]) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=list(types)).astype(numeric)
 
 
-def _keyed_trials(board: Board) -> Iterator[tuple[dict[str, Any], Trial]]:
+def _keyed_trials(board: Leaderboard) -> Iterator[tuple[dict[str, Any], Trial]]:
     for entry in board.entries:
         for workload, result in entry.results.items():
             replicates = {t: k for k, study in enumerate(result.studies) for t in study.trials}

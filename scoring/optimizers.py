@@ -5,7 +5,7 @@ import re
 from collections import Counter
 
 from timetrial.common.errors import UsageError, unknown
-from timetrial.scoring.board import Board, Entry
+from timetrial.scoring.leaderboard import Entry, Leaderboard
 from timetrial.scoring.trial_facts import NUDGED
 
 #: From the highest precision down, and then the control.
@@ -24,7 +24,7 @@ class Optimizer:
     entries: tuple[Entry, ...]
 
 
-def find_optimizers(board: Board) -> list[Optimizer]:
+def find_optimizers(board: Leaderboard) -> list[Optimizer]:
     """The records decide. Names only break a tie, and label the result."""
     groups: list[list[Entry]] = []
     for entry in sorted(board.entries, key=lambda entry: (_mode_rank(entry), entry.name)):
@@ -67,7 +67,7 @@ def _mode_rank(entry: Entry) -> int:
     return MODES.index(mode) if mode in MODES else len(MODES)
 
 
-def choose_baseline(board: Board, name: str | None) -> Entry:
+def choose_baseline(board: Leaderboard, name: str | None) -> Entry:
     """`name` is an entry's, an experiment's, or that of a grid's optimizer without its mode."""
     if name is None:
         return min(board.entries, key=_preference)

@@ -1,32 +1,144 @@
-"""What `timetrial score` prints and writes."""
+"""What `timetrial score` prints and writes: tables, CSV files, the report and the figures."""
 
+import csv
+import io
+import math
+from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 
-from timetrial.scoring import csv_files, frames, report
-from timetrial.scoring.findings import Findings
-from timetrial.scoring.paper import figures, formats, precision_tables, result_tables
+import jinja2
+import pandas as pd
+
+from timetrial.common.metrics import PERPLEXITY
+from timetrial.scoring import frames, text, wording
+from timetrial.scoring.findings import Findings, Workload
+from timetrial.scoring.leaderboard import Entry, Leaderboard
+from timetrial.scoring.optimizers import MODES
+from timetrial.scoring.paper import figures, formats, tables
+from timetrial.scoring.paper.figures import Figures
+from timetrial.scoring.scores import Profile
+from timetrial.scoring.verdicts import comparisons, measures
 
 
 def printed(findings: Findings) -> str:
-    tables = (*result_tables.for_terminal(findings), *_precision(findings))
-    return "\n\n".join(map(formats.plain, tables))
+    shown = (*tables.for_terminal(findings), *_precision(findings))
+    return "\n\n".join(map(formats.plain, shown))
 
 
 def files(findings: Findings, warnings: Sequence[str]) -> dict[str, bytes]:
     runs, drawn = frames.of_board(findings.board), figures.draw(findings)
-    tables = (*result_tables.for_paper(findings), *_precision(findings))
+    shown = (*tables.for_paper(findings), *_precision(findings))
     texts = {
-        "scores.csv": csv_files.scores_csv(findings.profiles),
-        "time_to_targets.csv": csv_files.times_csv(findings.board),
-        "trials.csv": csv_files.frame_csv(runs.trials),
-        "curves.csv": csv_files.frame_csv(runs.curves),
-        "tables.tex": formats.latex(tables),
-        "tables.md": formats.markdown(tables),
-        "report.html": report.render(findings, drawn, warnings),
+        "scores.csv": _scores_csv(findings.profiles),
+        "time_to_targets.csv": _times_csv(findings.board),
+        "trials.csv": _frame_csv(runs.trials),
+        "curves.csv": _frame_csv(runs.curves),
+        "tables.tex": formats.latex(shown),
+        "tables.md": formats.markdown(shown),
+        "report.html": _report(findings, drawn, warnings),
     }
     encoded = {name: content.encode(errors="backslashreplace") for name, content in texts.items()}
     return encoded | {f"figures/{name}": content for name, content in drawn.pdfs.items()}
 
 
 def _precision(findings: Findings) -> list[formats.Table]:
-    return [t for one in findings.workloads for t in precision_tables.tables(findings, one)]
+    return [t for one in findings.workloads for t in tables.precision_study(findings, one)]
+
+
+def _scores_csv(profiles: dict[str, Profile]) -> str:
+    rows = [(name, profile.score) for name, profile in profiles.items()]
+    return _csv([("submission", "score"), *rows])
+
+
+def _times_csv(board: Leaderboard) -> str:
+    names = [column.name for column in board.timed.columns]
+    rows: list[list[str | float]] = [
+        [entry.name, *(_time_sec(entry, name) for name in names)] for entry in board.timed.entries
+    ]
+    return _csv([("submission", *names), *rows])
+
+
+def _frame_csv(frame: pd.DataFrame) -> str:
+    frame = frame.copy()
+    for name in frame.select_dtypes(exclude="number"):
+        frame[name] = frame[name].map(_inert)
+    header = [_inert(name) for name in frame]
+    return frame.to_csv(index=False, header=header, lineterminator="\n")
+
+
+def _time_sec(entry: Entry, column: str) -> float:
+    return entry.results[column].time_sec if column in entry.results else math.inf
+
+
+def _csv(rows: Sequence[Sequence[str | float]]) -> str:
+    out = io.StringIO()
+    csv.writer(out, lineterminator="\n").writerows([map(_inert, row) for row in rows])
+    return out.getvalue()
+
+
+def _inert(cell: object) -> object:
+    """A leading apostrophe stops a spreadsheet from running a name as a formula."""
+    is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{cell}" if is_formula else cell
+
+
+def _report(findings: Findings, figures: Figures, warnings: Sequence[str]) -> str:
+    """One HTML file that needs no network and runs no script."""
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.globals.update(text=text, wording=wording, finite=math.isfinite, pens=figures.pens)
+    return environment.get_template("report.html").render(
+        findings=findings,
+        baseline=findings.baseline,
+        entries={entry.name: entry for entry in findings.board.entries},
+        figures=figures,
+        warnings=warnings,
+        side_by_side=_side_by_side,
+        notes_of=_notes,
+        longest_sec=_longest_sec,
+        in_modes=_in_modes,
+        tally=_tally,
+        precision_tables=tables.precision_study,
+    )
+
+
+def _side_by_side(workload: Workload) -> list[str]:
+    """The measures that get a column. A perplexity would only repeat the loss's verdict."""
+    metric = workload.trials[0].metric
+    is_new = metric != PERPLEXITY and metric.name != "loss"
+    keys = (*measures.CHOICES, *[measures.METRIC] * is_new)
+    return [key for key in keys if workload.samples[key]]
+
+
+def _notes(workload: Workload) -> list[str]:
+    return wording.notes(one for found in workload.samples.values() for one in found.values())
+
+
+def _longest_sec(workload: Workload) -> float:
+    ends = (end for sample in workload.samples["seconds"].values() for end in sample.studies.flat)
+    return max(filter(math.isfinite, ends), default=0) or 1.0
+
+
+def _in_modes(workload: Workload) -> list[Entry]:
+    """The entries whose mode is known, if there are several modes."""
+    known = [entry for entry in workload.entries if entry.fact("precision") in MODES]
+    known.sort(key=lambda entry: (MODES.index(entry.fact("precision")), entry.name))
+    return known if len({entry.fact("precision") for entry in known}) > 1 else []
+
+
+def _tally(findings: Findings, name: str) -> list[tuple[str, str, int]]:
+    """How many scored workloads gave each verdict: its kind, its words and the count."""
+    counts: Counter[tuple[str, str]] = Counter()
+    for workload in (one for one in findings.workloads if one.column.scored):
+        if found := workload.compared[workload.key].get(name):
+            is_same = found.verdict == comparisons.SAME
+            counts[found.verdict, "the same" if is_same else wording.verdict(found)] += 1
+        else:
+            counts[comparisons.OPEN, "not compared"] += 1
+    return [(*key, count) for key, count in sorted(counts.items())]

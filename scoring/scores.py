@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from timetrial.scoring.board import Board
+from timetrial.scoring.leaderboard import Leaderboard
 
 MAX_TAU = 4.0
 _TAUS = np.linspace(1.0, MAX_TAU, 100)
@@ -23,7 +23,7 @@ class Profile:
     @property
     def score(self) -> float:
         """The area under the profile, on the grid that the published scores used."""
-        return float(np.trapezoid(self.share_within(_TAUS), _TAUS) / (MAX_TAU - 1))
+        return float(scores_of(np.array(self.ratios)))
 
 
 def scores_of(ratios: np.ndarray) -> np.ndarray:
@@ -31,12 +31,12 @@ def scores_of(ratios: np.ndarray) -> np.ndarray:
     return np.trapezoid((ratios[..., None] <= _TAUS).mean(axis=0), _TAUS) / (MAX_TAU - 1)
 
 
-def profiles(board: Board) -> dict[str, Profile]:
+def profiles(board: Leaderboard) -> dict[str, Profile]:
     """The profile of each entry that ran with a target, the highest score first.
 
     An emulated mode has none, and sets no fastest time: its seconds are those of the emulation.
     """
-    board = Board([e for e in board.timed.entries if not e.is_emulated], board.timed.columns)
+    board = Leaderboard([e for e in board.timed.entries if not e.is_emulated], board.timed.columns)
     ratios: dict[str, list[float]] = {entry.name: [] for entry in board.entries}
     for column in board.columns:
         if column.scored:

@@ -1,6 +1,7 @@
 """Validation targets, and AlgoPerf's `workload_targets.json`."""
 
 import dataclasses
+import os
 import posixpath
 from collections.abc import Collection
 from typing import Any
@@ -77,7 +78,10 @@ class TargetsFile:
     base_workloads: tuple[str, ...] | None = None
 
 
-def read_targets(location: str) -> TargetsFile:
+def read_targets(location: str | os.PathLike[str] | None) -> TargetsFile:
+    if location is None:
+        return TargetsFile()
+    location = os.fspath(location)
     parent, name = posixpath.split(location)
     content = files.read_json_object(Folder.at(parent or "."), name)
     for key in content:

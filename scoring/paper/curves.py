@@ -1,13 +1,18 @@
-"""Validation curves, with the median over studies and a band."""
+"""Curves over training: the validation metric, and what plug-ins logged in `measurements.csv`."""
 
+import io
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from timetrial.common.errors import UsageError
 from timetrial.common.metrics import Metric
+from timetrial.scoring import files
 from timetrial.scoring.eval_log import LOSS
 from timetrial.scoring.findings import Workload
 from timetrial.scoring.paper import drawing
@@ -17,7 +22,7 @@ from timetrial.scoring.trials import Trial
 
 Window = tuple[float, float]
 
-CAPTION = (
+VALIDATION_CAPTION = (
     "Each study's best trial: the median, and a band from the least to the most, for as long as "
     "every study ran. Thin lines go on from there. The first values are cropped."
 )
@@ -25,6 +30,13 @@ CAPTION = (
 _MOST_POINTS = 300
 # A diverging run's values would overflow the renderer's coordinates.
 _LARGEST_GAP = 1e100
+LOGGED_CAPTION = "Logged by the plug-in, in the best trial of each entry's first study."
+MOST_LOGGED_FIGURES = 12
+
+_FILE = "measurements.csv"
+_STEP = "global_step"
+_RUNNERS_COLUMNS = (_STEP, "score", "tokens", "total_duration", "preemption_count")
+_MOST_LOGGED_POINTS = 400
 
 
 def axes_of(workload: Workload) -> dict[str, str]:
@@ -36,7 +48,7 @@ def axes_of(workload: Workload) -> dict[str, str]:
     return {k: f for k, f in found.items() if all(math.isfinite(getattr(r, f)) for r in rows)}
 
 
-def figure(workload: Workload, axis: str, pens: Mapping[str, Pen]) -> Figure:
+def validation_figure(workload: Workload, axis: str, pens: Mapping[str, Pen]) -> Figure:
     samples = workload.samples[workload.key]
     best = {name: list(map(one.best, one.result.studies)) for name, one in samples.items()}
     first = workload.trials[0]
@@ -130,3 +142,60 @@ def _window(trials: Sequence[Trial], field: str, metric: Metric, target: Target 
     if metric.higher_is_better:
         return anchor - far - margin, anchor - near + margin
     return anchor + near - margin, anchor + far + margin
+
+
+def read_logged(workload: Workload) -> tuple[dict[str, dict[str, pd.Series]], list[str]]:
+    """The series by name and entry, and a note on each file that can't be read."""
+    found: dict[str, dict[str, pd.Series]] = defaultdict(dict)
+    notes = []
+    for entry, sample in workload.samples[workload.key].items():
+        trial = sample.best(sample.result.studies[0])
+        try:
+            for name, series in _series(trial).items():
+                found[name][entry] = series
+        except (UsageError, ValueError) as error:  # No result depends on this file.
+            notes.append(f"{trial.place.path}/{_FILE} is not shown: {error}")
+    return dict(found), notes
+
+
+def _series(trial: Trial) -> dict[str, pd.Series]:
+    if _FILE not in trial.place.file_names:
+        return {}
+    content = files.read_text(trial.place.folder, _FILE)
+    whole_lines = content[: content.rfind("\n") + 1]
+    frame = pd.read_csv(io.StringIO(whole_lines), low_memory=False)
+    if _STEP not in frame:
+        raise ValueError(f"it has no column {_STEP!r}.")
+    frame = frame.apply(pd.to_numeric, errors="coerce").astype(float)
+    frame = frame.where(frame.abs() < 1e100).dropna(subset=_STEP).set_index(_STEP)
+    frame.index = frame.index * trial.batches_per_call
+    # An eval's columns are the runner's. AlgoPerf merges the two kinds of row, so go by name.
+    prefixes = ("accumulated_", "train/", "validation/", "test/")
+    names = [n for n in frame if n not in _RUNNERS_COLUMNS and not n.startswith(prefixes)]
+    if "score" in frame:
+        own_rows = frame[frame["score"].isna()]
+        names += [n for n in frame if n.startswith(prefixes) and own_rows[n].notna().any()]
+        frame = frame.copy()
+        frame.loc[frame["score"].notna(), [n for n in names if n.startswith(prefixes)]] = np.nan
+    return {name: series for name in names if len(series := frame[name].dropna())}
+
+
+def logged_figure(name: str, by_entry: Mapping[str, pd.Series], pens: Mapping[str, Pen]) -> Figure:
+    found = drawing.new_figure(drawing.keys_of({e: pens[e] for e in pens if e in by_entry}))
+    axes = found.subplots()
+    for entry, series in by_entry.items():
+        shown = _thinned(series)
+        marker = "." if len(shown) == 1 else ""
+        axes.plot(shown.index, shown.to_numpy(), linewidth=0.8, marker=marker, **pens[entry].line)
+    axes.set(xlabel="steps", ylabel=drawing.side_label(name), xlim=(0, None))
+    drawing.round_ticks(axes.xaxis)
+    return found
+
+
+def _thinned(series: pd.Series) -> pd.Series:
+    """Each stretch keeps its least and its most, since a spike is what one looks for."""
+    if len(series) <= _MOST_LOGGED_POINTS:
+        return series
+    values = series.reset_index(drop=True)
+    stretches = values.groupby(np.arange(len(values)) * (_MOST_LOGGED_POINTS // 2) // len(values))
+    return series.iloc[np.union1d(stretches.idxmin(), stretches.idxmax())]

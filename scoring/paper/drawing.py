@@ -151,14 +151,14 @@ def new_figure(keys: Sequence[Key], height_inches: float = 2.0) -> Figure:
     return figure
 
 
-def drawable(words: str) -> str:
+def drawable(label: str) -> str:
     """Spells by its code any letter that the font lacks, which would be drawn as an empty box."""
-    return "".join(c if ord(c) in _letters() else f"U+{ord(c):04X}" for c in text.printable(words))
+    return "".join(c if ord(c) in _letters() else f"U+{ord(c):04X}" for c in text.printable(label))
 
 
-def side_label(words: str) -> str:
+def side_label(label: str) -> str:
     """Broken into lines that fit a plot's height."""
-    return textwrap.fill(drawable(words), 27, max_lines=3)
+    return textwrap.fill(drawable(label), 27, max_lines=3)
 
 
 def round_ticks(axis: Axis) -> None:

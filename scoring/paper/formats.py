@@ -47,8 +47,8 @@ def plain(table: Table) -> str:
 
 
 def markdown(tables: Sequence[Table]) -> str:
-    def escape(words: str) -> str:
-        return _MARKDOWN_SPECIAL.sub(r"\\\g<0>", text.printable(words))
+    def escape(label: str) -> str:
+        return _MARKDOWN_SPECIAL.sub(r"\\\g<0>", text.printable(label))
 
     def line(row: Sequence[Cell]) -> str:
         cells = ("<br>".join(map(escape, filter(None, _parts(cell)))) for cell in row)
@@ -89,8 +89,8 @@ def _float(table: Table) -> str:
     return "\n".join(lines) + "\n"
 
 
-def _tex(words: str) -> str:
-    escaped = _NEGATIVE.sub("$-$", "".join(map(_tex_character, words)))
+def _tex(label: str) -> str:
+    escaped = _NEGATIVE.sub("$-$", "".join(map(_tex_character, label)))
     escaped = escaped.replace(r"\textless{}=", r"$\le$").replace(r"\textgreater{}=", r"$\ge$")
     escaped = re.sub(r"-\{\}(?!-)", "-", escaped)
     return f"{{}}{escaped}" if escaped.startswith("(") else escaped  # A rule takes (...) too.

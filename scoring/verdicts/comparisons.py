@@ -8,7 +8,7 @@ import numpy as np
 from timetrial.scoring.intervals import WANTED_CONFIDENCE, Interval
 from timetrial.scoring.results import Result
 from timetrial.scoring.studies import Study
-from timetrial.scoring.verdicts import planning, ranks
+from timetrial.scoring.verdicts import rank_tests
 from timetrial.scoring.verdicts.measures import Measure, Sample
 
 BETTER, WORSE, SAME, OPEN = "better", "worse", "same", "open"
@@ -18,6 +18,9 @@ UNEQUAL_TUNING = "unequal tuning"
 
 _MAIN_FACTS = {"framework", "precision", "device"}
 _FOLLOW_FROM_MAIN = {"platform", "realisation", "attention_kernel", "version", "sharding"}
+_MOST_MORE_STUDIES = 100
+_QUANTILES = ((1 + WANTED_CONFIDENCE) / 2, 0.8)  # The test's, and the wanted power.
+_EFFICIENCY = 3 / math.pi  # Of either rank test against the t test, with normal noise.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,10 +93,13 @@ def judge(
     if margin is None:
         margin = RATIO_MARGIN if measure.is_ratio else LOSS_MARGIN
     size = abs(size) if math.isfinite(size) else 0.0
-    if pairs is not None and len(pairs) >= ranks.MIN_PAIRS:
-        is_paired, (effect, interval) = True, ranks.paired(pairs)
+    if pairs is not None and len(pairs) >= rank_tests.MIN_PAIRS:
+        is_paired, (effect, interval) = True, rank_tests.paired(pairs)
     else:
-        is_paired, (effect, interval) = False, ranks.unpaired(costs, reference, measure.is_ratio)
+        is_paired, (effect, interval) = (
+            False,
+            rank_tests.unpaired(costs, reference, measure.is_ratio),
+        )
     if is_paired:
         effect = unless_open(effect, interval)
     reach = max(abs(interval.low), abs(interval.high))
@@ -107,7 +113,7 @@ def judge(
         verdict = SAME
     else:
         room = math.log1p(margin) if measure.is_ratio else margin * size
-        advice = planning.advice(costs, reference, pairs, room)
+        advice = advise(costs, reference, pairs, room)
     return Comparison(measure, effect, interval, verdict, within, doubt, advice, is_paired)
 
 
@@ -130,7 +136,7 @@ def paired_differences(sample: Sample, reference: Sample) -> np.ndarray | None:
     if len(found) < min(len(a.studies), len(b.studies)):
         return None
     own, others = np.array(found).T
-    return ranks.subtract(sample.costs[own], reference.costs[others])
+    return rank_tests.subtract(sample.costs[own], reference.costs[others])
 
 
 def _setup(study: Study) -> frozenset[tuple[str | None, str]]:
@@ -148,3 +154,52 @@ def differences(a: Result, b: Result) -> tuple[str, ...]:
     if a.tuning != b.tuning:
         keys.append("trials per study")
     return tuple(keys)
+
+
+def advise(a: np.ndarray, b: np.ndarray, pairs: np.ndarray | None, margin: float) -> str:
+    """About how many more studies would settle a comparison, if they are like those so far.
+
+    `pairs` are the differences by seed, if the rule would pair enough of them.
+    """
+    have = min(len(a), len(b))
+    counts = np.arange(max(have + 1, rank_tests.MIN_UNPAIRED), have + _MOST_MORE_STUDIES + 1)
+    if np.isfinite(a[:, [0, 2]]).all() and np.isfinite(b[:, [0, 2]]).all():
+        spread = math.hypot(a[:, 0].std(ddof=1), b[:, 0].std(ddof=1))
+        gap = _gap(rank_tests.all_differences(a, b), margin)
+        enough = _detects(gap, spread, counts, 2 * counts - 2)
+        if pairs is not None:
+            gap = _gap(pairs, margin)
+            if_paired = _detects(gap, pairs[:, 0].std(ddof=1), counts, counts - 1)
+            enough = np.where(counts < rank_tests.MIN_PAIRS, enough, if_paired)
+        if gap <= 0:
+            return "needs closer evals"
+    else:
+        enough = _outranks(rank_tests.all_differences(a, b), counts)
+        if not enough.any():
+            return "too many misses"
+    if not enough.any():
+        return f"over {_MOST_MORE_STUDIES} more studies"
+    more = int(counts[enough][0]) - have
+    more = more if more < 20 else 5 * math.ceil(more / 5)
+    return f"about {more} more {'study' if more == 1 else 'studies'}"
+
+
+def _gap(differences: np.ndarray, margin: float) -> float:
+    """The room for noise before the nearer verdict is lost: a direction, or "the same"."""
+    low, high = rank_tests.median(differences[:, 1]), rank_tests.median(differences[:, 2])
+    return max(low, -high, margin - max(-low, high))
+
+
+def _detects(gap: float, spread: float, counts: np.ndarray, freedom: np.ndarray) -> np.ndarray:
+    from scipy import stats
+
+    needed = sum(stats.t.ppf(quantile, freedom) for quantile in _QUANTILES)
+    return needed * spread <= gap * np.sqrt(_EFFICIENCY * counts)
+
+
+def _outranks(differences: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Noether's formula, which needs only how often one side surely beat the other."""
+    from scipy import stats
+
+    lead = max((differences[:, 1] > 0).mean(), (differences[:, 2] < 0).mean()) - 0.5
+    return stats.norm.ppf(_QUANTILES).sum() <= lead * np.sqrt(6 * counts)

@@ -13,7 +13,7 @@ from timetrial.scoring import intervals
 from timetrial.scoring.results import Result
 from timetrial.scoring.studies import Study
 from timetrial.scoring.trials import INCOMPLETE, PRUNED, Trial
-from timetrial.scoring.verdicts import ranks, readings
+from timetrial.scoring.verdicts import rank_tests, readings
 from timetrial.scoring.verdicts.readings import Reading
 
 TO_TARGET = ("seconds", "steps", "tokens")
@@ -30,7 +30,7 @@ _LIKE_GAPS = 1.25
 
 @dataclasses.dataclass(frozen=True)
 class Measure:
-    """`sign` turns a figure into a cost, and back. `basis` says where it was read."""
+    """`sign` turns a value into a cost, and back. `basis` says where it was read."""
 
     key: str
     name: str
@@ -64,7 +64,7 @@ class Sample:
         return np.median([readings.eval_gaps(study.best) for study in self.result.studies], axis=0)
 
     def against(self, *others: "Sample") -> "Sample":
-        """As it must be read beside these: warily, if one of them has closer evals."""
+        """This sample, with wider bounds if one of `others` has closer evals."""
         is_steady = self.measure.key == PACE  # Time grows with the steps, and has no dips.
         if is_steady or all(map(self._is_as_close_as, others)):
             return self
@@ -82,7 +82,7 @@ class Sample:
 
     @functools.cached_property
     def studies(self) -> np.ndarray:
-        """A row of costs for each study, as `ranks` takes them."""
+        """A row of costs for each study, as `rank_tests` takes them."""
         return np.array([self._of_study(study) for study in self.result.studies])
 
     @property
@@ -93,7 +93,7 @@ class Sample:
 
     @property
     def median(self) -> float:
-        return self.measure.sign * ranks.median(self.studies[:, 0])
+        return self.measure.sign * rank_tests.median(self.studies[:, 0])
 
     @property
     def interval(self) -> intervals.Interval:
@@ -107,7 +107,7 @@ class Sample:
 
     @property
     def is_emulated(self) -> bool:
-        """Whether its figure times an emulation, and so says nothing of the mode."""
+        """Whether it is the time of an emulation, which says nothing of the real mode."""
         return self.measure.depends_on_clock and self.result.is_emulated
 
     @property
@@ -138,7 +138,7 @@ class Sample:
         return Reading(best.value, min(one.low for one in found), min(one.high for one in found))
 
     def _is_out(self, trial: Trial) -> bool:
-        """Whether it has no figure for good, and so can't have beaten a trial that has one."""
+        """Whether the trial will never have a value, so it can't have beaten one that does."""
         if math.isfinite(self.by_trial[trial].value):
             return False
         if self.measure.key in TO_TARGET:
@@ -153,7 +153,7 @@ def unit_of(trials: Sequence[Trial]) -> str:
 
 
 def take(key: str, results: Mapping[str, Result], same_work: bool = False) -> dict[str, Sample]:
-    """The samples of one workload's results, by the same keys, but for those that lack the figure.
+    """A sample for each of one workload's results whose logs have the measure `key`.
 
     Only samples with an equal `measure` can be compared. `same_work` reads no loss at a time.
     """
@@ -165,12 +165,12 @@ def take(key: str, results: Mapping[str, Result], same_work: bool = False) -> di
         trials = [trial for name in names for trial in results[name].trials]
         measure, read = _reader(key, trials, budget, same_work)
         for name in names:
-            if _has_figure(key, results[name].trials):
+            if _has_value(key, results[name].trials):
                 found[name] = Sample(measure, results[name], read)
     return {name: found[name] for name in results if name in found}
 
 
-def _has_figure(key: str, trials: Sequence[Trial]) -> bool:
+def _has_value(key: str, trials: Sequence[Trial]) -> bool:
     rows = [row for trial in trials for row in trial.log.evals]
     if key in TO_TARGET:
         counted = all(math.isfinite(getattr(row, _AXES[key])) for row in rows)

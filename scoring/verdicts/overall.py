@@ -13,7 +13,7 @@ import numpy as np
 
 from timetrial.scoring import scores
 from timetrial.scoring.intervals import WANTED_CONFIDENCE, Interval
-from timetrial.scoring.verdicts import comparisons, ranks
+from timetrial.scoring.verdicts import comparisons, rank_tests
 from timetrial.scoring.verdicts.comparisons import BETTER, OPEN, WORSE
 from timetrial.scoring.verdicts.measures import Sample
 
@@ -119,5 +119,5 @@ def _percentiles(lows: np.ndarray, highs: np.ndarray, estimate: float, fewest: i
     tail = (1 - WANTED_CONFIDENCE) / 2
     low = np.quantile(lows, tail, method="lower")
     high = np.quantile(highs, 1 - tail, method="higher")
-    confidence = WANTED_CONFIDENCE if fewest >= ranks.MIN_UNPAIRED else _WITH_THREE_STUDIES
+    confidence = WANTED_CONFIDENCE if fewest >= rank_tests.MIN_UNPAIRED else _WITH_THREE_STUDIES
     return Interval(min(float(low), estimate), max(float(high), estimate), confidence)

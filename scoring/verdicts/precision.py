@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from timetrial.scoring.board import Column, Entry
+from timetrial.scoring.leaderboard import Column, Entry
 from timetrial.scoring.optimizers import Optimizer
 from timetrial.scoring.trial_facts import NUDGED
-from timetrial.scoring.verdicts import comparisons, measures, ranks
+from timetrial.scoring.verdicts import comparisons, measures, rank_tests
 from timetrial.scoring.verdicts.comparisons import Comparison
 from timetrial.scoring.verdicts.measures import Sample
 
@@ -99,11 +99,11 @@ def _changes(sample: Sample, reference: Sample) -> np.ndarray:
     if (pairs := comparisons.paired_differences(sample, reference)) is not None:
         return pairs
     count = min(len(sample.costs), len(reference.costs))
-    return ranks.subtract(sample.costs[:count], reference.costs[:count])
+    return rank_tests.subtract(sample.costs[:count], reference.costs[:count])
 
 
 def _per_seed(sample: Sample, reference: Sample) -> float:
     pairs = comparisons.paired_differences(sample, reference)
     if pairs is None or sample.measure != reference.measure:
         return math.nan
-    return ranks.median(np.where(np.isinf(pairs).any(axis=1), math.inf, abs(pairs[:, 0])))
+    return rank_tests.median(np.where(np.isinf(pairs).any(axis=1), math.inf, abs(pairs[:, 0])))

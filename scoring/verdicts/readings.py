@@ -1,4 +1,4 @@
-"""One trial's figure on one measure, with the least and the most that its evals allow.
+"""One trial's value on one measure, with the least and the most that its evals allow.
 
 Between two evals, a curve is taken to stray from the straight line by as much as it bends at the
 evals nearby. Like runs with like evals err alike, so that is enough for them. Against a run with

@@ -38,7 +38,9 @@ def test_the_record_gives_the_direction_and_any_target(tmp_path, higher, target,
 def test_a_plot_shows_the_approach_to_the_target(tmp_path, higher, target, values):
     write_curve(tmp_path, higher, target, values)
     found = runs.find(tmp_path)
-    (axes,) = curves.figure(found.workloads[0], "step", drawing.pens_of(found.optimizers)).axes
+    (axes,) = curves.validation_figure(
+        found.workloads[0], "step", drawing.pens_of(found.optimizers)
+    ).axes
     low, high = axes.get_ylim()
     shown = values[1:]
     assert low < min(shown) < target < max(shown) < high

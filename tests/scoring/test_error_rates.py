@@ -17,7 +17,7 @@ from timetrial.scoring import scores
 from timetrial.scoring.eval_log import Eval, EvalLog
 from timetrial.scoring.results import Result
 from timetrial.scoring.studies import Study
-from timetrial.scoring.verdicts import comparisons, measures, overall, planning, ranks
+from timetrial.scoring.verdicts import comparisons, measures, overall, rank_tests
 from timetrial.scoring.verdicts.measures import Measure
 
 STEPS = Measure("steps", "steps", "to target")
@@ -30,7 +30,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture
 def no_advice(monkeypatch):
     """It is most of a verdict's work, and has a simulation of its own."""
-    monkeypatch.setattr(planning, "advice", lambda *_: "")
+    monkeypatch.setattr(comparisons, "advise", lambda *_: "")
 
 
 def studies(rng, kind, count, shift=0.0, shared=0.0, noise=NOISE):
@@ -72,7 +72,7 @@ def test_equal_entries_on_shared_seeds_are_seldom_told_apart(no_advice, kind, co
     for _ in range(2000):
         shared = rng.normal(0, NOISE, count)
         a, b = (studies(rng, kind, count, shared=shared, noise=0.03) for _ in "ab")
-        found.append(comparisons.judge(STEPS, a, b, pairs=ranks.subtract(a, b)))
+        found.append(comparisons.judge(STEPS, a, b, pairs=rank_tests.subtract(a, b)))
     assert found[0].is_paired == (count >= 6)
     check(f"shared seeds, {count}, {kind}", [*map(has_direction, found)], 0.05)
 
@@ -121,7 +121,7 @@ def test_two_cadences_are_seldom_told_apart(no_advice, tmp_path, noise, memory, 
 def test_the_paired_confidence_is_exact_over_all_signs(count):
     sizes = np.repeat(2.0 ** np.arange(count)[:, None], 3, axis=1)
     signs = itertools.product((-1, 1), repeat=count)
-    found = [ranks.paired(sizes * np.array(each)[:, None])[1] for each in signs]
+    found = [rank_tests.paired(sizes * np.array(each)[:, None])[1] for each in signs]
     assert (
         0.95 <= found[0].confidence == pytest.approx(np.mean([i.low <= 0 <= i.high for i in found]))
     )
@@ -132,7 +132,7 @@ def test_pairing_finds_a_small_cost_that_the_seeds_would_hide(no_advice):
     for _ in range(300):
         shared = rng.normal(0, NOISE, 6)
         a, b = (studies(rng, "normal", 6, shift, shared, 0.01) for shift in (0.03, 0))
-        both = (comparisons.judge(STEPS, a, b, pairs=p) for p in (ranks.subtract(a, b), None))
+        both = (comparisons.judge(STEPS, a, b, pairs=p) for p in (rank_tests.subtract(a, b), None))
         found.append([one.verdict == comparisons.WORSE for one in both])
     paired, unpaired = np.mean(found, axis=0)
     assert paired > 0.8 and unpaired < 0.05

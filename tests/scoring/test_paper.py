@@ -6,7 +6,7 @@ import pytest
 import synthetic_runs as runs
 from synthetic_runs import find, hit_at, score, write_trial
 
-from timetrial.scoring.paper import curves, drawing, formats, logged, sweeps
+from timetrial.scoring.paper import curves, drawing, figures, formats
 
 
 def axes_of(root, draw, *arguments):
@@ -76,7 +76,7 @@ def test_the_median_curve_ends_with_the_first_study_and_keeps_a_diverged_one(tmp
     write_trial(tmp_path, [(1, 14.0), (2, 12.0), (3, 9.0)])
     write_trial(tmp_path, [(1, 15.0), (2, 13.0), (3, 11.0), (4, 9.5)], study=1)
     write_trial(tmp_path, [(1, 11.0)], study=2, status="diverged")
-    median, tail, _ = axes_of(tmp_path, curves.figure, "step").lines
+    median, tail, _ = axes_of(tmp_path, curves.validation_figure, "step").lines
     assert median.get_xydata()[1:].tolist() == [[20, 13], [30, 11]]
     assert tail.get_xydata().tolist() == [[30, 11], [40, 9.5]]
 
@@ -84,7 +84,7 @@ def test_the_median_curve_ends_with_the_first_study_and_keeps_a_diverged_one(tmp
 def test_a_sweep_shows_every_trial_even_those_that_missed(tmp_path):
     for trial, (rate, seconds) in enumerate({1e-4: 30, 1e-3: 20, 1e-1: None}.items(), 1):
         runs.write_studies(tmp_path, [seconds], trial=trial, hyperparameters={"rate": rate})
-    axes = axes_of(tmp_path, sweeps.figure, "rate")
+    axes = axes_of(tmp_path, figures._tuning, "rate")
     reached, missed = axes.lines
     assert reached.get_xydata().tolist() == [[1e-4, 30], [1e-3, 20]]
     assert (list(missed.get_xdata()), axes.get_xscale()) == ([0.1], "log")
@@ -97,9 +97,11 @@ def test_only_what_the_plugin_logged_is_shown_and_a_spike_survives(tmp_path):
     header = "global_step,score,validation/loss,grad_norm,note\n5,0.5,3.0,,\n"
     (folder / "measurements.csv").write_text(header + rows + "2000,,,12")
     found = find(tmp_path)
-    series, notes = logged.read(found.workloads[0])
+    series, notes = curves.read_logged(found.workloads[0])
     assert (list(series), notes) == (["grad_norm"], [])
-    figure = logged.figure("grad_norm", series["grad_norm"], drawing.pens_of(found.optimizers))
+    figure = curves.logged_figure(
+        "grad_norm", series["grad_norm"], drawing.pens_of(found.optimizers)
+    )
     shown = figure.axes[0].lines[0].get_ydata()
     assert len(shown) <= 400 and set(shown) == {1, 99}
 
@@ -107,7 +109,7 @@ def test_only_what_the_plugin_logged_is_shown_and_a_spike_survives(tmp_path):
 @pytest.mark.parametrize("content", [b"", b"\xff\n", b"a,b\n1,2\n"])
 def test_a_damaged_plugin_log_costs_only_its_figures(tmp_path, content):
     (write_trial(tmp_path, hit_at(10)) / "measurements.csv").write_bytes(content)
-    series, (note,) = logged.read(find(tmp_path).workloads[0])
+    series, (note,) = curves.read_logged(find(tmp_path).workloads[0])
     assert not series and "measurements.csv is not shown" in note
 
 

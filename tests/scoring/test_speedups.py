@@ -10,7 +10,7 @@ from synthetic_runs import load, write_studies, write_trial
 
 from timetrial.common.errors import UsageError
 from timetrial.scoring import intervals, optimizers, text, wording
-from timetrial.scoring.verdicts import comparisons, measures, ranks
+from timetrial.scoring.verdicts import comparisons, measures, rank_tests
 
 
 def exact(times):
@@ -37,7 +37,7 @@ def test_the_median_interval_covers_as_often_as_it_says(count, expected):
 def test_the_ratio_confidence_is_exact_over_all_orders(n, m):
     times = set(range(1, n + m + 1))
     found = [
-        ranks.unpaired(rows(top), rows(times - set(top)))[1]
+        rank_tests.unpaired(rows(top), rows(times - set(top)))[1]
         for top in itertools.combinations(times, n)
     ]
     assert found[0].confidence == pytest.approx(np.mean([i.low <= 0 <= i.high for i in found]))
@@ -50,8 +50,8 @@ _BRACKETS = st.lists(st.lists(st.floats(1, 1e4), min_size=3, max_size=3).map(sor
 @given(_BRACKETS, _BRACKETS)
 def test_the_ratio_interval_holds_that_of_any_times_within_the_brackets(top, bottom):
     a, b = (np.array(side) for side in (top, bottom))
-    _, found = ranks.unpaired(a[:, [2, 0, 2]], b[:, [2, 0, 2]])
-    _, truth = ranks.unpaired(rows(a[:, 1]), rows(b[:, 1]))
+    _, found = rank_tests.unpaired(a[:, [2, 0, 2]], b[:, [2, 0, 2]])
+    _, truth = rank_tests.unpaired(rows(a[:, 1]), rows(b[:, 1]))
     shift = np.median(a[:, 1]) - np.median(b[:, 1])
     assert found.low <= truth.low or truth.low == shift
     assert found.high >= truth.high or truth.high == shift

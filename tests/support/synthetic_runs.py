@@ -9,7 +9,7 @@ import numpy as np
 
 from timetrial.common.storage import Folder
 from timetrial.scoring import caveats, command, discovery, findings, optimizers, targets, trials
-from timetrial.scoring.board import build_board
+from timetrial.scoring.leaderboard import build_leaderboard
 from timetrial.scoring.verdicts import measures
 
 TARGET = 10.0
@@ -184,7 +184,7 @@ def load(root, value=None, base_workloads=None):
     given = {} if value is None else {"lm": targets.GivenTarget("test", "ppl", value)}
     places, _ = discovery.find_trials(Folder.at(root))
     judged, _ = trials.load_trials(places, targets.TargetsFile(given))
-    return build_board(judged, base_workloads)
+    return build_leaderboard(judged, base_workloads)
 
 
 def only_result(board):

@@ -59,7 +59,7 @@ class Column:
 
 
 @dataclasses.dataclass(frozen=True)
-class Board:
+class Leaderboard:
     entries: list[Entry]
     columns: list[Column]
 
@@ -69,14 +69,14 @@ class Board:
         return sorted(ran, key=lambda pair: pair[1].time_sec)
 
     @property
-    def timed(self) -> "Board":
+    def timed(self) -> "Leaderboard":
         """The part that AlgoPerf's rules know: what ran with a target."""
         columns = [column for column in self.columns if column.has_target]
         entries = [e for e in self.entries if any(column.name in e.results for column in columns)]
-        return Board(entries, columns)
+        return Leaderboard(entries, columns)
 
 
-def build_board(trials: Sequence[Trial], base_workloads: Sequence[str] | None) -> Board:
+def build_leaderboard(trials: Sequence[Trial], base_workloads: Sequence[str] | None) -> Leaderboard:
     """Runs without a target are named apart, so that they change no name in AlgoPerf's files."""
     trials = studies.with_choices(trials)
     timed = _board([trial for trial in trials if trial.target], base_workloads)
@@ -92,10 +92,10 @@ def build_board(trials: Sequence[Trial], base_workloads: Sequence[str] | None) -
         earlier = entries[name].results if name in entries else {}
         entries[name] = Entry(name, entry.submission, earlier | results)
     others = [Column(names[c.name], c.workload, False, False) for c in rest.columns]
-    return Board(list(entries.values()), timed.columns + others)
+    return Leaderboard(list(entries.values()), timed.columns + others)
 
 
-def _board(trials: Sequence[Trial], base_workloads: Sequence[str] | None) -> Board:
+def _board(trials: Sequence[Trial], base_workloads: Sequence[str] | None) -> Leaderboard:
     columns, column_of = [], {}
     for name, group in _named_groups(trials, lambda trial: trial.workload, PROBLEM_FACTS):
         workload = group[0].workload
@@ -110,7 +110,7 @@ def _board(trials: Sequence[Trial], base_workloads: Sequence[str] | None) -> Boa
         cells = _group(group, column_of.__getitem__)
         results = {column: Result.of(cell) for column, cell in cells.items()}
         entries.append(Entry(name, group[0].place.submission, results))
-    return Board(entries, sorted(columns, key=lambda column: column.name))
+    return Leaderboard(entries, sorted(columns, key=lambda column: column.name))
 
 
 def _named_groups(
