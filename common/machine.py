@@ -1,14 +1,21 @@
-"""What this machine's processor is, and how much of it this process may use."""
+"""This machine's cores and GPUs. It loads no framework, since one may have lost the GPUs."""
 
 import contextlib
 import math
 import os
 import platform
 import re
+import shutil
+import subprocess
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 
+from timetrial.common.errors import CommandError
+
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+_NVIDIA_SMI_SEC = 120
+_DEVICES = Path("/dev")
 
 
 def usable_cores() -> int:
@@ -35,3 +42,37 @@ def cpu_kind() -> str:
         return f"{platform.processor()} CPU, {usable_cores()} cores"
     model = re.search(r"^model name\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     return f"{model[1] if model else platform.machine()}, {usable_cores()} cores"
+
+
+def count_gpus(env: Mapping[str, str] = os.environ) -> int:
+    """The NVIDIA GPUs that a process with `env` may use. A broken driver is a CommandError."""
+    visible = env.get("CUDA_VISIBLE_DEVICES")
+    if visible in ("", "-1"):
+        return 0
+    if shutil.which("nvidia-smi"):
+        count = sum(line.startswith("GPU ") for line in _nvidia_smi("-L").splitlines())
+    else:  # A container may be given the devices without the driver's programs.
+        count = len(list(_DEVICES.glob("nvidia[0-9]*")))
+    return count if visible is None else min(count, len(visible.split(",")))
+
+
+def driver_version() -> str | None:
+    if not shutil.which("nvidia-smi"):
+        return None
+    return (
+        _nvidia_smi("--query-gpu=driver_version", "--format=csv,noheader").partition("\n")[0]
+        or None
+    )
+
+
+def _nvidia_smi(*arguments: str) -> str:
+    try:
+        answer = subprocess.run(
+            ["nvidia-smi", *arguments], capture_output=True, text=True, timeout=_NVIDIA_SMI_SEC
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise CommandError(f"nvidia-smi didn't answer: {error}") from None
+    text = (answer.stdout + answer.stderr).strip()
+    if answer.returncode and "No devices" not in text:
+        raise CommandError(f"nvidia-smi failed: {text.partition(chr(10))[0]}")
+    return text

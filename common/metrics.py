@@ -1,7 +1,11 @@
-"""A metric that evals measure, and whether a value of it meets a target."""
+"""What a trial measures: a metric against its target, and the time lost waiting for data."""
 
 import dataclasses
 import math
+
+_MOST_STALL_SHARE = 0.05
+# In a run of a few steps, less than this is the noise of starting.
+_LEAST_STALL_SEC = 0.5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,3 +49,8 @@ def perplexity(loss: float) -> float:
         return math.exp(loss)
     except OverflowError:
         return math.inf
+
+
+def is_data_bound(stall_sec: float, training_sec: float) -> bool:
+    """Whether a trial waited so long for data that its seconds partly time the loader."""
+    return stall_sec >= _LEAST_STALL_SEC and stall_sec > _MOST_STALL_SHARE * training_sec > 0

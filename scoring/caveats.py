@@ -4,7 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from timetrial.common import stalls
+from timetrial.common import metrics
 from timetrial.common.trial_folders import EVAL_LOG
 from timetrial.scoring import studies, text
 from timetrial.scoring.leaderboard import Column, Leaderboard
@@ -132,7 +132,7 @@ def _about_result(result: Result) -> Iterator[str]:
 def _about_stalls(result: Result) -> Iterator[str]:
     records = (trial.record for trial in result.trials if trial.record)
     seconds = ((record.data_stall_sec or 0, record.training_sec or 0) for record in records)
-    if shares := [stall / whole for stall, whole in seconds if stalls.is_excessive(stall, whole)]:
+    if shares := [stall / whole for stall, whole in seconds if metrics.is_data_bound(stall, whole)]:
         yield (
             f"{len(shares)} of {text.count(len(result.trials), 'trial')} waited for data for up "
             f"to {max(shares):.0%} of the training time, so the seconds partly time the loader."

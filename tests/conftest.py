@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from timetrial.common import nvidia, processes
+from timetrial.common import machine, processes
 
 # Before any framework or cloud client loads: nothing may look for a TPU, a bucket or credentials.
 os.environ.update(
@@ -47,7 +47,7 @@ def pytest_configure(config):
 
 def pytest_runtest_setup(item):
     needs_gpu = item.get_closest_marker("gpu") is not None
-    if needs_gpu and not (item.config.getoption("gpu") and nvidia.count_gpus()):
+    if needs_gpu and not (item.config.getoption("gpu") and machine.count_gpus()):
         pytest.skip("needs an NVIDIA GPU and `make test-gpu`")
     if item.config.getoption("gpu") and not needs_gpu:
         pytest.skip("runs on the CPU, without --gpu")

@@ -1,13 +1,16 @@
-"""`timetrial compare`."""
+"""`timetrial compare`: the ratio of two speeds, its confidence interval, and the verdict."""
 
 import collections
+import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from absl import flags
+from scipy import stats
 
-from timetrial.benchmarks.compare import ratios, records
+from timetrial.benchmarks.compare import records
 from timetrial.benchmarks.compare.records import Series
 from timetrial.common import flags as common_flags
 from timetrial.common import tables
@@ -22,6 +25,49 @@ failed in B.
 """
 _CONFIDENCE = 0.95
 _TOLERANCE = 0.03
+
+
+@dataclasses.dataclass(frozen=True)
+class Ratio:
+    """B's speed over A's. With too few samples the interval is from 0 to infinity."""
+
+    estimate: float
+    low: float
+    high: float
+
+
+def speed_ratio(
+    a: Sequence[float], b: Sequence[float], confidence: float, paired: bool = False
+) -> Ratio:
+    """Student's t interval on the logarithms: Welch's, or with `paired` that of the differences.
+
+    A sample is one process. Steps within a process share its memory layout, its kernels and its
+    luck, so counting them would give an interval that is far too narrow.
+    """
+    logs_a, logs_b = np.log(a), np.log(b)
+    difference = float(logs_b.mean() - logs_a.mean())
+    if min(len(a), len(b)) < 2:
+        return Ratio(math.exp(difference), 0.0, math.inf)
+    groups = [logs_b - logs_a] if paired else [logs_a, logs_b]
+    variances = np.array([group.var(ddof=1) / len(group) for group in groups])
+    margin = 0.0
+    if variance := variances.sum():
+        freedom = variance**2 / (variances**2 / [len(group) - 1 for group in groups]).sum()
+        margin = stats.t.ppf((1 + confidence) / 2, freedom) * math.sqrt(variance)
+    with np.errstate(over="ignore"):
+        return Ratio(*map(float, np.exp([difference, difference - margin, difference + margin])))
+
+
+def verdict(ratio: Ratio, tolerance: float) -> str:
+    """Speeds within a factor of 1 + `tolerance` count as the same."""
+    floor, ceiling = 1 / (1 + tolerance), 1 + tolerance
+    if floor <= ratio.low and ratio.high <= ceiling:
+        return "the same"
+    if ratio.high < 1 and ratio.estimate < floor:
+        return "slower"
+    if ratio.low > 1 and ratio.estimate > ceiling:
+        return "faster"
+    return "inconclusive"
 
 
 def main(argv: Sequence[str]) -> int:
@@ -77,7 +123,7 @@ def _shared_rounds(one: Series, other: Series) -> list[tuple[str, int]]:
 def _cells(one: Series, other: Series, confidence: float, tolerance: float) -> dict[str, str]:
     rounds = _shared_rounds(one, other)
     a, b = ([side.speeds[key] for key in rounds or side.speeds] for side in (one, other))
-    ratio = ratios.speed_ratio(a, b, confidence, paired=bool(rounds))
+    ratio = speed_ratio(a, b, confidence, paired=bool(rounds))
     interval = "unknown"
     if ratio.high < 1000:
         # Rounded outwards, so that it never looks narrower than it is.
@@ -87,7 +133,7 @@ def _cells(one: Series, other: Series, confidence: float, tolerance: float) -> d
         "processes": f"{len(a)} + {len(b)}",
         "speed of B / A": f"{ratio.estimate:.3f}",
         "interval": interval,
-        "verdict": ratios.verdict(ratio, tolerance),
+        "verdict": verdict(ratio, tolerance),
     }
 
 

@@ -15,7 +15,7 @@ from timetrial.benchmarks.bench.environments import default_task
 from timetrial.benchmarks.gpu_check import comparison
 from timetrial.benchmarks.gpu_check.cases import Case
 from timetrial.benchmarks.gpu_check.harness import ON_THE_CPU, SHARING, Harness, Outcome, Unfinished
-from timetrial.common import nvidia
+from timetrial.common import machine
 from timetrial.common.errors import CommandError
 from timetrial.common.storage import Folder
 
@@ -82,7 +82,7 @@ def _train(harness: Harness, case: Case) -> str | None:
 
 def gpu() -> Outcome:
     try:
-        count, driver = nvidia.count_gpus(), nvidia.driver_version()
+        count, driver = machine.count_gpus(), machine.driver_version()
     except CommandError as error:
         return Outcome("failed", str(error))
     if not count:

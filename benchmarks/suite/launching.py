@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from timetrial.benchmarks.suite.case import Case
-from timetrial.common import nvidia, processes
+from timetrial.common import machine, processes
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 _GOOGLE = "0x1ae0"
@@ -33,7 +33,7 @@ def lacking(case: Case, folder: Path) -> str | None:
     """Why the case must be skipped, if it must."""
     if python_of(case, folder) is None:
         return f"there is no Python at {case.python}"
-    needs = (("GPU", case.gpus, nvidia.count_gpus), ("TPU chip", case.tpus, _tpu_chips))
+    needs = (("GPU", case.gpus, machine.count_gpus), ("TPU chip", case.tpus, _tpu_chips))
     for kind, needed, count in needs:
         if needed and (found := count(os.environ | case.env)) < needed:
             return f"it needs {needed} {kind}{'s' * (needed > 1)}, and this machine has {found}"

@@ -4,7 +4,7 @@ import math
 import os
 import re
 
-from timetrial.common import nvidia
+from timetrial.common import machine
 from timetrial.common.errors import UsageError
 
 # XLA fits a program to its pool, so `run`, `bench` and `plan` must agree on it. JAX's own default
@@ -38,7 +38,7 @@ def local_device_ids() -> list[int] | None:
     place = _place_on_host()
     if place is None or os.environ.get("JAX_LOCAL_DEVICE_IDS"):
         return None
-    (index, processes), gpus = place, nvidia.count_gpus()
+    (index, processes), gpus = place, machine.count_gpus()
     is_bound = "SLURM_GPUS_PER_TASK" in os.environ or "gpu" in os.getenv("SLURM_TRES_PER_TASK", "")
     if is_bound or gpus < processes:  # The launcher shows each process only its own.
         return list(range(gpus)) or None

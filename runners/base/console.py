@@ -11,9 +11,8 @@ from typing import Any, TextIO
 from absl import logging as absl_logging
 from tqdm import tqdm
 
-from timetrial.common import stalls
 from timetrial.common.errors import drop_output
-from timetrial.common.metrics import Metric
+from timetrial.common.metrics import Metric, is_data_bound
 from timetrial.workloads import family
 
 _REFRESH_SEC = 0.5
@@ -171,7 +170,7 @@ def summary(result: Mapping[str, Any], unit: str, folder: str) -> str:
     if result["status"] == "interrupted":
         lines.append("Add --resume_last_run to continue.")
     seconds = (result.get("data_stall_sec", 0), result["time_buckets_sec"]["training"])
-    if stalls.is_excessive(*seconds):
+    if is_data_bound(*seconds):
         lines.append(stall_notice(*seconds))
     if result["non_standard"]:
         lines.append(f"Non-standard: {'; '.join(result['non_standard'])}.")

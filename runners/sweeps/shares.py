@@ -4,7 +4,7 @@ import dataclasses
 import os
 import sys
 
-from timetrial.common import machine, nvidia
+from timetrial.common import machine
 from timetrial.runners.backends import jax_gpus
 
 
@@ -24,7 +24,7 @@ def divide(count: int) -> list[Share]:
     """Equal shares, so that no trial is favoured. What doesn't divide stays idle."""
     on_linux = sys.platform == "linux"
     cores = sorted(os.sched_getaffinity(0)) if on_linux else list(range(machine.usable_cores()))
-    visible, found = os.environ.get("CUDA_VISIBLE_DEVICES"), nvidia.count_gpus()
+    visible, found = os.environ.get("CUDA_VISIBLE_DEVICES"), machine.count_gpus()
     gpus = (visible.split(",") if visible else [str(n) for n in range(found)])[:found]
     shares = []
     for number in range(count):

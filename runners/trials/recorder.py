@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from timetrial.common import stalls, strict_json
+from timetrial.common import metrics, strict_json
 from timetrial.common.errors import UsageError
 from timetrial.runners.base import console
 from timetrial.runners.base.progress import Progress
@@ -99,7 +99,7 @@ class TrialRecorder:
                 "schedules are planned for. Some climb again past it."
             )
         seconds = (progress.data_stall_sec, progress.training_sec)
-        if not self._has_told_of_stalls and stalls.is_excessive(*seconds):
+        if not self._has_told_of_stalls and metrics.is_data_bound(*seconds):
             self._has_told_of_stalls = True
             setup.warn(f"so far, {console.stall_notice(*seconds)}")
         return is_full or progress.step == self._trace_until

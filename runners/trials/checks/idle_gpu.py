@@ -4,7 +4,7 @@ import importlib
 import importlib.metadata
 import os
 
-from timetrial.common import nvidia
+from timetrial.common import machine
 from timetrial.common.errors import CommandError, UsageError
 from timetrial.workloads import families
 from timetrial.workloads.definition import Definition
@@ -32,9 +32,9 @@ def explain(framework: str) -> str | None:
     if framework == "jax" and os.environ.get("JAX_PLATFORMS", "").lower() == "cpu":
         return None
     try:
-        if not nvidia.count_gpus():
+        if not machine.count_gpus():
             return None
-        driver, fault = nvidia.driver_version(), None
+        driver, fault = machine.driver_version(), None
     except CommandError as error:
         driver, fault = None, str(error).rstrip(".")
     return f"{_NAMES[framework]} can't use this machine's GPU: {_cause(framework, driver, fault)}"

@@ -6,7 +6,7 @@ import pytest
 from scipy import stats
 
 from timetrial.benchmarks import result_files
-from timetrial.benchmarks.compare.ratios import Ratio, speed_ratio, verdict
+from timetrial.benchmarks.compare.command import Ratio, speed_ratio, verdict
 from timetrial.common.storage import Folder
 from timetrial.runners import dispatch
 

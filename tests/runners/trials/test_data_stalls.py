@@ -6,7 +6,7 @@ import pytest
 import synthetic_runs
 import trials
 
-from timetrial.common import stalls
+from timetrial.common import metrics
 from timetrial.datasets.loader import TrainBatches
 from timetrial.workloads.pytorch.adapter import PyTorchWorkload
 
@@ -21,7 +21,7 @@ def test_a_slow_loader_is_named_during_the_run_at_its_end_and_in_the_score(
 ):
     slowed(monkeypatch, TrainBatches, "batch")
     monkeypatch.setattr("timetrial.datasets.examples.Examples.can_read_ahead", False)
-    monkeypatch.setattr(stalls, "MOST_SHARE", 1e-3)  # However slow the machine's steps are.
+    monkeypatch.setattr(metrics, "_MOST_STALL_SHARE", 1e-3)  # However slow the machine's steps are.
     assert lab.run("pytorch", max_global_steps=12) == 0
     result, printed = trials.result(lab.trial("pytorch")), capsys.readouterr()
     assert 0.6 <= result["data_stall_sec"] <= result["data_wait_sec"]
