@@ -30,7 +30,7 @@ speed = {"ours": 300_000, "plain": 100_000, "peer": 150_000}[measurement["conten
 BEFORE
 provenance = {"devices": {"kind": "NVIDIA H200", "count": 1}, "precision": {"realisation": "bf16"}}
 sample = {"tokens_per_sec": speed, "step_sec": 1, "first_step_sec": 9, "peak_memory_bytes": 2**30}
-sample |= {"provenance": provenance, "flops_per_token": 1e9}
+sample |= {"provenance": provenance, "flops_per_token": 1_667_733_504}  # finewebedu_lm's
 (folder / "sample.json").write_text(json.dumps(sample))
 AFTER
 """
@@ -67,7 +67,7 @@ def machine(tmp_path, monkeypatch, capsys):
 def test_a_row_is_a_share_of_the_best_matmul_rate_of_its_framework_and_mode(machine):
     after = """
 rate = {"ours": 4e14, "plain": 8e14}[measurement["contender"]] / (1 + (flags["framework"] == "jax"))
-more = {"matmul_flops_per_sec": rate}
+more = {"flops_per_token": 1e9, "matmul_flops_per_sec": rate}
 (folder / "sample.json").write_text(json.dumps(sample | more))
 """
     flags = ("--precision=bf16", "--contenders=ours,plain", "--repeats=1")
