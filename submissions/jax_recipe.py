@@ -59,6 +59,15 @@ def from_optimizer(
             raise UsageError(f"{arguments.name} must return an optax.GradientTransformation.")
         return made.init(model_params), made.update
 
+    update_params = make_update_params(arguments.settings)
+    return arguments.get_batch_size, init_optimizer_state, recipe.data_selection, update_params
+
+
+def make_update_params(
+    settings_of: Callable[[spec.Hyperparameters], Settings],
+) -> Callable[..., spec.UpdateReturn]:
+    """For a plug-in whose state is an optax optimizer's state and its `update` function."""
+
     def update_params(
         workload: spec.Workload,
         current_param_container: spec.ParameterContainer,
@@ -70,14 +79,14 @@ def from_optimizer(
         rng: spec.RandomState,
         **unused: object,
     ) -> spec.UpdateReturn:
-        settings, (state, update) = arguments.settings(hyperparameters), optimizer_state
+        settings, (state, update) = settings_of(hyperparameters), optimizer_state
         state, params, model_state, loss = train_step(
             workload, settings, update, state, current_param_container, model_state, batch, rng
         )
         recipe.log_loss(workload, loss, global_step)
         return (state, update), params, model_state
 
-    return arguments.get_batch_size, init_optimizer_state, recipe.data_selection, update_params
+    return update_params
 
 
 def _with_learning_rate(direction: optax.GradientTransformation) -> Callable[..., Any]:
@@ -111,7 +120,13 @@ def _check_has_no_learning_rate(ready: optax.GradientTransformation, params: opt
 
 
 def warmup_and_cosine(workload: spec.Workload, settings: Settings, peak: float) -> optax.Schedule:
-    """A linear warm-up to `peak`, and a cosine decay to zero."""
+    """A linear warm-up and a cosine decay to zero.
+
+    Args:
+        workload: its `step_hint` is the schedule's length.
+        settings: gives `warmup_factor` and `step_hint_factor`.
+        peak: the learning rate at the end of the warm-up.
+    """
     warmup, steps = settings.steps(workload)
     return optax.warmup_cosine_decay_schedule(0.0, peak, warmup, max(steps, warmup + 1))
 
@@ -127,7 +142,14 @@ def train_step(
     batch: Batch,
     rng: spec.RandomState,
 ) -> tuple[optax.OptState, spec.ParameterContainer, spec.ModelAuxiliaryState, jax.Array]:
-    """Returns the new `state`, `params` and `model_state`, which it donates, and the loss."""
+    """One jitted step. Returns the new `state`, `params` and `model_state`, and the loss.
+
+    Args:
+        settings: gives `grad_clip`, `label_smoothing` and `dropout_rate`.
+        update, state: an optax optimizer's `update` function and its state, which is donated.
+        workload, params, model_state, batch, rng: as `update_params` gets them. `params` and
+            `model_state` are donated.
+    """
     smoothing, rate = settings.label_smoothing, settings.dropout_rate
 
     def at(params: spec.ParameterContainer) -> tuple[jax.Array, Any, spec.ModelAuxiliaryState]:

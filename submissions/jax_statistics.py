@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import cast
 
 import jax
 import jax.numpy as jnp
 from flax import traverse_util
 
 from timetrial.submissions import jax_gradients
+from timetrial.submissions.recipe import Batch
 from timetrial.workloads import parameter_types, spec
 from timetrial.workloads.jax.adapter import JaxWorkload
 from timetrial.workloads.jax.model import FROZEN
@@ -20,7 +21,7 @@ def measure(
     workload: spec.Workload,
     params: spec.ParameterContainer,
     model_state: spec.ModelAuxiliaryState,
-    batches: Sequence[Any],
+    batches: Sequence[Batch],
     dropout_rate: float | None,
     rng: spec.RandomState,
 ) -> spec.ModelAuxiliaryState:
@@ -35,18 +36,18 @@ def measure(
 def _add(
     workload: spec.Workload,
     dropout_rate: float | None,
-    params: Any,
-    state: Any,
-    batch: Any,
-    rng: Any,
+    params: spec.ParameterContainer,
+    state: spec.ModelAuxiliaryState,
+    batch: Batch,
+    rng: spec.RandomState,
     mean: _Arrays,
-    number: Any,
+    number: int,
 ) -> _Arrays:
     """A pass moves a statistic part of the way to the batch's. Its derivative tells which part,
     so any kind of norm will do, at any momentum."""
     own, old = cast(JaxWorkload, workload), _statistics(state)
 
-    def of_part(part: Any, key: Any) -> _Arrays:
+    def of_part(part: Batch, key: spec.RandomState) -> _Arrays:
         def after(start: _Arrays) -> _Arrays:
             given = (params, part, _with(state, start), spec.ForwardPassMode.TRAIN, key, True)
             return _statistics(workload.model_fn(*given, dropout_rate=dropout_rate)[1])
@@ -72,7 +73,7 @@ def _add(
     return jax.lax.with_sharding_constraint(mean, own.replicated)
 
 
-def _statistics(state: Any) -> _Arrays:
+def _statistics(state: spec.ModelAuxiliaryState) -> _Arrays:
     return {
         path: x
         for path, x in traverse_util.flatten_dict(state).items()
@@ -80,5 +81,5 @@ def _statistics(state: Any) -> _Arrays:
     }
 
 
-def _with(state: Any, statistics: _Arrays) -> Any:
+def _with(state: spec.ModelAuxiliaryState, statistics: _Arrays) -> spec.ModelAuxiliaryState:
     return traverse_util.unflatten_dict(traverse_util.flatten_dict(state) | statistics)

@@ -117,7 +117,13 @@ def trainable(model: torch.nn.Module) -> list[torch.nn.Parameter]:
 def warmup_and_cosine(
     workload: spec.Workload, settings: Settings, optimizer: torch.optim.Optimizer
 ) -> torch.optim.lr_scheduler.LambdaLR:
-    """A linear warm-up to the optimizer's rate, and a cosine decay to zero."""
+    """A linear warm-up and a cosine decay to zero. Step the scheduler after the optimizer.
+
+    Args:
+        workload: its `step_hint` is the schedule's length.
+        settings: gives `warmup_factor` and `step_hint_factor`.
+        optimizer: each of its groups' `lr` is that group's peak rate.
+    """
     warmup, steps = settings.steps(workload)
 
     def share_of_peak(step: int) -> float:
@@ -135,7 +141,12 @@ def backward(
     batch: Batch,
     rng: spec.RandomState,
 ) -> torch.Tensor:
-    """Returns the loss, and leaves a clipped `.grad` on every parameter that isn't frozen."""
+    """Returns the loss, and leaves a clipped `.grad` on every parameter that isn't frozen.
+
+    Args:
+        settings: gives `grad_clip`, `label_smoothing` and `dropout_rate`.
+        workload, model, batch, rng: as `update_params` gets them.
+    """
     smoothing, rate = settings.label_smoothing, settings.dropout_rate
     loss, _, _ = gradients(
         workload, model, None, batch, rng, label_smoothing=smoothing, dropout_rate=rate

@@ -1,13 +1,14 @@
 """The norms' running statistics for weights other than those that training ran, in PyTorch."""
 
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import cast
 
 import torch
 import torch.distributed as dist
 
 from timetrial.common import generators
 from timetrial.submissions import pytorch_gradients
+from timetrial.submissions.recipe import Batch
 from timetrial.workloads import pytorch_devices, spec
 from timetrial.workloads.adapter import Adapter
 from timetrial.workloads.pytorch import internals, modules
@@ -15,7 +16,7 @@ from timetrial.workloads.pytorch import internals, modules
 _Tensors = dict[str, torch.Tensor]
 
 
-def copy_of(batch: Any) -> Any:
+def copy_of(batch: Batch) -> Batch:
     """A model may edit its inputs in place."""
     return internals.map_tensors(torch.clone, batch)
 
@@ -24,7 +25,7 @@ def copy_of(batch: Any) -> Any:
 def measure(
     workload: spec.Workload,
     model: torch.nn.Module,
-    batches: Sequence[Any],
+    batches: Sequence[Batch],
     dropout_rate: float | None,
     rates: _Tensors,
 ) -> _Tensors:
@@ -38,7 +39,7 @@ def measure(
     shifts = {name: torch.zeros_like(x) for name, x in old.items()}
     counts = {name: x.new_zeros(1) for name, x in old.items()}
 
-    def after(start: _Tensors, part: Any, number: int) -> _Tensors:
+    def after(start: _Tensors, part: Batch, number: int) -> _Tensors:
         own.random_passes = number  # With the same number a pass makes the same draws.
         with modules.spare_buffers(bare), generators.seeded(number):
             modules.load_buffers(bare, start)

@@ -5,9 +5,10 @@ New ones would change what training sees, and by how often it is evaluated.
 
 import math
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import cast
 
 from timetrial.common import trees
+from timetrial.submissions.recipe import Batch
 from timetrial.workloads import spec
 from timetrial.workloads.adapter import Adapter
 
@@ -19,7 +20,7 @@ def are_needed(workload: spec.Workload) -> bool:
     return cast(Adapter, workload).model.has_batch_statistics
 
 
-def extended(batches: Sequence[Any], batch: Any, processes: int = 1) -> list[Any]:
+def extended(batches: Sequence[Batch], batch: Batch, processes: int = 1) -> list[Batch]:
     """`batch` is one of that many equal shares of the global batch."""
     examples = len(trees.leaves(batch["targets"])[0]) * processes
     return [*batches, batch][-min(math.ceil(_EXAMPLES / examples), _MOST_BATCHES) :]

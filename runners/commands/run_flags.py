@@ -11,7 +11,7 @@ from absl import flags
 from timetrial.common import flags as common_flags
 from timetrial.common.errors import UsageError, check_installed
 from timetrial.runners.base.options import Options
-from timetrial.runners.plugins.compat import ignored_flags
+from timetrial.runners.plugins import compat
 from timetrial.runners.sweeps import entries, frameworks
 from timetrial.workloads.execution import ATTENTIONS, FRAMEWORKS, SHARDINGS
 from timetrial.workloads.precision import MODES
@@ -41,10 +41,10 @@ _HEADINGS = {
     "budget_steps": "Length and evals",
     "precision": "Precision, memory and speed",
     "sharding": "Several devices and hosts",
-    "pytorch_eval_num_workers": "For AlgoPerf's launch scripts",
+    compat.IGNORED_FLAG: "For AlgoPerf's launch scripts",
 }
 _FLAGS = {field.name: field for field in dataclasses.fields(Options) if field.metadata}
-_DEFINERS: dict[type, Callable[..., object]] = {
+_DEFINERS: dict[object, Callable[..., object]] = {
     str: flags.DEFINE_string,
     int: flags.DEFINE_integer,
     float: flags.DEFINE_float,
@@ -94,7 +94,7 @@ def parse(argv: Sequence[str], say: Callable[[str], None] = lambda note: None) -
     """Lists with commas are left for `entries.expand`. `say` is told of a framework's choice."""
     values = flags.FlagValues()
     define(values, list(_FLAGS))
-    ignored_flags.define(values)
+    flags.DEFINE_string(compat.IGNORED_FLAG, None, "Accepted and ignored.", values)
     common_flags.parse(values, argv, _USAGE, common=_COMMON, headings=_HEADINGS)
     common_flags.require_flags(values, "workload", "submission_path")
     options = options_of(given(values), say=say)

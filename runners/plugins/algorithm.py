@@ -128,7 +128,7 @@ class Algorithm:
         return self._backend.keys(words)
 
 
-def as_namedtuple(point: Mapping[str, Any]) -> Any:
+def as_namedtuple(point: Mapping[str, Any]) -> spec.Hyperparameters:
     return Point(point).as_namedtuple
 
 

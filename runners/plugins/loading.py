@@ -29,7 +29,7 @@ _KEYWORDS = (
 
 @dataclasses.dataclass(frozen=True)
 class Plugin:
-    module: Any
+    module: types.ModuleType
     #: The plug-in's file, then the files beside it or in the working folder that it imported.
     files: tuple[Path, ...]
     sha256: str

@@ -11,7 +11,7 @@ from timetrial.runners.base.job import Job
 from timetrial.runners.base.options import Options
 from timetrial.runners.plugins import plugin_source
 from timetrial.runners.records import documents, ownership, reservation
-from timetrial.runners.sweeps import entries, finished, old_sweep, seeding
+from timetrial.runners.sweeps import earlier_trials, entries, seeding
 from timetrial.runners.sweeps.request import Request
 from timetrial.runners.trials import cadence
 from timetrial.workloads import settings
@@ -41,7 +41,7 @@ def jobs_of(*requests: Request, may_exist: bool = False) -> list[Job]:
             for job in _following_stored(request, _with_seed(request, group, seed))
         ]
         if len(jobs) > 1 and requests[0].options.resume_last_run:
-            jobs = finished.marked(jobs)
+            jobs = earlier_trials.mark_finished(jobs)
     return sorted(jobs, key=lambda job: job.study)
 
 
@@ -62,7 +62,7 @@ def _following_stored(request: Request, jobs: list[Job]) -> list[Job]:
         close_in = before["rules"].get("evals_close_in", False)
     else:
         close_in = cadence.closes_in(request.definition, options)
-    old = old_sweep.names(request, jobs) if options.overwrite and jobs else ()
+    old = earlier_trials.to_overwrite(request, jobs) if options.overwrite and jobs else ()
     return [
         dataclasses.replace(job, evals_close_in=close_in, replaces=old if job is jobs[0] else ())
         for job in jobs

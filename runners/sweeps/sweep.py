@@ -18,7 +18,7 @@ from timetrial.runners.base.job import Job, Outcome
 from timetrial.runners.base.ranks import Ranks
 from timetrial.runners.plugins import plugin_source
 from timetrial.runners.records import documents, overwriting, reservation
-from timetrial.runners.sweeps import disk_use, overview, ranking, scheduling, shares
+from timetrial.runners.sweeps import report, scheduling, shares
 from timetrial.runners.sweeps.request import Request
 from timetrial.runners.trials import errors, trial
 
@@ -109,12 +109,12 @@ class Sweep:
         for request in requests if self.leads else ():
             own = groups[request.options.experiment_name, request.definition.name]
             name = f"best_{request.definition.name}.json" if several else "best.json"
-            ranking.report(
+            report.rank_points(
                 [job for job in own if _group(job) not in self.kept], request.space, name
             )
         if several and self.leads:
             failed = {job.folder.path for job, _ in self.failures}
-            console.say(f"\n{overview.table(requests, groups, failed)}")
+            console.say(f"\n{report.workload_table(requests, groups, failed)}")
         if self.failures:
             console.warn(
                 f"{len(self.failures)} of {len(jobs)} trials failed. "
@@ -182,7 +182,7 @@ class Sweep:
                 unit = job.definition.family.unit
                 console.say(console.summary(outcome.result, unit, str(job.folder)))
             if self._untold > 0 and self.leads and not self.stop.signal:
-                disk_use.foretell(job, self._untold)
+                report.forecast_disk_use(job, self._untold)
                 self._untold = 0
         return True
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from timetrial.common.errors import CommandError as Error
-    from timetrial.runners.commands.from_python import run
+    from timetrial.runners.commands.run import run
     from timetrial.scoring.frames import load
 
 __all__ = ["Error", "load", "run"]
@@ -16,7 +16,7 @@ __all__ = ["Error", "load", "run"]
 _HOMES = {
     "Error": ("common.errors", "CommandError"),
     "load": ("scoring.frames", "load"),
-    "run": ("runners.commands.from_python", "run"),
+    "run": ("runners.commands.run", "run"),
 }
 
 

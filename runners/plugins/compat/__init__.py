@@ -10,6 +10,8 @@ from timetrial.workloads import spec
 
 _PACKAGES = ("algoperf", "algorithmic_efficiency")
 _OFFERED = ("spec", "pytorch_utils", "jax_sharding_utils", "random_utils", "param_utils")
+#: AlgoPerf's launch scripts pass this flag to every run.
+IGNORED_FLAG = "pytorch_eval_num_workers"
 
 
 def install_aliases(framework: str | None = None) -> None:

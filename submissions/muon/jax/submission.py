@@ -12,7 +12,7 @@ import optax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from timetrial.submissions import recipe
-from timetrial.submissions.jax_recipe import train_step, warmup_and_cosine
+from timetrial.submissions.jax_recipe import make_update_params, warmup_and_cosine
 from timetrial.workloads import spec
 
 get_batch_size, data_selection = recipe.get_batch_size, recipe.data_selection
@@ -33,7 +33,7 @@ _BY_HEAD = (
 _NEWTON_SCHULZ, _NEWTON_SCHULZ_STEPS = (3.4445, -4.775, 2.0315), 5
 
 
-def _as_matrix(workload: spec.Workload, path: Any, p: jax.Array) -> Any:
+def _as_matrix(workload: spec.Workload, path: jax.tree_util.KeyPath, p: jax.Array) -> Any:
     """Which of its axes are a matrix's inputs and outputs, or None if it is AdamW's."""
     kind: Any = workload.model_params_types
     for part in path:
@@ -47,7 +47,7 @@ def _as_matrix(workload: spec.Workload, path: Any, p: jax.Array) -> Any:
     return optax.contrib.MuonDimensionNumbers(tuple(range(inputs)), tuple(range(inputs, p.ndim)))
 
 
-def _orthogonalised(workload: spec.Workload, momenta: Any) -> Any:
+def _orthogonalised(workload: spec.Workload, momenta: optax.Updates) -> optax.Updates:
     """Matrices of one shape go together. Each is scaled to the size of AdamW's updates."""
     leaves, structure = jax.tree.flatten_with_path(momenta)
     by_shape: dict[tuple[int, int], dict[Any, jax.Array]] = collections.defaultdict(dict)
@@ -121,20 +121,4 @@ def init_optimizer_state(
     return optimizer.init(model_params), optimizer.update
 
 
-def update_params(
-    workload: spec.Workload,
-    current_param_container: spec.ParameterContainer,
-    model_state: spec.ModelAuxiliaryState,
-    hyperparameters: spec.Hyperparameters,
-    batch: dict[str, spec.Tensor],
-    optimizer_state: spec.OptimizerState,
-    global_step: int,
-    rng: spec.RandomState,
-    **unused: Any,
-) -> spec.UpdateReturn:
-    settings, (state, update) = Settings.of(hyperparameters), optimizer_state
-    state, params, model_state, loss = train_step(
-        workload, settings, update, state, current_param_container, model_state, batch, rng
-    )
-    recipe.log_loss(workload, loss, global_step)
-    return (state, update), params, model_state
+update_params = make_update_params(Settings.of)

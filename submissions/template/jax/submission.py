@@ -2,8 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import jax
 import optax
@@ -47,15 +46,17 @@ def data_selection(
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=(3, 4, 5))
 def _train_step(
     workload: spec.Workload,
-    update: Any,
+    update: Callable[..., tuple[optax.Updates, optax.OptState]],
     smoothing: float,
-    state: Any,
-    params: Any,
-    model_state: Any,
-    batch: Any,
-    rng: Any,
-) -> tuple[Any, Any, Any, jax.Array]:
-    def at(params: Any) -> tuple[jax.Array, Any, Any]:
+    state: optax.OptState,
+    params: spec.ParameterContainer,
+    model_state: spec.ModelAuxiliaryState,
+    batch: dict[str, spec.Tensor],
+    rng: spec.RandomState,
+) -> tuple[optax.OptState, spec.ParameterContainer, spec.ModelAuxiliaryState, jax.Array]:
+    def at(
+        params: spec.ParameterContainer,
+    ) -> tuple[jax.Array, optax.Updates, spec.ModelAuxiliaryState]:
         return gradients(workload, params, model_state, batch, rng, label_smoothing=smoothing)
 
     loss, grads, new_model_state = at(params)

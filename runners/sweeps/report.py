@@ -1,11 +1,13 @@
-"""Ends a sweep: its points in order, the best one as a file, and whether that is on an edge."""
+"""What a sweep prints: its disk use, its points in order, and a table of its workloads."""
 
 import collections
+import contextlib
 import dataclasses
 import json
 import math
+import shutil
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from timetrial.common import tables
@@ -14,6 +16,7 @@ from timetrial.runners.base import console
 from timetrial.runners.base.job import Job
 from timetrial.runners.records import documents, ownership
 from timetrial.runners.sweeps import entries
+from timetrial.runners.sweeps.request import Request
 from timetrial.runners.sweeps.search_space import NOTE, Point, SearchSpace
 
 _MOST_ROWS = 20
@@ -35,11 +38,11 @@ class _Standing:
     best: float
 
 
-def report(jobs: Sequence[Job], space: SearchSpace | None, file_name: str) -> None:
-    """`jobs` are of one plug-in, mode and workload."""
+def rank_points(jobs: Sequence[Job], space: SearchSpace | None, file_name: str) -> None:
+    """Prints the points of one plug-in, mode and workload in order, and writes the best one."""
     by_point = collections.defaultdict(list)
     for job in jobs:
-        by_point[point_key(job)].append(job)
+        by_point[_point_key(job)].append(job)
     if space is None or len(by_point) < 2:
         return
     first, definition = jobs[0], jobs[0].definition
@@ -64,10 +67,10 @@ def report(jobs: Sequence[Job], space: SearchSpace | None, file_name: str) -> No
             "rank": str(rank),
             "trial": ", ".join(dict.fromkeys(str(job.trial) for job in each.trials)),
             "study": ", ".join(str(job.study) for job in each.trials if job.options.num_studies),
-            **{f"{name} ": _shown(each.point.get(name, ...)) for name in varying},
-            "seconds": _figure(each.seconds, ",.2f"),
-            unit: _figure(each.tokens, ",.0f"),
-            f"final {metric.name}": _figure(sign * each.final, ".5g"),
+            **{f"{name} ": _as_text(each.point.get(name, ...)) for name in varying},
+            "seconds": _number(each.seconds, ",.2f"),
+            unit: _number(each.tokens, ",.0f"),
+            f"final {metric.name}": _number(sign * each.final, ".5g"),
             "status": ", ".join(dict.fromkeys(each.statuses)),
         }
         for rank, each in enumerate(standings[:_MOST_ROWS], 1)
@@ -92,7 +95,7 @@ def report(jobs: Sequence[Job], space: SearchSpace | None, file_name: str) -> No
         console.warn(f"the best {problem}, so a better one may lie beyond. Widen the search.")
 
 
-def point_key(job: Job) -> str:
+def _point_key(job: Job) -> str:
     """Trials that have the same are replicates. It takes 1 and 1.0 for one value."""
     return repr(json.loads(json.dumps(job.point, sort_keys=True), parse_int=float))
 
@@ -134,14 +137,84 @@ def _edges(best: Point, points: list[Point], space: SearchSpace, names: list[str
         # Few settings have a meaning below zero.
         if (place <= margin and low != 0) or place >= 1 - margin:
             end = "lower" if place <= margin else "upper"
-            yield f"{name}, {_shown(value)}, is at the {end} edge of {low:g} to {high:g}"
+            yield f"{name}, {_as_text(value)}, is at the {end} edge of {low:g} to {high:g}"
 
 
-def _shown(value: Any) -> str:
+def _as_text(value: Any) -> str:
     if value is ...:
         return "default"
     return f"{value:.4g}" if isinstance(value, float) else json.dumps(value)
 
 
-def _figure(value: float, form: str) -> str:
+def _number(value: float, form: str) -> str:
     return format(value, form) if math.isfinite(value) else ""
+
+
+def workload_table(
+    requests: Sequence[Request],
+    jobs: Mapping[tuple[str | None, str], list[Job]],
+    failed: Collection[str],
+) -> str:
+    """`jobs` are by experiment and workload, and `failed` has the paths of their folders."""
+    several = len({request.options.experiment_name for request in requests}) > 1
+    rows = []
+    for request in requests:
+        name, definition = request.options.experiment_name, request.definition
+        target = "" if definition.target is None else f"{definition.target:g}"
+        rows.append(
+            {"workload": definition.name, "experiment": str(name) if several else ""}
+            | {"metric": definition.metric.name, "status": "no data", "target": target}
+            | _outcome(jobs[name, definition.name], failed)
+        )
+    return tables.columns(rows, left=3 + several)
+
+
+def _outcome(jobs: list[Job], failed: Collection[str]) -> dict[str, str]:
+    """The median of each study's best point, itself a median over seeds. A miss is the worst."""
+    if not jobs:
+        return {}
+    metric = jobs[0].definition.metric
+    # A trial that was refused has left its folder as it was, perhaps with an earlier result.
+    results: list[dict[str, Any]] = [
+        {"status": "failed"} if j.folder.path in failed else documents.result_or_failure(j.folder)
+        for j in jobs
+    ]
+
+    def median(values: list[float | None], form: str, sign: int = 1) -> str:
+        replicates, bests = collections.defaultdict(list), dict[int, float]()
+        for job, value in zip(jobs, values, strict=True):
+            own = math.inf if value is None else sign * value
+            replicates[job.study, _point_key(job)].append(own)
+        for (study, _), found in replicates.items():
+            bests[study] = min(bests.get(study, math.inf), statistics.median(found))
+        return _number(sign * statistics.median(bests.values()), form)
+
+    statuses = [str(result["status"]) for result in results]
+    counted = (f"{statuses.count(each)} {each}" for each in dict.fromkeys(statuses))
+    bests = [(result.get("best") or {}).get(metric.column) for result in results]
+    return {
+        "status": ", ".join(counted) if len(jobs) > 1 else statuses[0],
+        "best": median(bests, ".4g", -1 if metric.higher_is_better else 1),
+        "steps": median([result.get("steps_to_target") for result in results], ",.0f"),
+        "seconds": median([result.get("time_to_target_sec") for result in results], ",.1f"),
+    }
+
+
+def forecast_disk_use(done: Job, left: int) -> None:
+    folder, options = done.folder, done.options
+    with contextlib.suppress(Exception):  # A forecast must not end the sweep.
+        sizes = folder.fs.du(folder.path, total=False)
+        each = sum(sizes.values())
+        message = (
+            f"At this trial's size, the {left + 1:,} trials will take {_size(each * (left + 1))} "
+            f"of disk, in {len(sizes) * (left + 1):,} files."
+        )
+        if options.save_checkpoints and options.save_intermediate_checkpoints:
+            message += " --nosave_intermediate_checkpoints keeps only each trial's last checkpoint."
+        console.say(message)
+        if folder.is_disk and each * left > (free := shutil.disk_usage(folder.path).free):
+            console.warn(f"that is more than the {_size(free)} that are free.")
+
+
+def _size(count: int) -> str:
+    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"
