@@ -42,7 +42,7 @@ class OptimizerArguments:
         if isinstance(make, functools.partial):
             if make.args:
                 raise UsageError("give the arguments of functools.partial by keyword.")
-            make, fixed = make.func, {**make.keywords, **fixed}
+            fixed, make = {**make.keywords, **fixed}, make.func
         self._make, self._fixed = make, fixed
         self.name = getattr(make, "__name__", type(make).__name__)
         parameters = list(_parameters(make, takes_params))
@@ -67,9 +67,12 @@ class OptimizerArguments:
         has_decay = self._defaults.get("weight_decay") not in (0, None)
         self._is_like_adamw = has_decay and {"one_minus_beta1", "beta2"} <= set(taken)
         self._settings_of[self._rate] = ("learning_rate",)
-        for name in fixed:
-            if name not in self._known and (name in _OPTIMIZER_SETTINGS or not takes_any):
+        # `**kwargs` takes what the plug-in fixes, but no hyperparameter, since it might drop one.
+        for name in [name for name in fixed if name not in self._known]:
+            if not takes_any:
                 raise self._unknown("argument", name)
+            self._defaults[name] = None
+            self._known.append(name)
 
     def get_batch_size(self, workload_name: str) -> int | None:
         return self._fixed.get("batch_size") or recipe.get_batch_size(workload_name)
@@ -81,13 +84,16 @@ class OptimizerArguments:
         rate = given.get("learning_rate", given.get(self._rate))
         if not isinstance(rate, numbers.Real | None):
             raise UsageError(f"the learning rate is the schedule's peak: a number, not {rate!r}.")
-        return Settings(**{n: given[n] for n in names if n in given} | {"learning_rate": rate})
+        given["learning_rate"] = rate
+        return Settings(
+            **{name: given[name] for name in (*names, "learning_rate") if name in given}
+        )
 
     def call(self, hyperparameters: spec.Hyperparameters, rate: object, *params: object) -> Any:
         """Makes the optimizer, with `rate` as its learning rate."""
         self._check(hyperparameters)
         given = self._given(hyperparameters)
-        keywords = {n: v for n, v in given.items() if n in self._defaults or n not in _BASELINE}
+        keywords = {name: value for name, value in given.items() if name in self._defaults}
         values = (_BASELINE if self._is_like_adamw else {}) | given
         for name, settings in self._settings_of.items():
             is_required = self._defaults.get(name) is _REQUIRED

@@ -14,7 +14,7 @@ import resume_kit
 import torch
 import trials
 from torch import optim
-from trials import SLOW_IN_JAX
+from trials import ROOT, SLOW_IN_JAX
 
 from timetrial.common.errors import UsageError
 from timetrial.runners.plugins.algorithm import as_namedtuple
@@ -73,7 +73,8 @@ def in_pytorch(optimizer, fixed=(), **point):
         (Own, {}, {"one_minus_beta1": 0.75}, {"beta1": 0.25, "beta2": 0.6, "epsilon": 0.7}),
         (Own, {}, {"grad_clip": 0, "beta2": 0.1}, {"clip": 0, "beta2": 0.1}),
         (Forwarding, {}, {"caution": 1, "amsgrad": True}, {"caution": 1, "betas": (0.9, 0.99)}),
-        (Bare, {"decay": 0.5}, {"learning_rate": 0.1}, {"lr": 0.1, "decay": 0.5}),
+        (Forwarding, {"beta2": 0.5, "lr": 2}, {}, {"betas": (0.9, 0.5), "lr": 2}),
+        (Bare, {"weight_decay": 0.5}, {"learning_rate": 0.1}, {"lr": 0.1, "weight_decay": 0.5}),
         (lambda model, lr, eps: optim.Adam([model.weight], lr, eps=eps * 2), {}, {}, {"eps": 2e-8}),
     ],
 )
@@ -239,3 +240,14 @@ def test_a_mistake_ends_the_command_before_it_trains(lab, capsys, arguments, ext
     error = capsys.readouterr().err
     assert re.search(message, error) and "Traceback" not in error
     assert not lab.trial("pytorch").exists()
+
+
+def test_the_examples_in_the_docs_train(lab):
+    page = (ROOT / "docs" / "submissions.md").read_text()
+    examples = re.findall(r"^```python\n(import torch.*?)^```", page, re.MULTILINE | re.DOTALL)
+    assert len(examples) == 2
+    for example in examples:
+        (lab.path / "mine.py").write_text(example)
+        assert lab.run("pytorch", submission_path=lab.path / "mine.py", overwrite=True) == 0
+        losses = trials.losses(lab.trial("pytorch"))
+        assert losses[10] < losses[1] - 0.02
