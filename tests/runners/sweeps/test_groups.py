@@ -27,7 +27,7 @@ def test_with_no_data_each_workload_says_what_it_needs(lab, capsys):
 
 def test_only_run_and_prepare_take_a_group(capsys):
     assert dispatch.main(["calibrate", "--workload=laptop"]) == 2
-    assert "Name one of: mnist_resnet" in capsys.readouterr().err
+    assert "mnist_resnet" in capsys.readouterr().err.partition("Name one of: ")[2]
 
 
 def test_prepare_converts_a_workloads_data(tmp_path, capsys):
