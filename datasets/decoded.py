@@ -52,13 +52,25 @@ class Decoded(Examples):
 
     def read(self, indices: np.ndarray, seeds: np.ndarray) -> Batch:
         if self._loaded is None or not self.is_in_workers:
-            return _stacked(self._decode_here(indices, seeds), indices)
+            return self.stack(self._decode_here(indices, seeds), indices)
         workers, key, first_example = self._loaded
         batch, misfits = workers.decode(key, first_example, indices, seeds)
         if not misfits:
             return batch
         rows = (trees.apply(lambda array, n=n: array[n], batch) for n in range(len(indices)))
-        return _stacked([misfits.get(n, row) for n, row in enumerate(rows)], indices)
+        return self.stack([misfits.get(n, row) for n, row in enumerate(rows)], indices)
+
+    def stack(self, items: list[Batch], indices: np.ndarray) -> Batch:
+        try:
+            return trees.apply(lambda *rows: np.stack(rows), *items)
+        except (KeyError, ValueError, TypeError):
+            shapes = [trees.describe(item) for item in items]
+            odd = next(n for n, shape in enumerate(shapes) if shape != shapes[0])
+            raise UsageError(
+                f"items must be alike, but item {indices[0]} has {shapes[0]} and item "
+                f"{indices[odd]} has {shapes[odd]}. Pad or crop them in `transform`, or "
+                "give Items a `collate` function."
+            ) from None
 
     def _load_into(self, workers: Workers, make: Callable[[], Any] | None = None) -> None:
         """`make` gives a worker its examples. By default they are a copy of these."""
@@ -103,18 +115,6 @@ def scan(count: int, look: Callable[[int], Batch], what: str) -> Batch:
             parts.append(trees.apply(np.copy, examples.read_fixed(indices)))
             bar.update(len(indices))
     return trees.apply(lambda *arrays: np.concatenate(arrays), *parts)
-
-
-def _stacked(items: list[Batch], indices: np.ndarray) -> Batch:
-    try:
-        return trees.apply(lambda *rows: np.stack(rows), *items)
-    except (KeyError, ValueError, TypeError):
-        shapes = [trees.describe(item) for item in items]
-        odd = next(n for n, shape in enumerate(shapes) if shape != shapes[0])
-        raise UsageError(
-            f"items must be alike, but item {indices[0]} has {shapes[0]} and item "
-            f"{indices[odd]} has {shapes[odd]}. Pad or crop them in `transform`."
-        ) from None
 
 
 def _threads() -> int:

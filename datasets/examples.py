@@ -5,13 +5,16 @@ import copy
 import dataclasses
 import hashlib
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from timetrial.common import trees
 from timetrial.datasets import shuffle
 from timetrial.datasets.workers import Workers
+
+if TYPE_CHECKING:
+    from timetrial.datasets.ragged import Padding
 
 #: NumPy arrays with a row for each example, under `targets` and usually `inputs`. They may be
 #: nested in dicts and tuples.
@@ -29,6 +32,8 @@ class Examples(abc.ABC):
     run_length = 1
     #: Whether an example has the same seed in every epoch.
     keeps_seeds = False
+    #: Set if batches are collated, so that a row may depend on the others in its batch.
+    padding: "Padding | None" = None
 
     @abc.abstractmethod
     def __len__(self) -> int: ...
@@ -105,7 +110,7 @@ class Wrapped(Shared):
     """Examples that are made of other ones."""
 
     def __init__(self, examples: Examples) -> None:
-        self._examples = examples
+        self._examples, self.padding = examples, examples.padding
 
     def __len__(self) -> int:
         return len(self._examples)

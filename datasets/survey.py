@@ -108,7 +108,8 @@ def _chunks(examples: Examples, first_seed: int) -> Iterator[tuple[np.ndarray, B
         if now - start > SAMPLE_SEC and (now - start) * count / done > WHOLE_SEC:
             return
         is_small = sum(array.nbytes for array in trees.leaves(batch)) < _CHUNK_BYTES
-        size *= 2 if is_small and now - began < _CHUNK_SEC else 1
+        # A collated row depends on its chunk, and the checksum mustn't on the machine's speed.
+        size *= 2 if is_small and now - began < _CHUNK_SEC and not examples.padding else 1
 
 
 def _overlap(

@@ -15,6 +15,8 @@ from timetrial.workloads.jax.adapter import JaxWorkload
 from timetrial.workloads.jax.model import FROZEN
 
 _Arrays = dict[tuple[str, ...], jax.Array]
+#: The distance between the two starts, and the share from which a statistic counts as frozen.
+_FAR, _ALL = 2.0**30, 1 - 1e-6
 
 
 def measure(
@@ -43,8 +45,8 @@ def _add(
     mean: _Arrays,
     number: int,
 ) -> _Arrays:
-    """A pass moves a statistic part of the way to the batch's. Its derivative tells which part,
-    so any kind of norm will do, at any momentum."""
+    """A pass moves a statistic part of the way to the batch's. A second start, far away, tells
+    which part, so any kind of norm will do. A derivative wouldn't: NNX's norms stop it."""
     own, old = cast(JaxWorkload, workload), _statistics(state)
 
     def of_part(part: Batch, key: spec.RandomState) -> _Arrays:
@@ -52,11 +54,12 @@ def _add(
             given = (params, part, _with(state, start), spec.ForwardPassMode.TRAIN, key, True)
             return _statistics(workload.model_fn(*given, dropout_rate=dropout_rate)[1])
 
-        new, pull_back = jax.vjp(after, old)
-        (kept,) = pull_back(jax.tree.map(jnp.ones_like, new))
-        return jax.tree.map(
-            lambda x, y, k: jnp.where(k < 1, x + (y - x) / (1 - k), x), old, new, kept
-        )
+        def target(x: jax.Array, y: jax.Array) -> jax.Array:
+            kept = (y[1] - y[0]) / _FAR
+            return jnp.where(kept < _ALL, x + (y[0] - x) / (1 - kept), x)
+
+        starts = jax.tree.map(lambda x: jnp.stack((x, x + _FAR)), old)
+        return jax.tree.map(target, old, jax.vmap(after)(starts))
 
     key, size = jax.random.fold_in(rng, number), own.read_micro_batch_size()
     rows = len(jax.tree.leaves(batch["targets"])[0])

@@ -28,9 +28,12 @@ class Adapter(spec.Workload):
     """What this class and its subclasses add to `spec.Workload` is private to timetrial."""
 
     model: Model
+    framework: str
     compiled: bool
     #: Set by `operators`, if timetrial itself keeps a part of the model out of the mode.
     kept_out_of_mode: str | None = None
+    #: This process takes every nth of the whole eval batches, from which one on: (first, n).
+    eval_turns = (0, 1)
     #: The attention kernel for the record, if no pass tells another.
     usual_kernel: str | None = None
 
@@ -98,8 +101,10 @@ class Adapter(spec.Workload):
         self.step_hint = self.task.steps_hinted(batch_size)
         self.step_hint_batch_size = self.task.batch_size if self.task.step_hint else batch_size
 
-    def _load_model(self, framework: str, variant: str | None) -> None:
-        self.model = self.task.family.model_function(framework, variant)(self.task.config, self)
+    def _load_model(self, variant: str | None) -> None:
+        self.model = self.task.family.model_function(self.framework, variant)(
+            self.task.config, self
+        )
         self.loss_type, self.model_width = self.model.loss.type, self.model.parameters.width
 
     def loss_fn(
@@ -149,6 +154,13 @@ class Adapter(spec.Workload):
         """For the gradient helpers. The runner refuses the flag if nothing calls this."""
         self.micro_batch_size_was_read = True
         return self.execution.micro_batch_size
+
+    @property
+    def has_fixed_eval_batches(self) -> bool:
+        """Whether an example's score may depend on its batch. Evals then take whole batches of the
+        task's `eval_batch_size`, on any number of devices."""
+        splits = (self.data.train, self.data.validation, self.data.test) if self.data else ()
+        return self.model.has_objective or any(split and split.padding for split in splits)
 
     def eval_rows_per_pass(self, eval_batch_size: int) -> int:
         """The global eval batch, cut down to fit in memory and to divide among the devices."""
@@ -238,8 +250,19 @@ class Adapter(spec.Workload):
         """`Model.eval_outputs` of a batch, in the eval precision and on the device."""
 
     @abc.abstractmethod
+    def eval_whole_batch(self, model: spec.ModelInitState, batch: Batch, seed: int) -> Batch:
+        """As `eval_outputs`, from the host to the host, for a batch of any size."""
+
+    @abc.abstractmethod
     def to_host(self, rows: spec.Tensor) -> np.ndarray:
         """This process's part of an array that has an entry for each row of a batch."""
+
+
+def completed(batch: Batch) -> Batch:
+    """With the keys that AlgoPerf's plug-ins read, though an objective may need no targets."""
+    if batch.get("targets") is None:
+        batch = {**batch, "targets": np.zeros(len(trees.leaves(batch)[0]), np.float32)}
+    return {**batch, "weights": batch.get("weights")}
 
 
 def nudged(weights: np.ndarray, seed: int) -> np.ndarray:

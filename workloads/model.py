@@ -24,6 +24,11 @@ class Model:
     has_other_randomness: bool = False
     #: Whether it has norms with batch statistics, beside any that `parameters` lists.
     has_other_statistics: bool = False
+    #: Whether its outputs are the losses already, from a user's objective. That may draw random
+    #: numbers in evals too.
+    has_objective: bool = False
+    #: Whether an example's loss depends on the others in its batch, so that no batch can be split.
+    couples_examples: bool = False
     #: A hash of the model as it was built, if the task doesn't settle that.
     structure: str | None = None
     #: The classes of the framework's layers in it, whose code the referee watches.

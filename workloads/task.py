@@ -50,11 +50,12 @@ class Definition:
         name: the default is the file's.
         target: None until `timetrial calibrate` has measured one.
         loss: `cross_entropy`, `binary_cross_entropy`, `squared_error` or `absolute_error`. Without
-            it, the file defines `pytorch_loss` or `jax_loss`.
+            it, the file defines `pytorch_loss`, `pytorch_objective` or their like for JAX.
         eval_period_sec: the training time between evals. By default they are 1/50 of the budget
             apart, and closer near the target.
         eval_every_steps: evaluates by steps instead.
-        eval_batch_size: the default is `batch_size`. It doesn't change a result.
+        eval_batch_size: the default is `batch_size`. It changes a result only with an objective
+            or with ragged items, whose evals have just these batches on any number of devices.
         num_validation_examples: how many an eval scores, as a fixed random sample. The default
             is all.
         num_eval_train_examples: the most of the training split. The default is as many again.

@@ -77,10 +77,10 @@ def _own_support(framework: str) -> Support:
     )
 
 
+def default_task(platform: str) -> Definition:
+    return families.built_in()["sotu_lm" if platform == "cpu" else "finewebedu_lm"]
+
+
 if __name__ == "__main__":
     print(f"{_MARK}{PROTOCOL}", flush=True)
     print(f"{_MARK}{json.dumps(dataclasses.asdict(_own_support(sys.argv[1])))}")
-
-
-def default_task(platform: str) -> Definition:
-    return families.built_in()["sotu_lm" if platform == "cpu" else "finewebedu_lm"]

@@ -38,9 +38,8 @@ class Measurement:
         return Options(self.contender, self.definition.name, experiment_dir=experiment_dir, **flags)
 
     def dumps(self) -> str:
-        fields = dataclasses.asdict(self)
-        fields["definition"]["step_hint"] = self.definition.step_hint or _LONG_ENOUGH
-        return json.dumps(fields)
+        hint = {"step_hint": self.definition.step_hint or _LONG_ENOUGH}
+        return json.dumps(vars(self) | {"definition": self.definition.record() | hint})
 
     @classmethod
     def loads(cls, text: str) -> "Measurement":

@@ -86,7 +86,7 @@ class Backend(interface.Backend):
         return " ".join(f"{zlib.crc32(array.data):x}" for array in arrays)
 
     def is_fp32(self, params: torch.nn.Module) -> bool:
-        return all(p.dtype == torch.float32 for p in params.parameters())
+        return all(p.dtype == torch.float32 for p in params.parameters() if p.requires_grad)
 
     def inspector(self) -> pytorch_inspector.Inspector:
         return pytorch_inspector.Inspector(self.workload)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from timetrial.common import trees
+from timetrial.datasets import ragged
 from timetrial.datasets.examples import Data, Examples
 from timetrial.runners.base.ranks import Ranks
 from timetrial.workloads import spec
@@ -56,6 +57,8 @@ class Evaluator:
     ) -> dict[str, Any]:
         """On every rank, with a row for each of the indices."""
         workload, count = self._workload, len(indices)
+        if workload.has_fixed_eval_batches:
+            return self._in_whole_batches(model, examples, indices, between_passes)
         size = workload.eval_rows_per_pass(workload.eval_batch_size)
         rows = workload.local_rows(size)
         queued, passes = [], []
@@ -79,3 +82,27 @@ class Evaluator:
             return whole.reshape(len(whole) * size, *whole.shape[2:])[:count]
 
         return trees.apply(in_order, *shares)
+
+    def _in_whole_batches(
+        self,
+        model: spec.ModelInitState,
+        examples: Examples,
+        indices: np.ndarray,
+        between_passes: Callable[[], None],
+    ) -> dict[str, Any]:
+        """A batch's number is its seed, and the last batch may be short."""
+        workload, (first, step) = self._workload, self._workload.eval_turns
+        size, found = workload.task.eval_batch_size, {}
+        count = -(-len(indices) // size)
+        with workload.evaluating():
+            for turn in range(0, count, step):
+                between_passes()
+                number = min(turn + first, count - 1)  # Every rank must take part in every turn.
+                batch = examples.read_fixed(indices[number * size : (number + 1) * size])
+                found[number] = workload.eval_whole_batch(model, batch, number)
+        for others in self.ranks.gather(found) if step > 1 else ():
+            found |= others
+        fills = examples.padding.fills if examples.padding else {}
+        return ragged.concatenate(
+            [found[n] for n in range(count)], {f"whole.{k}": fills[k] for k in fills}
+        )

@@ -137,6 +137,11 @@ def of_model(workload: Adapter, point: Mapping[str, Any], batch_size: int) -> li
         raise UsageError(
             f"a batch of {workload.definition.name} can't be split. Drop --micro_batch_size."
         )
+    if micro and micro < rows and model.couples_examples:
+        raise UsageError(
+            "the objective couples a batch's examples, so micro-batches would change the loss. "
+            "Drop --micro_batch_size."
+        )
     if model.has_batch_statistics and micro and micro < rows:
         if rows % micro:
             raise UsageError(

@@ -89,7 +89,8 @@ class Setup:
             self.warn(f"below a step hint of {_SHORTEST_SAFE_STEP_HINT}, warm-ups may round to 0.")
         self.tokens_per_batch = self.batch_size * self.workload.task.tokens_per_example
         eval_size = self.plugin.size_for("get_eval_batch_size", definition.name)
-        self.workload.eval_batch_size = eval_size or definition.eval_batch_size
+        if eval_size and not self.workload.has_fixed_eval_batches:
+            self.workload.eval_batch_size = eval_size
 
         changed = self._undo_precision_change()
         precision = precision_check.measure(self.workload) | audit | {"changed_by_plugin": changed}

@@ -17,7 +17,7 @@ from timetrial.workloads.family import named
 from timetrial.workloads.jax import numerics as jax_numerics
 from timetrial.workloads.precision import Policy
 from timetrial.workloads.pytorch import numerics
-from timetrial.workloads.user.jax import keep_type
+from timetrial.workloads.user.linen import keep_type
 
 BF16 = Policy("bf16", "bf16")
 X, WEIGHT = np.random.RandomState(0).randn(2, 8, 8, 8).astype(np.float32)

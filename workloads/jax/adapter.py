@@ -14,7 +14,7 @@ from timetrial.common import trees
 from timetrial.common.errors import UsageError
 from timetrial.datasets.examples import Batch, Data
 from timetrial.workloads import jax_devices, spec
-from timetrial.workloads.adapter import Adapter, nudged
+from timetrial.workloads.adapter import Adapter, completed, nudged
 from timetrial.workloads.audit import Operator
 from timetrial.workloads.execution import Execution
 from timetrial.workloads.jax import audit, numerics
@@ -31,7 +31,7 @@ class JaxWorkload(Adapter):
     """`mesh` may hold devices that aren't attached, to compile for them."""
 
     model: JaxModel
-    compiled = True
+    framework, compiled = "jax", True
 
     def __init__(
         self,
@@ -48,7 +48,7 @@ class JaxWorkload(Adapter):
         self.fsdp = execution.sharding == "fsdp"
         self.batch_sharding = NamedSharding(self.mesh, PartitionSpec("batch"))
         self.replicated = NamedSharding(self.mesh, PartitionSpec())
-        self._load_model("jax", variant)
+        self._load_model(variant)
         leaves = self.model.parameters.leaves
         self.param_shapes = nest({path: spec.ShapeTuple(leaves[path].shape) for path in leaves})
         self.model_params_types = nest({path: leaves[path].type for path in leaves})
@@ -64,6 +64,7 @@ class JaxWorkload(Adapter):
                 preprocess, static_argnums=1, in_shardings=rows, out_shardings=rows
             )
         self.eval_step = jax.jit(self._eval_outputs, out_shardings=self.batch_sharding)
+        self._eval_whole = jax.jit(self._eval_outputs, out_shardings=self.replicated)
 
     def sharding_of(self, shape: tuple[int, ...]) -> NamedSharding:
         """Under FSDP a matrix is split on its first axis that divides among the devices."""
@@ -231,11 +232,22 @@ class JaxWorkload(Adapter):
     ) -> dict[str, spec.Tensor]:
         return self.eval_step(model[0], self.state_shapes and model[1], batch)
 
+    def eval_whole_batch(self, model: spec.ModelInitState, batch: Batch, seed: int) -> Batch:
+        def put(x: np.ndarray) -> jax.Array:
+            place = self.replicated if len(x) % self.device_count else self.batch_sharding
+            return jax.make_array_from_callback(x.shape, place, x.__getitem__)
+
+        given = (model[0], self.state_shapes and model[1], trees.apply(put, narrowed(batch)))
+        found = self._eval_whole(*given, np.uint32(seed))
+        return jax.tree.map(lambda x: np.asarray(x.addressable_data(0)), found)
+
     def _eval_outputs(
-        self, params: Params, state: State, batch: DeviceBatch
+        self, params: Params, state: State, batch: DeviceBatch, seed: jax.typing.ArrayLike = 0
     ) -> dict[str, jax.Array]:
         model, policy = self.model, self.eval_precision
-        outputs, _ = model.forward(params, self._own_state(state), batch, Mode(policy))
+        outputs, _ = model.forward(
+            params, self._own_state(state), batch, Mode(policy, eval_seed=seed)
+        )
         decoded = self.apply_precision(model.decode, policy)(params, batch) if model.decode else {}
         return model.eval_outputs(model.loss, outputs, batch) | decoded
 
@@ -260,7 +272,7 @@ def narrowed(batch: Batch) -> Batch:
             raise UsageError("the data has integers beyond 32 bits, which JAX would cut short.")
         return result
 
-    return trees.apply(narrow, {**batch, "weights": batch.get("weights")})
+    return trees.apply(narrow, completed(batch))
 
 
 def _nudge(params: Params) -> Params:

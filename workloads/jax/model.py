@@ -29,6 +29,8 @@ class Mode:
     #: None is the model's own.
     dropout_rate: jax.typing.ArrayLike | None = None
     uses_batch_statistics: bool = False
+    #: For what an objective draws outside training.
+    eval_seed: jax.typing.ArrayLike = 0
 
 
 Forward: TypeAlias = Callable[[Params, State, DeviceBatch, Mode], tuple[Outputs, State]]

@@ -1,5 +1,6 @@
 """What a traced program tells of its results, which are in the order of their tree's leaves."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -7,10 +8,10 @@ from jax.extend import core
 from jax.interpreters import partial_eval
 
 
-def by_path(tree: Any) -> dict[tuple[str, ...], Any]:
+def by_path(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> dict[tuple[str, ...], Any]:
     return {
         tuple(jax.tree_util.keystr((key,), simple=True) for key in path): leaf
-        for path, leaf in jax.tree.leaves_with_path(tree)
+        for path, leaf in jax.tree.leaves_with_path(tree, is_leaf)
     }
 
 
@@ -41,6 +42,20 @@ def zero_gradients(traced: Any, place: int, count: int) -> list[bool]:
         return bool(sources) and all(isinstance(x, core.Literal) and not x.val for x in sources)
 
     return list(map(is_zero, program.outvars))
+
+
+def last_to_meet_data(program: core.Jaxpr, weights: int, data: int) -> int | None:
+    """Which of the first `weights` arguments is the last to be combined with the last `data`."""
+    of_data = set(map(id, program.invars[-data:]))
+    origins, last = {id(value): n for n, value in enumerate(program.invars[:weights])}, None
+    for equation in program.eqns:
+        found = [origins[id(x)] for x in equation.invars if id(x) in origins]
+        if not of_data.isdisjoint(map(id, equation.invars)):
+            of_data.update(map(id, equation.outvars))
+            last = max(found, default=last)
+        elif found:
+            origins |= dict.fromkeys(map(id, equation.outvars), max(found))
+    return last
 
 
 def count_draws(program: core.Jaxpr) -> int:

@@ -15,12 +15,19 @@ from torch.nn.parallel import DistributedDataParallel
 from timetrial.common import patching, trees
 from timetrial.datasets.examples import Batch, Data
 from timetrial.workloads import param_spec, pytorch_devices, spec
-from timetrial.workloads.adapter import Adapter, nudged
+from timetrial.workloads.adapter import Adapter, completed, nudged
 from timetrial.workloads.audit import Operator
 from timetrial.workloads.execution import Execution
 from timetrial.workloads.model import DeviceBatch
 from timetrial.workloads.precision import Policy
-from timetrial.workloads.pytorch import audit, internals, modules, numerics, recomputation
+from timetrial.workloads.pytorch import (
+    audit,
+    global_batch,
+    internals,
+    modules,
+    numerics,
+    recomputation,
+)
 from timetrial.workloads.pytorch.model import PyTorchModel
 from timetrial.workloads.task import Task
 
@@ -30,6 +37,7 @@ LEAST_COMPILED_BUDGET_SEC = 900
 
 class PyTorchWorkload(Adapter):
     model: PyTorchModel
+    framework = "pytorch"
 
     def __init__(
         self,
@@ -55,10 +63,11 @@ class PyTorchWorkload(Adapter):
         self._copy_stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
         #: The attention kernels by whether a plug-in asks for dropout, which may change them.
         self._kernels_by_dropout: dict[bool | None, set[str]] = {}
-        self._load_model("pytorch", variant)
+        self._load_model(variant)
         tensors = self.model.parameters.tensors
         self.param_shapes = {name: spec.ShapeTuple(each.shape) for name, each in tensors.items()}
         self.model_params_types = {name: each.type for name, each in tensors.items()}
+        self.eval_turns = (pytorch_devices.rank(), self.device_count)
         if task.family.has_attention:
             self.usual_kernel = "sdpa" if execution.attention == "fused" else "reference"
         if self.compiled:
@@ -146,7 +155,10 @@ class PyTorchWorkload(Adapter):
             recomputation.repeating(spare) if keeps_buffers else contextlib.nullcontext(),
             self._own_draws() if trains and self.model.is_random else contextlib.nullcontext(),
         ):
-            return self.model.forward(params, augmented_and_preprocessed_input_batch), None
+            batch = augmented_and_preprocessed_input_batch
+            if trains and self.model.couples_examples and self.device_count > 1:
+                return global_batch.run(functools.partial(self.model.forward, params), batch), None
+            return self.model.forward(params, batch), None
 
     def loss_fn(
         self,
@@ -169,7 +181,8 @@ class PyTorchWorkload(Adapter):
             yield
             return
         self.random_passes += 1
-        label = f"{self.call_label} {pytorch_devices.rank()} {self.random_passes}"
+        rank = 0 if self.model.couples_examples else pytorch_devices.rank()  # See `global_batch`.
+        label = f"{self.call_label} {rank} {self.random_passes}"
         seed = int.from_bytes(hashlib.shake_128(label.encode()).digest(6))
         with modules.seeded_torch(seed, self.device):
             yield
@@ -233,7 +246,7 @@ class PyTorchWorkload(Adapter):
         return self.send(batch)()
 
     def send(self, batch: Batch) -> Callable[[], DeviceBatch]:
-        batch = {**batch, "weights": batch.get("weights")}
+        batch = completed(batch)
         if self._copy_stream is None:
             return functools.partial(self.model.preprocess, trees.apply(self._put, batch))
         with torch.cuda.stream(self._copy_stream):
@@ -277,6 +290,12 @@ class PyTorchWorkload(Adapter):
             found = parts.eval_outputs(parts.loss, outputs, batch)
             with numerics.applying(policy, self.device):
                 return found | (parts.decode(module, batch) if parts.decode else {})
+
+    def eval_whole_batch(self, model: spec.ModelInitState, batch: Batch, seed: int) -> Batch:
+        # Compiled code would draw other numbers, and compile each shape anew.
+        eager = torch.compiler.set_stance("force_eager") if self.compiled else None
+        with eager or contextlib.nullcontext(), modules.seeded(seed, self.device):
+            return trees.apply(self.to_host, self.eval_outputs(model, self.to_device(batch)))
 
     def scale_output_layer(self, params: nn.Module, factor: float) -> nn.Module:
         for name, parameter in params.named_parameters():

@@ -67,13 +67,15 @@ def _check_functions(defined: set[str], ready_made_loss: str | None) -> None:
     frameworks = [name for name in FRAMEWORKS if f"{name}_model" in defined]
     if not frameworks:
         raise UsageError("it defines neither pytorch_model() nor jax_model().")
-    for loss in (f"{name}_loss" for name in frameworks):
-        if loss in defined and ready_made_loss:
-            raise UsageError(f"it has both {loss} and loss={ready_made_loss!r}. Keep one.")
-        if loss not in defined and not ready_made_loss:
+    for name in frameworks:
+        given = [each for each in (f"{name}_loss", f"{name}_objective") if each in defined]
+        given += [f"loss={ready_made_loss!r}"] if ready_made_loss else []
+        if len(given) > 1:
+            raise UsageError(f"it has both {given[0]} and {given[1]}. Keep one.")
+        if not given:
             raise UsageError(
-                f"it defines no {loss}(outputs, targets). Add it, or give DEFINITION a ready-made "
-                "one, such as loss='cross_entropy'."
+                f"it defines no {name}_loss(outputs, targets). Add it or {name}_objective, or give "
+                "DEFINITION a ready-made loss, such as loss='cross_entropy'."
             )
 
 

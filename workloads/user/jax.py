@@ -1,47 +1,36 @@
-"""A user's Flax module as a member of a family."""
+"""Makes the model of a user's Linen, NNX or Equinox module, from what tracing shows of it."""
 
-import contextlib
 import dataclasses
 import functools
 import itertools
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import linen as nn
-from flax import traverse_util
+from flax import linen, traverse_util
 
-from timetrial.common import generators, trees
+from timetrial.common import generators, patching, trees
 from timetrial.common.errors import UsageError
-from timetrial.workloads import parameter_types, spec
-from timetrial.workloads.jax import adapter, autocast, dropout, losses, model, programs
+from timetrial.workloads import parameter_types
+from timetrial.workloads.jax import adapter, losses, programs
 from timetrial.workloads.jax.adapter import JaxWorkload
-from timetrial.workloads.jax.model import JaxModel, Mode, Params, State
+from timetrial.workloads.jax.model import FROZEN, JaxModel, Mode, Params, State
 from timetrial.workloads.losses import Outputs
 from timetrial.workloads.model import DeviceBatch
 from timetrial.workloads.param_spec import Leaf, ParamSpec, Seed, as_words
-from timetrial.workloads.user import flax_modes, structure
 from timetrial.workloads.user import model as shared
+from timetrial.workloads.user import structure
+from timetrial.workloads.user.jax_network import Call, Network, Path, Variables, checked
+from timetrial.workloads.user.linen import LinenNetwork
 from timetrial.workloads.user.model import ModelFile
+from timetrial.workloads.user.workload import find
 
 #: What is sown into these is for a person to look at, unless it is named as a loss.
 _FOR_LOGS = ("intermediates", "metrics")
-_KEY = np.zeros(2, np.uint32)
-
-_Path = tuple[str, ...]
-
-
-def keep_type(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-    """In bf16 these layers give the type that they get, as PyTorch's do."""
-    result = call(*args, **kwargs)
-    keeps = isinstance(context.module, nn.BatchNorm | nn.InstanceNorm | nn.Dropout)
-    if keeps and context.method_name == "__call__":
-        return autocast.typed_like(
-            args[0] if args else kwargs.get("x", kwargs.get("inputs")), result
-        )
-    return result
+_KEY: Any = np.zeros(2, np.uint32)
 
 
 def jax_model(config: dict[str, Any], workload: JaxWorkload) -> JaxModel:
@@ -50,106 +39,131 @@ def jax_model(config: dict[str, Any], workload: JaxWorkload) -> JaxModel:
 
 
 class _Tryout:
-    """Initialises and calls the user's module, as tracing it before the trial finds best."""
+    """Splits the network's variables into parameters and state, and checks how it trains."""
 
     def __init__(self, file: ModelFile, workload: JaxWorkload) -> None:
-        self._file, self.workload, self.task = file, workload, workload.task
-        with self.task.explaining("jax_model()"):
-            module = file.make(**self.task.config)
-            if not isinstance(module, nn.Module):
-                kind = type(module).__name__
-                raise UsageError(f"jax_model() must return a flax.linen.Module, not a {kind}.")
+        self._file, self._workload, self._task = file, workload, workload.task
         self._batch = adapter.narrowed(workload.sample(workload.audited_rows))
-        self._frozen: set[_Path] = set()
+        self._frozen: set[Path] = set()
         #: The shapes of the complex parameters. Optimizers get each as a vector of its real parts
         #: and then its imaginary ones, whose gradient needs no conjugate.
-        self._complex: dict[_Path, tuple[int, ...]] = {}
-        self._switches = flax_modes.find(module, file.keywords, self._abstract_variables)
+        self._complex: dict[Path, tuple[int, ...]] = {}
+        self._is_seeded = bool(file.seed_arguments)
+        with self._task.explaining("jax_model()"):
+            self._network = self._wrap(self._make(None))
         self._compiled = functools.cache(
             lambda policy: jax.jit(workload.apply_precision(self._apply, policy, batch_argnum=2))
         )
-        self._warning: str | None = None
+
+    def _make(self, seed: jax.Array | None) -> Any:
+        """A function that takes no key makes its own, which then get the seed folded in."""
+        key = jax.random.wrap_key_data(_KEY if seed is None else seed)
+
+        def seeded(stock: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+            def make_key(*args: Any, **kwargs: Any) -> jax.Array:
+                self._is_seeded = True
+                own = stock(*args, **kwargs)
+                return own if seed is None else jax.random.fold_in(own, seed[0])
+
+            return make_key
+
+        given: dict[str, Any] = dict.fromkeys(self._file.seed_arguments, key)
+        if "rngs" in given:
+            from flax import nnx
+
+            given["rngs"] = nnx.Rngs(key)
+        names = () if given else ("key", "PRNGKey")
+        with patching.attributes(jax.random, **{n: seeded(getattr(jax.random, n)) for n in names}):
+            return self._file.make(**given, **self._task.config)
+
+    def _wrap(self, made: Any) -> Network:
+        """Neither NNX nor Equinox is imported, unless the user's file has done so."""
+        nnx, equinox = map(sys.modules.get, ("flax.nnx", "equinox"))
+        if isinstance(made, linen.Module):
+            return LinenNetwork(made, self._file, self._batch)
+        if nnx and isinstance(made, nnx.Module):
+            from timetrial.workloads.user.nnx import NnxNetwork
+
+            return NnxNetwork(made, self._file, self._make)
+        if equinox and isinstance(made[0] if type(made) is tuple else made, equinox.Module):
+            from timetrial.workloads.user.equinox import EquinoxNetwork
+
+            return EquinoxNetwork(made, self._file, self._make)
+        raise UsageError(
+            "jax_model() must return a flax.linen.Module, a flax.nnx.Module or an equinox.Module, "
+            f"not a {type(made).__name__}."
+        )
+
+    def _new(self, key: jax.Array, transform: Callable[..., Any]) -> tuple[Params, State]:
+        """`transform` is a `jax.jit`, or the like."""
+        init = self._network.init
+        if self._network.is_traceable:
+            return transform(lambda key: self._split(init(key)))(key)
+        return transform(self._split)(jax.device_get(init(key)))
 
     def _build(self, seed: Seed) -> tuple[Params, State]:
-        key = np.random.SeedSequence(as_words(seed)).generate_state(2)
-        places = jax.tree.map(lambda leaf: leaf.sharding, self.workload.abstract_model())
+        key: Any = np.random.SeedSequence(as_words(seed)).generate_state(2)
+        places = jax.tree.map(lambda leaf: leaf.sharding, self._workload.abstract_model())
+        numpy_seed = 0 if self._network.is_traceable else int(key[0])
         # Some initialisers multiply, and every mode must start from the same weights.
-        with jax.default_matmul_precision("highest"), generators.seeded(0):
-            return jax.jit(self._initialise, out_shardings=places)(key)
+        with jax.default_matmul_precision("highest"), generators.seeded(numpy_seed):
+            return self._new(key, functools.partial(jax.jit, out_shardings=places))
+
+    def _split(self, variables: Variables) -> tuple[Params, State]:
+        state = dict(variables)
+        flat = traverse_util.flatten_dict(state.pop("params", {}))
+        for path, p in flat.items():
+            if p.dtype == jnp.complex64:
+                self._complex[path], flat[path] = p.shape, jnp.stack((p.real, p.imag)).ravel()
+        if frozen := {path: flat.pop(path) for path in sorted(self._frozen)}:
+            state[FROZEN] = traverse_util.unflatten_dict(frozen)
+        return traverse_util.unflatten_dict(flat), state or None
+
+    def _joined(self, params: Params, state: State) -> Variables:
+        """Undoes `_split`. Weights that are stored in bf16 compute as fp32 ones would."""
+        variables = dict(state or {})
+        flat = traverse_util.flatten_dict(params)
+        flat |= traverse_util.flatten_dict(variables.pop(FROZEN, {}))
+        for path, p in flat.items():
+            if path in self._complex:
+                flat[path] = jax.lax.complex(*p.reshape(2, *self._complex[path]))
+            elif p.dtype == jnp.bfloat16:
+                flat[path] = p.astype(jnp.float32)
+        return {"params": traverse_util.unflatten_dict(flat), **variables}
+
+    def _run(
+        self, params: Params, state: State, batch: DeviceBatch, call: Call
+    ) -> tuple[Outputs, Variables]:
+        outputs, new = self._network.apply(self._joined(params, state), batch, call)
+        return checked(self._file, outputs, batch, call), new
 
     def _forward(
         self, params: Params, state: State, batch: DeviceBatch, mode: Mode
     ) -> tuple[Outputs, State]:
         rate = mode.dropout_rate if self._has_dropout else None
-        return self._compiled(mode.policy)(
-            params, state, self._file.arguments(batch), mode.rng, rate
-        )
+        given = self._file.own_part(batch) if self._file.objective else self._file.inputs(batch)
+        return self._compiled(mode.policy)(params, state, given, mode.rng, rate, mode.eval_seed)
 
-    def _variables(self, switches: flax_modes.Switches, key: Any) -> dict[str, Any]:
-        arguments = jax.tree.map(jnp.asarray, self._file.arguments(self._batch))
-        keys = dict(zip(("params", "dropout"), jax.random.split(key), strict=True))
-        module, positional, keywords = switches.in_mode(True, arguments)
-        return dict(nn.meta.unbox(module.init(keys, *positional, **keywords)))
-
-    def _abstract_variables(self, switches: flax_modes.Switches) -> dict[str, Any]:
-        return jax.eval_shape(lambda key: self._variables(switches, key), _KEY)
-
-    def _initialise(self, key: Any) -> spec.ModelInitState:
-        variables = self._variables(self._switches, key)
-        flat = traverse_util.flatten_dict(variables.pop("params", {}))
-        for path, p in flat.items():
-            if p.dtype == jnp.complex64:
-                self._complex[path], flat[path] = p.shape, jnp.stack((p.real, p.imag)).ravel()
-        # What `sow` has collected is in tuples, and isn't state.
-        state = {
-            name: part
-            for name, part in variables.items()
-            if not any(isinstance(v, tuple) for v in traverse_util.flatten_dict(part).values())
-        }
-        if frozen := {path: flat.pop(path) for path in sorted(self._frozen)}:
-            state[model.FROZEN] = traverse_util.unflatten_dict(frozen)
-        return traverse_util.unflatten_dict(flat), state or None
-
-    def _apply(self, params: Params, state: State, arguments: Any, rng: Any, rate: Any) -> Any:
-        trains, state = rng is not None, dict(state or {})
-        call = self._switches.in_mode(trains, arguments)
-        mutable = [name for name in state if trains and name != model.FROZEN]
-        with nn.intercept_methods(keep_type), dropout.at_rate(rate):
-            outputs, new = self._call(call, params, state, rng, mutable)
-        return outputs, {**state, **new} or None
-
-    def _call(self, call: Any, params: Params, state: State, rng: Any, mutable: Any) -> Any:
-        (module, positional, keywords), state = call, dict(state or {})
-        frozen = state.pop(model.FROZEN, {})
-        flat = traverse_util.flatten_dict(params) | traverse_util.flatten_dict(frozen)
-        for path, shape in self._complex.items():
-            flat[path] = jax.lax.complex(*flat[path].reshape(2, *shape))
-        keys = () if rng is None else zip(("params", "dropout"), jax.random.split(rng), strict=True)
-        variables = {"params": traverse_util.unflatten_dict(flat), **state}
-        return module.apply(variables, *positional, **keywords, rngs=dict(keys), mutable=mutable)
+    def _apply(
+        self, params: Params, state: State, batch: DeviceBatch, rng: Any, rate: Any, seed: Any
+    ) -> tuple[Outputs, State]:
+        key = jax.random.key(seed) if rng is None else rng
+        outputs, new = self._run(params, state, batch, Call(rng is not None, key, rate))
+        if not state:
+            return outputs, None
+        old, new = map(traverse_util.flatten_dict, (state, new))
+        return outputs, traverse_util.unflatten_dict({k: new.get(k, old[k]) for k in old})
 
     def describe(self) -> JaxModel:
-        layers: dict[_Path, nn.Module] = {}
-
-        def note(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-            if context.module.scope is not None and context.method_name != "setup":
-                layers.pop(context.module.path, None)  # The last one called comes last.
-                layers[context.module.path] = context.module
-            return call(*args, **kwargs)
-
-        with self._file.calling(self._batch), nn.intercept_methods(note):
-            params, state = jax.eval_shape(lambda key: self._initialise(key), _KEY)
-        flat = traverse_util.flatten_dict(params)
-        with self.task.explaining("jax_model()"):
-            shared.check_weights(
-                {"/".join(path): str(p.dtype) for path, p in flat.items()}, len(flat)
-            )
-            self._try_training(params, state)
-        if self._frozen:  # An optimizer that saw them would still decay them.
-            params, state = jax.eval_shape(lambda key: self._initialise(key), _KEY)
-            flat = traverse_util.flatten_dict(params)
-
-        last = next((at for at in reversed(layers) if any(path[:-1] == at for path in flat)), None)
+        with self._file.calling(self._batch):
+            params, state = self._new(_KEY, lambda f: functools.partial(jax.eval_shape, f))
+        with self._task.explaining("jax_model()"):
+            traced, paths = self._try_training(params, state)
+            self._has_dropout, warning = self._check_mode(params, state, traced)
+        last = self._last_layer(params, traced)
+        # An optimizer that saw the frozen weights would still decay them.
+        params, state = jax.eval_shape(lambda p, s: self._freeze(p, s), params, state)
+        flat, layers = traverse_util.flatten_dict(params), self._network.layers
         own = [path for path in flat if path[:-1] == last]
         outputs = {"/".join(part) for path in own for part in (path, path[:-1]) if part}
         parameters = ParamSpec(shared.widest((p.shape for p in flat.values()), -1), *outputs)
@@ -164,6 +178,7 @@ class _Tryout:
             },
             {"/".join(at): structure.of_layer(each, _fields(each)) for at, each in layers.items()},
         )
+        moved = itertools.compress(paths, programs.is_computed(traced.jaxpr))
         return JaxModel(
             parameters=parameters,
             forward=self._forward,
@@ -173,105 +188,133 @@ class _Tryout:
             eval_outputs=self._file.eval_outputs,
             has_dropout=self._has_dropout,
             has_other_randomness=True,
-            has_other_statistics=self._moves_statistics,
+            has_other_statistics=any(
+                p[0] == "variables" and parameter_types.is_statistic(p[-1]) for p in moved
+            ),
+            has_objective=bool(self._file.objective),
+            couples_examples=self._couples_examples(),
             structure=digest,
             layer_types=frozenset(map(type, layers.values())),
-            warning=self._warning,
+            warning=warning,
         )
 
-    def _try_training(self, params: Params, state: State) -> None:
-        """Finds the frozen parameters, and refuses what would train otherwise than it says."""
-        layers, given = flax_modes.Layers(), (params, state, self._batch)
+    def _freeze(self, params: Params, state: State) -> tuple[Params, State]:
+        return self._split({"params": params, **(state or {})})
+
+    def _last_layer(self, params: Params, traced: Any) -> Path | None:
+        """The last that is called, among those with trained weights."""
+        paths = list(programs.by_path(params))
+        owners = {path[:-1] for path in paths if path not in self._frozen}
+        if self._network.is_traceable:
+            return next((at for at in reversed(self._network.layers) if at in owners), None)
+        data = len(jax.tree.leaves(self._batch))
+        number = programs.last_to_meet_data(traced.jaxpr, len(paths), data)
+        return None if number is None else paths[number][:-1]
+
+    def _try_training(self, params: Params, state: State) -> tuple[Any, list[Path]]:
+        """Finds the frozen parameters, and refuses a loss that would be dropped. Returns the
+        traced pass, and the paths of its results."""
 
         def run(params: Params, state: State, batch: DeviceBatch) -> dict[str, Any]:
-            with self._file.calling(batch), nn.intercept_methods(layers):
-                call = self._switches.in_mode(True, self._file.arguments(batch))
-                outputs, new = self._call(call, params, state, _KEY, nn.DenyList("params"))
-            with self.task.explaining(f"the loss, given outputs {trees.describe(outputs)},"):
+            with self._file.calling(batch):
+                outputs, new = self._run(params, state, batch, Call(True, _KEY))
+            with self._task.explaining(f"the loss, given outputs {trees.describe(outputs)},"):
                 loss = self._file.loss.compute(outputs, batch["targets"], 0.0)[0].sum()
             return {"loss": loss, "outputs": outputs, "variables": new}
 
-        traced, shapes = jax.make_jaxpr(run, return_shape=True)(*given)
-        results = programs.by_path(shapes)
-        paths, trained = list(results), programs.by_path(params).keys()
-
-        def without_gradient(path: _Path) -> set[_Path]:
-            return set(
-                itertools.compress(
-                    trained, programs.zero_gradients(traced, paths.index(path), len(trained))
-                )
+        before, weights = generators.position(), programs.by_path(params)
+        traced, shapes = jax.make_jaxpr(run, return_shape=True)(params, state, self._batch)
+        if self._file.objective and generators.position() != before:
+            raise UsageError(
+                "jax_objective draws from NumPy or `random`, and every step would get the same "
+                "numbers. Draw from its `key`."
             )
+        results = programs.by_path(shapes)
+        paths = list(results)
 
+        def without_gradient(path: Path) -> set[Path]:
+            zero = programs.zero_gradients(traced, paths.index(path), len(weights))
+            return set(itertools.compress(weights, zero))
+
+        names = {path: "/".join(path) for path in weights}
+        is_trained = find(self._task, "jax_trainable") or (lambda name: True)
+        frozen = {path for path in weights if not is_trained(names[path])}
+        is_float = all(jnp.issubdtype(p.dtype, jnp.floating) for p in weights.values())
+        frozen |= without_gradient(("loss",)) if weights and is_float else set()
+        dtypes = {names[path]: str(p.dtype) for path, p in weights.items()}
+        shared.check_weights(
+            dtypes, set(map(names.__getitem__, frozen)), "jax_trainable(path) leaves out"
+        )
         is_used = programs.is_used_for(traced.jaxpr, paths.index(("loss",)))
         for path in itertools.compress(paths, (not each for each in is_used)):
             what = self._as_extra_loss(path, results[path], state or {})
-            if what and without_gradient(path) != trained:
+            if what and without_gradient(path) != weights.keys():
                 raise self._file.dropped_loss(what, "put it behind stop_gradient")
-        self._frozen = without_gradient(("loss",))
-        shared.check_weights({}, len(trained) - len(self._frozen))
-        self._check_mode(layers, params, state, programs.count_draws(traced.jaxpr))
-        self._moves_statistics = any(
-            path[0] == "variables" and parameter_types.is_statistic(path[-1])
-            for path in itertools.compress(paths, programs.is_computed(traced.jaxpr))
-        )
+        self._frozen = frozen
+        return traced, paths
 
     def _as_extra_loss(
-        self, path: _Path, value: jax.ShapeDtypeStruct, state: dict[str, Any]
+        self, path: Path, value: jax.ShapeDtypeStruct, state: Variables
     ) -> str | None:
-        """What to call a result of a training pass, if it looks like one."""
+        """What to call a result of a training pass, if it looks like a loss."""
+        is_loss = self._file.looks_like_a_loss
         if not jnp.issubdtype(value.dtype, jnp.floating):
             return None
         if path[0] == "outputs":
             name = ".".join(path[1:])
-            return (
-                f"the model's output {name}"
-                if self._file.looks_like_a_loss(name, value.shape)
-                else None
-            )
-        collection, *inner = (part for part in path[1:] if not part.isdigit())
+            return f"the model's output {name}" if is_loss(name, value.shape) else None
+        collection, *inner = (part for part in path[1:] if not part.isdigit() and part != "value")
         by_shape = collection not in (*state, *_FOR_LOGS)
-        is_loss = self._file.looks_like_a_loss(
-            ".".join((collection, *inner[-1:])), value.shape, by_shape
+        if is_loss(".".join((collection, *inner[-1:])), value.shape, by_shape):
+            return f"{'/'.join(inner)} in the collection {collection!r}"
+        return None
+
+    def _check_mode(self, params: Params, state: State, training: Any) -> tuple[bool, str | None]:
+        """Returns whether there are dropout layers, and any warning."""
+        network: Any = self._network
+        if isinstance(network, LinenNetwork):
+            return network.check_mode(jax.eval_shape(self._joined, params, state), self._frozen)
+        evaluate = functools.partial(self._run, call=Call(False, _KEY))
+        in_eval = jax.make_jaxpr(evaluate)(params, state, self._batch)
+        if not self._file.objective and programs.count_draws(in_eval.jaxpr):
+            raise UsageError(
+                "the model draws random numbers in eval mode. Is dropout on there? For noise, as "
+                "in diffusion, define jax_objective(model, batch, key)."
+            )
+        dropouts = [x for x in network.layers.values() if isinstance(x, network.dropout_type)]
+        drops = any(getattr(x, "rate", 0) or getattr(x, "p", 0) for x in dropouts)
+        warnings = {
+            "the model keeps its dropout in eval mode in training.": drops
+            and not programs.count_draws(training.jaxpr),
+            "jax_model() uses no key, so all seeds give the same weights.": not self._is_seeded,
+        }
+        return bool(dropouts), " And ".join(text for text in warnings if warnings[text]) or None
+
+    def _couples_examples(self) -> bool:
+        """It matters only to micro-batches, since the objective always sees the global batch."""
+        if not (self._file.objective and self._workload.execution.micro_batch_size):
+            return False
+        model, batch = (
+            self._new(_KEY, jax.jit),
+            adapter.narrowed(self._workload.sample(shared.TRIED_ROWS)),
         )
-        return f"{'/'.join(inner)} in the collection {collection!r}" if is_loss else None
+        # Batch statistics couple examples too, and those have a rule of their own.
+        call = Call(
+            not any(map(parameter_types.is_statistic, (p[-1] for p in programs.by_path(model[1])))),
+            _KEY,
+        )
 
-    def _check_mode(
-        self, layers: flax_modes.Layers, params: Params, state: State, draws: int
-    ) -> None:
-        has_switch = bool(self._switches.arguments or self._switches.fields)
+        @jax.jit
+        def losses_of(model: tuple[Params, State], batch: DeviceBatch) -> jax.Array:
+            return self._file.loss.compute(self._run(*model, batch, call)[0], None, 0.0)[0]
 
-        def is_frozen(path: _Path) -> bool:
-            """A layer without parameters goes by the nearest module around it that has some."""
-            inside = {each for each in programs.by_path(params) if each[: len(path)] == path}
-            return inside <= self._frozen if inside else is_frozen(path[:-1])
-
-        def signs_of_training(switches: flax_modes.Switches) -> int:
-            """In an eval: how often it draws random numbers, and how much state it changes."""
-
-            def run(params: Params, state: State, batch: DeviceBatch) -> Any:
-                call = switches.in_mode(False, self._file.arguments(batch))
-                return self._call(call, params, state, _KEY, list(state or ()))
-
-            traced, (outputs, _) = jax.make_jaxpr(run, return_shape=True)(
-                params, state, self._batch
-            )
-            return programs.count_draws(traced.jaxpr) + sum(
-                programs.is_computed(traced.jaxpr)[len(jax.tree.leaves(outputs)) :]
-            )
-
-        def other_switch() -> str:
-            if not layers.idle and has_switch:
-                return ""
-            for name, flipped in self._switches.flipped(self._file.keywords):
-                with contextlib.suppress(Exception):  # As when the flag adds a layer.
-                    if signs_of_training(flipped) > signs_of_training(self._switches):
-                        return name
-            return ""
-
-        if idle := layers.check(is_frozen, other_switch, may_draw=has_switch or draws > 0):
-            self._warning = f"the model keeps {', '.join(idle)} in eval mode in training."
-        self._has_dropout = any(isinstance(each, nn.Dropout) for each in layers.training.values())
+        return shared.couples_rows(
+            lambda part: np.asarray(losses_of(model, part)), batch, shared.TRIED_ROWS
+        )
 
 
-def _fields(layer: nn.Module) -> dict[str, Any]:
-    return {field.name: vars(layer).get(field.name) for field in dataclasses.fields(layer)}
+def _fields(layer: Any) -> dict[str, Any]:
+    """The layer's settings, without the layers and the weights in it."""
+    if dataclasses.is_dataclass(layer):
+        return {field.name: vars(layer).get(field.name) for field in dataclasses.fields(layer)}
+    return {name: value for name, value in vars(layer).items() if not hasattr(value, "shape")}

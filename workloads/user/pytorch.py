@@ -12,15 +12,17 @@ from torch import nn
 from timetrial.common import trees
 from timetrial.common.errors import UsageError
 from timetrial.workloads import parameter_types
+from timetrial.workloads.adapter import completed
 from timetrial.workloads.losses import Outputs, fitted
 from timetrial.workloads.model import DeviceBatch
 from timetrial.workloads.param_spec import ParamSpec, Tensor
-from timetrial.workloads.pytorch import adapter, losses, modules, recomputation
+from timetrial.workloads.pytorch import adapter, global_batch, losses, modules, recomputation
 from timetrial.workloads.pytorch.adapter import PyTorchWorkload
 from timetrial.workloads.pytorch.model import PyTorchModel
 from timetrial.workloads.user import model as shared
-from timetrial.workloads.user import pytorch_weights, structure
+from timetrial.workloads.user import pytorch_objective, pytorch_weights, structure
 from timetrial.workloads.user.model import ModelFile
+from timetrial.workloads.user.pytorch_objective import WithObjective
 from timetrial.workloads.user.workload import check_data
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
@@ -44,6 +46,8 @@ def pytorch_model(config: dict[str, Any], workload: PyTorchWorkload) -> PyTorchM
         parameters = _param_spec(module, tried.last_layer(module))
         if workload.device.type != "meta":
             tried.try_training(module)
+            if isinstance(module, WithObjective):
+                tried.try_objective(module)
     return PyTorchModel(
         parameters=parameters,
         network=tried.network,
@@ -56,6 +60,9 @@ def pytorch_model(config: dict[str, Any], workload: PyTorchWorkload) -> PyTorchM
         has_other_statistics=tried.moves_statistics
         or any(isinstance(layer, _BATCH_NORMS) for layer in layers.values()),
         has_unused_parameters=tried.may_skip_weights,
+        has_objective=bool(file.objective),
+        couples_examples=tried.couples_examples,
+        warning=tried.warning,
         structure=digest,
         layer_types=frozenset(map(type, layers.values())),
     )
@@ -79,7 +86,9 @@ class _Tryout:
         self._file, self.workload, self.task = file, workload, workload.task
         # Its values are needed to run it, so a plan tries it on the CPU.
         self.device = torch.device("cpu") if workload.device.type == "meta" else workload.device
-        self.moves_statistics = self.may_skip_weights = False
+        self.moves_statistics = self.may_skip_weights = self.couples_examples = False
+        self.warning: str | None = None
+        self._split_layers: list[str] = []
         #: What the passes find: hand-written checkpoints, and weights with sparse gradients.
         self._recomputing, self._sparse = set[str](), set[str]()
         #: Arguments such as `training`, whose defaults would keep the model in one mode.
@@ -87,6 +96,8 @@ class _Tryout:
         recomputation.follow_checkpoints()
 
     def forward(self, module: nn.Module, batch: DeviceBatch) -> Outputs:
+        if self._file.objective:
+            return module(self._file.own_part(batch))
         positional, keywords = self._file.arguments(batch)
         modes = dict.fromkeys(self._switches, getattr(module, "training", True))
         return module(*positional, **modes | keywords)
@@ -104,13 +115,20 @@ class _Tryout:
             if inspect.ismethod(module.forward):  # TorchScript's has no signature.
                 names = inspect.signature(module.forward).parameters
                 self._switches.update(name for name in shared.TRUE_IN_TRAINING if name in names)
+            if self._file.objective:
+                module = WithObjective(module, self._file.objective)
             if any(map(nn.parameter.is_lazy, module.parameters())):
                 self._evaluate_once(module)
             pytorch_weights.split_complex(module)
+            named = dict(module.named_parameters())
+            frozen = [name for name, p in named.items() if not p.requires_grad]
+            dtypes = {name: str(p.dtype) for name, p in named.items()}
+            shared.check_weights(dtypes, frozen, "has requires_grad=False")
+            pytorch_weights.widen_bf16(module)
             pytorch_weights.make_gradients_dense(module, self._sparse)
             recomputation.follow_functions(self._recomputing)
-            dtypes = {name: str(p.dtype) for name, p in module.named_parameters()}
-            shared.check_weights(dtypes, sum(p.requires_grad for p in module.parameters()))
+            for layer in map(module.get_submodule, self._split_layers):
+                vars(layer)["forward"] = global_batch.Split(layer, self.workload.compiled)
         return module.train()
 
     def last_layer(self, module: nn.Module) -> set[str]:
@@ -145,8 +163,26 @@ class _Tryout:
                     f"each training pass changes {what} in the model, which no checkpoint would "
                     "hold. Keep it in a persistent buffer: see register_buffer."
                 )
-            shared.check_weights({}, found.requires_grad)
+            if not found.requires_grad:
+                raise UsageError(shared.NOTHING_TO_TRAIN)
             self._try_gradients(module)
+
+    def try_objective(self, module: WithObjective) -> None:
+        """Batch norms stay in eval mode meanwhile, since their statistics are each rank's own."""
+        batch = self._file.own_part(self._sample(shared.TRIED_ROWS))
+        for layer in module.modules():
+            layer.training = not (isinstance(layer, _BATCH_NORMS) or _has_own_statistics(layer))
+        with self._file.calling(batch):
+            self.couples_examples = pytorch_objective.couples_examples(module, batch, self.device)
+            if not self.couples_examples or self.workload.device_count == 1:
+                return
+            layers = pytorch_objective.layers_to_split(module, batch, self.device)
+        self._split_layers = [name for name in layers if layers[name]]
+        if whole := [name for name in layers if not layers[name]]:
+            self.warning = (
+                f"{whole[0]} mixes a batch's examples, so every rank runs it on the whole batch. "
+                "To share that work, return a row for each example, and mix in the objective."
+            )
 
     def _try_gradients(self, module: nn.Module) -> None:
         trained = {name: p for name, p in module.named_parameters() if p.requires_grad}
@@ -210,9 +246,13 @@ class _Tryout:
                     raise self._file.dropped_loss(place + name, "detach() it")
         return graph
 
-    def _sample(self) -> DeviceBatch:
-        rows = self.workload.sample(self.workload.audited_rows)
+    def _sample(self, count: int | None = None) -> DeviceBatch:
+        rows = completed(self.workload.sample(count or self.workload.audited_rows))
         return trees.apply(lambda array: adapter.as_tensor(array).to(self.device), rows)
+
+
+def _has_own_statistics(layer: nn.Module) -> bool:
+    return any(parameter_types.is_statistic(name) for name, _ in layer.named_buffers(recurse=False))
 
 
 def _graph_of(loss: torch.Tensor) -> set[Any]:

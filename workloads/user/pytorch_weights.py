@@ -1,4 +1,4 @@
-"""Makes a user's complex weights and sparse gradients plain ones, which any optimizer can take."""
+"""Makes a user's complex weights, bf16 weights and sparse gradients work as plain fp32 ones."""
 
 import functools
 from collections.abc import Collection
@@ -31,6 +31,35 @@ def split_complex(module: nn.Module) -> None:
         if p.is_complex():  # A tied one comes up twice.
             p.data = torch.stack((p.data.real, p.data.imag)).flatten()
         parametrize.register_parametrization(layer, name, AsComplex(shape), unsafe=True)
+
+
+class Widened(nn.Module):
+    """Gives a bf16 weight in fp32 whenever it is read, but for a matrix under autocast."""
+
+    def forward(self, weight: torch.Tensor) -> torch.Tensor:
+        is_taken = weight.ndim > 1 and torch.is_autocast_enabled(
+            "cuda" if weight.is_cuda else "cpu"
+        )
+        return weight if is_taken else weight.float()
+
+
+def widen_bf16(module: nn.Module) -> None:
+    """Frozen weights that are stored in bf16 then compute as fp32 ones of the same values would."""
+    if all(p.dtype != torch.bfloat16 for p in module.parameters()):
+        return
+    for layer in list(module.modules()):
+        for name, buffer in layer.named_buffers(recurse=False):
+            setattr(layer, name, buffer.float() if buffer.dtype == torch.bfloat16 else buffer)
+        own = layer.named_parameters(recurse=False, remove_duplicate=False)
+        for name in [name for name, p in own if p.dtype == torch.bfloat16]:
+            if isinstance(layer, nn.Embedding):  # Only the rows that are looked up.
+                layer.register_forward_hook(_in_fp32)
+            else:
+                parametrize.register_parametrization(layer, name, Widened(), unsafe=True)
+
+
+def _in_fp32(layer: nn.Module, inputs: Any, rows: torch.Tensor) -> torch.Tensor:
+    return rows.float()
 
 
 def make_gradients_dense(module: nn.Module, others: Collection[str]) -> None:

@@ -7,10 +7,9 @@ import numpy as np
 
 from timetrial.common import trees
 from timetrial.datasets.examples import Batch
+from timetrial.datasets.ragged import IGNORED
 from timetrial.workloads import losses
 
-#: PyTorch's and Hugging Face's label for a target to leave out, which is never a class.
-IGNORED = -100
 # Probabilities that were rounded to two digits, or stored in 16 bits, don't quite sum to 1.
 _SUM_TOLERANCE = 0.05
 
@@ -59,7 +58,7 @@ class Values:
                     note(f"extreme {sign}", column, values, values == values, sign)
             if column == "weights":
                 note("negative weight", column, values, values < 0)
-        targets = batch["targets"]
+        targets = batch.get("targets")
         if self._loss not in losses.CLASSIFYING or not isinstance(targets, np.ndarray):
             return
         if self._loss == "binary_cross_entropy" or targets.dtype.kind != "f":

@@ -16,9 +16,11 @@ import psutil
 from timetrial.common import generators, trees
 from timetrial.common.errors import UsageError, unknown
 from timetrial.datasets import survey
-from timetrial.datasets.examples import SPLITS, Data, Examples, joined
+from timetrial.datasets.examples import SPLITS, Batch, Data, Examples, joined
 from timetrial.datasets.items import Items
+from timetrial.datasets.ragged import IGNORED
 from timetrial.workloads import losses, source_file
+from timetrial.workloads.execution import FRAMEWORKS
 from timetrial.workloads.family import DataFlags, DataSource, EvalOutputs, Family, SmallCase
 from timetrial.workloads.task import Task
 from timetrial.workloads.user.values import Values
@@ -30,6 +32,10 @@ def find(task: Task, name: str) -> Any:
     """What the file defines under that name, or None."""
     assert task.file is not None
     return getattr(source_file.load(task.file), name, None)
+
+
+def has_objective(task: Task) -> bool:
+    return any(find(task, f"{name}_objective") for name in FRAMEWORKS)
 
 
 def _locate(task: Task, data_dir: str) -> str:
@@ -59,7 +65,7 @@ def _open(task: Task, location: str, flags: DataFlags) -> Data:
     values = Values(find(task, "DEFINITION").loss)
     with task.explaining("reading the data"):
         data = survey.surveyed(data, values.look)
-    remarks = (*data.remarks, *values.remarks())
+    remarks = (*data.remarks, *values.remarks(), *_remarks_on_padding(splits["train"]))
     contents = {name: trees.describe(_first_row(split)) for name, split in splits.items()}
     data = dataclasses.replace(data, remarks=remarks, contents=contents, values=values)
     return data.with_fair_parts(task.num_validation_examples)
@@ -104,7 +110,7 @@ def _compute_metrics(task: Task, data: Data, outputs: EvalOutputs) -> dict[str, 
     if not np.isfinite(found["loss"]):  # The run has diverged, and many metrics would raise.
         return {task.metric.name: np.nan} | found
     extra = {"weights": whole["weights"]} if takes(function, "weights") else {}
-    return found | _numbers(function(whole["outputs"], whole["targets"], **extra))
+    return found | _numbers(function(whole["outputs"], whole.get("targets"), **extra))
 
 
 def best_metrics(task: Task, data: Data, outputs: EvalOutputs) -> dict[str, float]:
@@ -153,8 +159,11 @@ def _check_splits(splits: Any, task: Task) -> None:
         if not len(splits[name]):
             raise UsageError(f"the split {name!r} is empty.")
         rows[name] = splits[name].read_fixed([0])
-        if rows[name].get("targets") is None:
-            raise UsageError(f"the split {name!r} has {', '.join(rows[name])}, and no `targets`.")
+        if rows[name].get("targets") is None and not has_objective(task):
+            advice = " Name them with Items(..., targets=KEY)." * isinstance(splits[name], Items)
+            keys = ", ".join(rows[name])
+            raise UsageError(f"the split {name!r} has {keys}, and no `targets`.{advice}")
+        _check_padding(splits[name], rows[name], find(task, "DEFINITION").loss)
         if _outline(rows[name]) != _outline(rows["train"]):
             raise UsageError(
                 f"a row of {name!r} has {trees.describe(rows[name])}, and one of 'train' has "
@@ -162,6 +171,28 @@ def _check_splits(splits: Any, task: Task) -> None:
             )
     if (needed := task.num_validation_examples or 0) > (held := len(splits["validation"])):
         raise UsageError(f"`num_validation_examples` is {needed:,}, and 'validation' has {held:,}.")
+
+
+def _check_padding(split: Examples, row: Batch, ready_made_loss: str | None) -> None:
+    fill = split.padding.fills.get("targets") if split.padding else None
+    if fill is None or not ready_made_loss or row.get("weights") is not None:
+        return
+    if fill >= 0 or ready_made_loss not in losses.CLASSIFYING:
+        raise UsageError(
+            f"the targets are padded with {fill}, which {ready_made_loss} would count. Return "
+            f"`weights` that are 0 there, or pad labels with {IGNORED}."
+        )
+
+
+def _remarks_on_padding(split: Examples) -> list[str]:
+    if split.padding and split.padding.irregular:
+        return [
+            f"collate doesn't pad `{split.padding.irregular}` with one value, so batches keep its "
+            "lengths, and each is compiled anew. Make it pad to a few."
+        ]
+    if isinstance(split, Items) and split.pads_tokens:
+        return ["the items differ in length, and are padded with 0, which the model should mask."]
+    return []
 
 
 def _first_row(split: Examples) -> Any:

@@ -5,6 +5,7 @@ import re
 import numpy as np
 
 from timetrial.common.errors import UsageError
+from timetrial.datasets.arrays import Arrays
 from timetrial.datasets.examples import Data, in_stored_order
 from timetrial.runners.trials.evaluation import Evaluator
 from timetrial.workloads import families, spec
@@ -40,7 +41,7 @@ def _try_users(workload: Adapter, data: Data, evaluator: Evaluator, is_resumed: 
         if not is_resumed:
             classes = check_logits(workload, model, evaluator.ranks.gather)
             evaluator.ranks.from_leader(lambda: check_data(task, data, classes))
-            _check_suspects(data, evaluator, model)
+            _check_suspects(workload, data, evaluator, model)
         outputs = evaluator.split_outputs(model, "validation")
         row = evaluator(model, lambda: None, known={"validation": outputs})
         if metric.column not in row:
@@ -80,7 +81,9 @@ def _check_target(workload: Adapter, untrained: float) -> None:
         )
 
 
-def _check_suspects(data: Data, evaluator: Evaluator, model: spec.ModelInitState) -> None:
+def _check_suspects(
+    workload: Adapter, data: Data, evaluator: Evaluator, model: spec.ModelInitState
+) -> None:
     """A model may cope with a value that isn't finite, and only it knows its largest index."""
     suspects = evaluator.ranks.from_leader(data.values.suspects)
     for split in dict.fromkeys(each.split for each in suspects):
@@ -88,8 +91,10 @@ def _check_suspects(data: Data, evaluator: Evaluator, model: spec.ModelInitState
         own = [each for each in suspects if each.split == split]
         for row in dict.fromkeys(each.row for each in own):
             found = "; ".join(dict.fromkeys(str(each) for each in own if each.row == row))
+            # An objective may be undefined for a batch of one.
+            rows = (row + np.arange(2 if workload.model.has_objective else 1)) % len(examples)
             try:
-                loss = evaluator.outputs(model, examples, np.array([row]))["loss"][0]
+                loss = evaluator.outputs(model, examples, rows)["loss"][0]
             except (IndexError, RuntimeError) as error:
                 if re.search("index|class", f"{type(error).__name__} {error}", re.IGNORECASE):
                     error.add_note(f"({found}.)")
@@ -101,24 +106,29 @@ def _check_suspects(data: Data, evaluator: Evaluator, model: spec.ModelInitState
 def _check_alone(
     workload: Adapter, data: Data, evaluator: Evaluator, model: spec.ModelInitState
 ) -> None:
-    """An example's score must be the same each time, and whatever else is in its batch."""
+    """An example's loss must be the same each time, and whatever else is in its batch."""
     size = workload.eval_rows_per_pass(workload.eval_batch_size)
-    mixed = np.arange(size) % len(data.validation)
+    batch = data.validation.read_fixed(np.arange(size) % len(data.validation))
+    # Rows of one batch, so that they are padded alike.
+    choices = (np.arange(size), np.arange(size), np.zeros(size, int))
     first, again, alone = (
-        evaluator.outputs(model, data.validation, indices)["loss"]
-        for indices in (mixed, mixed, mixed[:1])
+        evaluator.outputs(model, Arrays(**batch), rows)["loss"] for rows in choices
     )
+    objective = f"{workload.framework}_objective"
     if not _is_near(first, again, workload):
+        advice = f"For noise, as in diffusion, define {objective}(model, batch)."
+        if workload.model.has_objective:
+            advice = "Draw random numbers from the framework's global generators."
         raise UsageError(
             "the model's outputs differ from one eval to the next, so no figure would repeat. Is "
-            "dropout on in eval mode? Noise, as in diffusion, belongs in the data's `transform`."
+            f"dropout on in eval mode? {advice}"
         )
-    if not _is_near(first[:1], alone, workload):
+    if not (workload.model.has_objective or _is_near(first[:1], alone[:1], workload)):
         raise UsageError(
             "in an eval, an example's loss depends on the others in its batch, so the result "
-            "would depend on the batch size. A contrastive loss and a term for the whole batch do "
-            "that. So do a norm with batch statistics in eval mode, and a layer that takes the "
-            "batch for a sequence (batch_first)."
+            "would depend on the batch size. For a contrastive loss or a term for the whole batch, "
+            f"define {objective}(model, batch). Otherwise look for a norm with batch statistics in "
+            "eval mode, or a layer that takes the batch for a sequence (batch_first)."
         )
 
 
