@@ -78,8 +78,8 @@ def is_read_by_plugin(
 
 def get_batch_size(workload_name: str) -> int | None:
     """The workload's own, which None stands for."""
-    definition = families.built_in().get(workload_name)
-    return definition.batch_size if definition else None
+    task = families.built_in().get(workload_name)
+    return task.batch_size if task else None
 
 
 def data_selection(workload: spec.Workload, input_queue: Iterator[Batch], *unused: object) -> Batch:

@@ -50,7 +50,6 @@ class Adapter(spec.Workload):
             advice = "Recompute them in the model." if task.file else "Drop --remat."
             raise UsageError(f"--remat knows no blocks in {task.name} to recompute. {advice}")
         self.task, self.execution, self.data = task, execution, data
-        self.definition = task
         self.platform, self.has_tf32, self.device_count = platform, has_tf32, device_count
         self.precision, self.eval_precision = (
             precision.policy_for(mode or task.reference_precision, platform, has_tf32)

@@ -31,11 +31,11 @@ def get_workload(
         precision: `fp32`, `tf32` or `bf16`. The default is the workload's reference precision.
         data_dir: for the `data` function of a .py file. Other workloads need no data.
     """
-    task = find_definition(name)
+    task = find_task(name)
     return build(task, framework, Execution(precision), shaping_data(task, data_dir))
 
 
-def find_definition(name: str) -> Task:
+def find_task(name: str) -> Task:
     if name.lower().endswith(".toml"):
         return toml_files.read(name, _named)
     return _named(name)

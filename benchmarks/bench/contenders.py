@@ -17,7 +17,7 @@ _SYNTHETIC_EXAMPLES = 4096
 
 
 def data_for(measurement: Measurement) -> Data:
-    family = measurement.definition
+    family = measurement.task
     if measurement.data_location is not None:
         return family.open(measurement.data_location)
     data = family.synthetic(max(_SYNTHETIC_EXAMPLES, measurement.flags["batch_size"]))
@@ -29,7 +29,7 @@ def set_up(measurement: Measurement, options: Options, backend: Backend) -> Setu
     plugin = _plugin_path(measurement.contender, options.framework)
     job = Job(
         options,
-        measurement.definition,
+        measurement.task,
         plugin,
         measurement.data_location or "",
         "bench",
@@ -52,7 +52,7 @@ def flops_per_token(setup: Setup) -> float:
     execution = dataclasses.replace(
         workload.execution, attention="reference", remat=False, torch_compile=False
     )
-    own = registry.build(workload.definition, setup.job.options.framework, execution, setup.data)
+    own = registry.build(workload.task, setup.job.options.framework, execution, setup.data)
     return audit.summarise(own.operators(), own.precision.mode, own.audited_rows)[
         "flops_per_example"
     ]

@@ -8,7 +8,7 @@ import sys
 
 from timetrial.common.errors import CommandError, UsageError
 from timetrial.workloads import families
-from timetrial.workloads.definition import Definition
+from timetrial.workloads.task import Task
 
 #: The version of the files that `bench` and its workers exchange. Both sides must have the same.
 PROTOCOL = 2
@@ -77,7 +77,7 @@ def _own_support(framework: str) -> Support:
     )
 
 
-def default_task(platform: str) -> Definition:
+def default_task(platform: str) -> Task:
     return families.built_in()["sotu_lm" if platform == "cpu" else "finewebedu_lm"]
 
 

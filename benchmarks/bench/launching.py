@@ -9,7 +9,7 @@ from typing import Any
 from timetrial.benchmarks.bench import exit_status
 from timetrial.common import processes
 from timetrial.runners.base.options import Options
-from timetrial.workloads.definition import Definition
+from timetrial.workloads.task import Task
 
 _LONG_ENOUGH = 1000  # A step hint, where the workload leaves it to a budget.
 _WORKER = "timetrial.benchmarks.bench.worker"
@@ -21,7 +21,7 @@ class Measurement:
     """It travels as JSON, since the worker may be in another Python environment."""
 
     contender: str
-    definition: Definition
+    task: Task
     #: The fields of `Options` that are set.
     flags: dict[str, Any]
     devices: int
@@ -35,16 +35,16 @@ class Measurement:
 
     def options(self, experiment_dir: str) -> Options:
         flags: dict[str, Any] = self.flags | {"save_checkpoints": False, "tuning_ruleset": "self"}
-        return Options(self.contender, self.definition.name, experiment_dir=experiment_dir, **flags)
+        return Options(self.contender, self.task.name, experiment_dir=experiment_dir, **flags)
 
     def dumps(self) -> str:
-        hint = {"step_hint": self.definition.step_hint or _LONG_ENOUGH}
-        return json.dumps(vars(self) | {"definition": self.definition.record() | hint})
+        hint = {"step_hint": self.task.step_hint or _LONG_ENOUGH}
+        return json.dumps(vars(self) | {"task": self.task.record() | hint})
 
     @classmethod
     def loads(cls, text: str) -> "Measurement":
         fields = json.loads(text)
-        return cls(**fields | {"definition": Definition.from_record(fields["definition"])})
+        return cls(**fields | {"task": Task.from_record(fields["task"])})
 
 
 @dataclasses.dataclass(frozen=True)

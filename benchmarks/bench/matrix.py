@@ -18,8 +18,8 @@ from timetrial.runners.base import console
 from timetrial.runners.base.options import Options
 from timetrial.runners.trials.checks import idle_gpu
 from timetrial.workloads import families, registry
-from timetrial.workloads.definition import Definition
 from timetrial.workloads.execution import FRAMEWORKS
+from timetrial.workloads.task import Task
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,32 +32,32 @@ class Matrix:
 
 
 def build(request: Request) -> Matrix:
-    named = registry.find_definition(request.workload) if request.workload else None
+    named = registry.find_task(request.workload) if request.workload else None
     frameworks = _frameworks(request, named)
     pythons = [sys.executable, *filter(None, [request.other_python])]
     supports = [{name: environments.inspect(p, name) for name in frameworks} for p in pythons]
     platform, best = _best_device(supports[0])
-    definition = named or environments.default_task(platform)
-    _check_idle_gpus(request, definition, platform, supports)
+    task = named or environments.default_task(platform)
+    _check_idle_gpus(request, task, platform, supports)
     if request.layers:
-        definition = _with_layers(definition, request.layers)
+        task = _with_layers(task, request.layers)
     devices = _devices(request.devices, best)
-    batch_size = _batch_size(request.batch_size, definition, devices)
-    location = _data_location(request.data_dir, definition, batch_size)
+    batch_size = _batch_size(request.batch_size, task, devices)
+    location = _data_location(request.data_dir, task, batch_size)
 
     call = result_files.new_call_id()
     output = Folder.at(request.output_dir or f"experiments/bench/{call}")
     folders = [output / "a", output / "b"] if request.other_python else [output]
     rows = []
-    for case in _cases(request, definition, frameworks, best):
+    for case in _cases(request, task, frameworks, best):
         flags = _run_flags(request, case) | {"batch_size": batch_size}
         evaluates = case.evaluates and not request.skip_evals
         measurement = Measurement(
-            case.contender, definition, flags, devices, location, request.steps, evaluates
+            case.contender, task, flags, devices, location, request.steps, evaluates
         )
         for python, folder, support in zip(pythons, folders, supports, strict=True):
             rows.append(Row(case, measurement, python, folder, call))
-            if reason := _obstacle(case, definition, support[case.framework], platform):
+            if reason := _obstacle(case, task, support[case.framework], platform):
                 rows[-1].status, rows[-1].reason = "skipped", reason
     for python, folder in zip(pythons, folders, strict=True):
         own = [row for row in rows if row.folder == folder]
@@ -66,7 +66,7 @@ def build(request: Request) -> Matrix:
     return Matrix(platform, rows, folders)
 
 
-def _frameworks(request: Request, named: Definition | None) -> list[str]:
+def _frameworks(request: Request, named: Task | None) -> list[str]:
     offered = named.frameworks() if named else FRAMEWORKS
     problems = {}
     for framework in request.framework or offered:
@@ -87,11 +87,11 @@ def _best_device(supports: Mapping[str, Support]) -> tuple[str, Support]:
 
 
 def _check_idle_gpus(
-    request: Request, definition: Definition, platform: str, supports: list[dict[str, Support]]
+    request: Request, task: Task, platform: str, supports: list[dict[str, Support]]
 ) -> None:
     for problem in dict.fromkeys(s.idle_gpu for each in supports for s in each.values()):
         if problem and platform == "cpu":
-            idle_gpu.refuse_if_needed(problem, definition, bool(request.allow_cpu))
+            idle_gpu.refuse_if_needed(problem, task, bool(request.allow_cpu))
         if problem:
             console.warn(problem)
 
@@ -104,9 +104,9 @@ def _devices(asked: int | None, support: Support) -> int:
     return asked or (support.devices if support.platform == "tpu" else 1)
 
 
-def _batch_size(asked: int | None, definition: Definition, devices: int) -> int:
-    size = definition.batch_size
-    for official in (t for t in families.tasks_of(definition.family) if t.group == "algoperf"):
+def _batch_size(asked: int | None, task: Task, devices: int) -> int:
+    size = task.batch_size
+    for official in (t for t in families.tasks_of(task.family) if t.group == "algoperf"):
         size = devices * min(size, official.batch_size // 4)  # AlgoPerf runs on four GPUs.
     size = asked or size
     if size % devices:
@@ -114,7 +114,7 @@ def _batch_size(asked: int | None, definition: Definition, devices: int) -> int:
     return size
 
 
-def _data_location(data_dir: str | None, task: Definition, batch_size: int) -> str | None:
+def _data_location(data_dir: str | None, task: Task, batch_size: int) -> str | None:
     if data_dir is None and task.family.synthetic:
         return None
     location = task.locate(data_dir or Options.data_dir)
@@ -124,19 +124,17 @@ def _data_location(data_dir: str | None, task: Definition, batch_size: int) -> s
     return location
 
 
-def _with_layers(definition: Definition, layers: int) -> Definition:
-    if "layers" not in definition.record()["model"]:
-        raise UsageError(f"{definition.name} has no setting `layers`. Drop --layers.")
-    return definition.with_config(layers=layers)
+def _with_layers(task: Task, layers: int) -> Task:
+    if "layers" not in task.record()["model"]:
+        raise UsageError(f"{task.name} has no setting `layers`. Drop --layers.")
+    return task.with_config(layers=layers)
 
 
-def _cases(
-    request: Request, definition: Definition, frameworks: list[str], support: Support
-) -> list[Case]:
+def _cases(request: Request, task: Task, frameworks: list[str], support: Support) -> list[Case]:
     others = [
         name
         for name in ("plain", "peer")
-        if _has_model(definition, "pytorch", name) and not request.other_python
+        if _has_model(task, "pytorch", name) and not request.other_python
     ]
     contenders = request.contenders or ["ours", *others]
     precisions = ["bf16", "tf32" if support.has_tf32 else "fp32"]
@@ -167,7 +165,7 @@ def _in_table_order(
     return usual or cases
 
 
-def _has_model(task: Definition, framework: str, contender: str) -> bool:
+def _has_model(task: Task, framework: str, contender: str) -> bool:
     """Without a module of its own, a built-in's plain model is ours under `Execution.plain`."""
     return (
         not task.file
@@ -176,7 +174,7 @@ def _has_model(task: Definition, framework: str, contender: str) -> bool:
     )
 
 
-def _obstacle(case: Case, definition: Definition, support: Support, platform: str) -> str | None:
+def _obstacle(case: Case, task: Task, support: Support, platform: str) -> str | None:
     """Why the case can't run, in a call that measures on `platform`."""
     if support.problem:
         return support.problem
@@ -185,7 +183,7 @@ def _obstacle(case: Case, definition: Definition, support: Support, platform: st
     if case.contender == "peer" and case.framework == "jax":
         return "transformers has no JAX models"
     is_ours = case.contender in ("ours", "empty")
-    if not (is_ours or _has_model(definition, case.framework, case.contender)):
+    if not (is_ours or _has_model(task, case.framework, case.contender)):
         return f"this workload has no {case.contender} model"
     if case.contender == "peer" and not support.has_peer:
         return (

@@ -93,9 +93,7 @@ class Row:
 
     @property
     def name(self) -> str:
-        return "_".join(
-            (self.measurement.definition.name, *dataclasses.astuple(self.case), self.call)
-        )
+        return "_".join((self.measurement.task.name, *dataclasses.astuple(self.case), self.call))
 
     @property
     def can_run(self) -> bool:
@@ -118,11 +116,11 @@ class Row:
     def record(self) -> dict[str, Any]:
         measurement, model = (
             self.measurement,
-            self.measurement.definition.record()["model"],
+            self.measurement.task.record()["model"],
         )
         block = self.provenance or provenance.of_machine()
         dimensions = {
-            "workload": measurement.definition.name,
+            "workload": measurement.task.name,
             **dataclasses.asdict(self.case),
             "layers": model.get("layers"),
             "batch_size": measurement.flags["batch_size"],
@@ -138,7 +136,7 @@ class Row:
             status=self.status,
             reason=self.reason,
             call=self.call,
-            unit=measurement.definition.family.unit,
+            unit=measurement.task.family.unit,
             samples=self.samples,
             fingerprint=self.fingerprint,
             variables={name: os.environ[name] for name in _VARIABLES if name in os.environ},

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from timetrial.common.metrics import Metric
 from timetrial.workloads import families, family, registry
-from timetrial.workloads.definition import Definition
+from timetrial.workloads.task import Task
 
 STEPS, RESUMED_AT, BATCH_SIZE, EVAL_EXAMPLES = 4, 2, 8, 16
 
@@ -37,19 +37,19 @@ class Case:
     def reference(self) -> "Case | None":
         return None if self.dropout else dataclasses.replace(self, mode="fp32", is_reference=True)
 
-    def full_size(self) -> Definition:
+    def full_size(self) -> Task:
         if tasks := families.tasks_of(family.named(self.family)):
             return tasks[0]
-        return registry.find_definition(str(Path(__file__).with_name("user_model.py")))
+        return registry.find_task(str(Path(__file__).with_name("user_model.py")))
 
     def is_random_at_full_size(self) -> bool:
         settings, small = self._small().record()["model"], family.named(self.family).small_case
         return any(settings[key] for key in small.random_settings)
 
-    def _small(self) -> Definition:
+    def _small(self) -> Task:
         return (base := self.full_size()).with_config(**base.family.small_case.config)
 
-    def definition(self) -> Definition:
+    def task(self) -> Task:
         task = self._small()
         settings, keys = task.record()["model"], task.family.small_case.random_settings
         return dataclasses.replace(

@@ -14,8 +14,7 @@ from timetrial.workloads.precision import MODES
 def main(framework: str) -> None:
     """Writes its record in the working folder."""
     workloads = (
-        registry.build(registry.find_definition("sotu_lm"), framework, Execution(mode))
-        for mode in MODES
+        registry.build(registry.find_task("sotu_lm"), framework, Execution(mode)) for mode in MODES
     )
     measured = {w.precision.mode: (w.platform, precision_check.measure(w)) for w in workloads}
     platform = measured["fp32"][0]

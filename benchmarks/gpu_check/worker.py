@@ -23,8 +23,8 @@ from timetrial.runners.base.clock import Clock
 from timetrial.runners.base.job import Job
 from timetrial.runners.base.options import Options
 from timetrial.runners.trials import rules, trial
-from timetrial.workloads.definition import Definition
 from timetrial.workloads.family import EvalOutputs
+from timetrial.workloads.task import Task
 
 _PLUGIN = Path(__file__).resolve().with_name("recording_plugin.py")
 _EXAMPLES = 64
@@ -47,10 +47,10 @@ def run(case: Case, folder: Path) -> None:
 
 
 def _train(case: Case, folder: Path) -> None:
-    definition = case.definition()
+    task = case.task()
     options = Options(
         str(_PLUGIN),
-        definition.name,
+        task.name,
         case.framework,
         experiment_dir=str(folder),
         resume_last_run=True,
@@ -61,15 +61,15 @@ def _train(case: Case, folder: Path) -> None:
         torch_compile=not case.is_reference,
         reuse_compile_cache=True,
     )
-    job = Job(options, definition, _PLUGIN, "", "run", rng_seed=0, point=_POINT)
+    job = Job(options, task, _PLUGIN, "", "run", rng_seed=0, point=_POINT)
     with (
         contextlib.chdir(folder),
         session.open_backend(options) as backend,
         _recording_evals() as missing,
     ):
-        data = definition.synthetic(_EXAMPLES) or job.open_data()
+        data = task.synthetic(_EXAMPLES) or job.open_data()
         result = trial.run_on(backend, job, Clock(), data).result
-    expected = rules.departures(rules.in_force(definition, options), definition, options)
+    expected = rules.departures(rules.in_force(task, options), task, options)
     marks = [mark for mark in result["non_standard"] if mark not in expected]
     found = result | {"unexpected_marks": marks, "missing_for_metrics": sorted(missing)}
     (folder / "result.json").write_text(json.dumps(found, indent=2))
@@ -78,9 +78,9 @@ def _train(case: Case, folder: Path) -> None:
 @contextlib.contextmanager
 def _recording_evals() -> Iterator[set[str]]:
     """Keeps the last eval's outputs. Yields the missing libraries that a metric needs."""
-    stock, missing = Definition.compute_metrics, set[str]()
+    stock, missing = Task.compute_metrics, set[str]()
 
-    def compute_metrics(task: Definition, data: Data, outputs: EvalOutputs) -> dict[str, float]:
+    def compute_metrics(task: Task, data: Data, outputs: EvalOutputs) -> dict[str, float]:
         arrays: dict[str, Any] = dict(trees.named_leaves(outputs))
         np.savez("scores", **arrays)
         try:
@@ -89,7 +89,7 @@ def _recording_evals() -> Iterator[set[str]]:
             missing.add(str(error.name).partition(".")[0])
             return {"loss": float(outputs["loss"].mean())}
 
-    with patching.attributes(Definition, compute_metrics=compute_metrics):
+    with patching.attributes(Task, compute_metrics=compute_metrics):
         yield missing
 
 

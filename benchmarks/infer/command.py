@@ -89,7 +89,7 @@ def main(argv: list[str]) -> int:
     for framework in (trial.framework, settings.framework):
         registry.check_framework(framework)
     dataset = trained.open_data(trial, given.get("data_dir"))
-    pool = engine.prompt_pool(dataset.validation, trial.definition.config.context)
+    pool = engine.prompt_pool(dataset.validation, trial.task.config.context)
 
     output = Folder.at(given["output_dir"])
     result_files.check_writable(output)
@@ -112,7 +112,7 @@ def main(argv: list[str]) -> int:
 
 
 def _settings(given: dict[str, Any], trial: trained.Trial) -> Settings:
-    defaults = defaults_for(trial.definition.config)
+    defaults = defaults_for(trial.task.config)
     duration_sec = given.get("min_duration_sec", defaults.min_duration_sec)
     if load := defaults.loads.get(given["scenario"]):
         load = dataclasses.replace(load, **{k: given[k] for k in _LOAD_FLAGS if k in given})

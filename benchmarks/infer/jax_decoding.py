@@ -13,12 +13,12 @@ from flax import linen as nn
 from jax import Array
 from jax.sharding import Mesh
 
-from timetrial.workloads.definition import Definition
 from timetrial.workloads.execution import Execution
 from timetrial.workloads.families.lm.config import HEAD_MULTIPLE, NORM_EPSILON
 from timetrial.workloads.families.lm.jax import attention, matmul
 from timetrial.workloads.jax.adapter import JaxWorkload
 from timetrial.workloads.jax.model import Mode
+from timetrial.workloads.task import Task
 
 #: Each layer's keys and values, of shape (slots, H, S, K).
 _Cache = list[list[Array]]
@@ -27,9 +27,9 @@ _Mix = Callable[[int, Array, Array, Array], Array]
 _UNCACHED_SHAPES = 8
 
 
-def workload_on_one_device(definition: Definition, execution: Execution) -> JaxWorkload:
+def workload_on_one_device(task: Task, execution: Execution) -> JaxWorkload:
     mesh = Mesh(np.array(jax.local_devices()[:1]), ("batch",))
-    workload = JaxWorkload(definition, execution, mesh=mesh)
+    workload = JaxWorkload(task, execution, mesh=mesh)
     workload.set_matmul_precision(workload.precision)
     return workload
 
@@ -40,7 +40,7 @@ class Cached:
     def __init__(
         self, workload: JaxWorkload, weights: Mapping[str, np.ndarray], slots: int
     ) -> None:
-        shape = self._shape = workload.definition.config
+        shape = self._shape = workload.task.config
         self._policy, self._mesh = workload.precision, workload.mesh
         self._dtype = matmul.operand_dtype(self._policy)
         self.attention_kernel = "xla"
@@ -155,7 +155,7 @@ class Uncached:
     """The training model as it is, on one whole sequence a call."""
 
     def __init__(self, workload: JaxWorkload, weights: Mapping[str, np.ndarray]) -> None:
-        self._context = workload.definition.config.context
+        self._context = workload.task.config.context
         self._params, _ = workload.with_weights(weights.items())
 
         def logits(params: Any, tokens_T: Array) -> Array:

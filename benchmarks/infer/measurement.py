@@ -31,15 +31,15 @@ def measure(
     pulse: Pulse, trial: trained.Trial, settings: Settings, pool: list[np.ndarray], folder: Path
 ) -> Measurement:
     """LoadGen's logs go to `folder`."""
-    definition, lengths = trial.definition, Lengths.of(trial.definition.config.context)
+    task, lengths = trial.task, Lengths.of(trial.task.config.context)
     _begin(pulse, "the loading of the checkpoint")
     weights = trained.read_weights(trial)
-    options = Options(submission_path="", workload=definition.name, framework=settings.framework)
+    options = Options(submission_path="", workload=task.name, framework=settings.framework)
     with session.open_backend(options) as backend:
         _begin(pulse, "the building of the model")
         decoding = importlib.import_module(f"{__package__}.{settings.framework}_decoding")
         execution = Execution(settings.precision, eval_precision="fp32", torch_compile=False)
-        workload = decoding.workload_on_one_device(definition, execution)
+        workload = decoding.workload_on_one_device(task, execution)
         backend.attach(workload)
         precision = precision_check.measure(workload)
         decoder = decoding.Cached(workload, weights, settings.batch_size)
@@ -64,9 +64,7 @@ def measure(
             )
 
         _begin(pulse, "the accuracy check")
-        reference = decoding.Uncached(
-            decoding.workload_on_one_device(definition, _REFERENCE), weights
-        )
+        reference = decoding.Uncached(decoding.workload_on_one_device(task, _REFERENCE), weights)
         judged = accuracy.judge(
             logs, pool, lengths.reply, settings.precision, _pulsing(pulse, reference.logits)
         )

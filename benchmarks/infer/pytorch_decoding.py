@@ -11,17 +11,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from timetrial.workloads.definition import Definition
 from timetrial.workloads.execution import Execution
 from timetrial.workloads.families.lm.config import HEAD_MULTIPLE
 from timetrial.workloads.families.lm.pytorch import attention, matmul
 from timetrial.workloads.pytorch.adapter import PyTorchWorkload
+from timetrial.workloads.task import Task
 
 _Mix = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
 
-def workload_on_one_device(definition: Definition, execution: Execution) -> PyTorchWorkload:
-    workload = PyTorchWorkload(definition, execution)
+def workload_on_one_device(task: Task, execution: Execution) -> PyTorchWorkload:
+    workload = PyTorchWorkload(task, execution)
     workload.set_matmul_precision(workload.precision)
     return workload
 
@@ -32,7 +32,7 @@ class Cached:
     def __init__(
         self, workload: PyTorchWorkload, weights: Mapping[str, np.ndarray], slots: int
     ) -> None:
-        shape = workload.definition.config
+        shape = workload.task.config
         self._device, self._policy = workload.device, workload.precision
         self._vocab_size = shape.vocab_size
         self.attention_kernel = "sdpa"

@@ -47,7 +47,7 @@ def record(
     return result_files.make(
         "infer",
         dimensions={
-            "workload": trial.definition.name,
+            "workload": trial.task.name,
             "scenario": settings.scenario,
             "framework": settings.framework,
             "precision": settings.precision,
@@ -72,7 +72,7 @@ def record(
         accuracy=dataclasses.asdict(accuracy),
         requests={
             "pool_size": pool_size,
-            **dataclasses.asdict(Lengths.of(trial.definition.config.context)),
+            **dataclasses.asdict(Lengths.of(trial.task.config.context)),
         },
         checkpoint={
             "trial": str(trial.folder),
@@ -84,10 +84,10 @@ def record(
 
 
 def heading(trial: Trial, settings: Settings, pool_size: int) -> str:
-    lengths = Lengths.of(trial.definition.config.context)
+    lengths = Lengths.of(trial.task.config.context)
     rate = f" at {settings.load.target_qps:g} queries/s" if settings.load else ""
     return (
-        f"{settings.scenario.title()}{rate}: {trial.definition.name}, step "
+        f"{settings.scenario.title()}{rate}: {trial.task.name}, step "
         f"{trial.checkpoint.step:,}, served by {settings.framework} in {settings.precision}\n"
         f"  {pool_size:,} prompts of {lengths.shortest_prompt} to {lengths.longest_prompt} tokens, "
         f"replies of {lengths.reply}, batch {settings.batch_size}"

@@ -17,8 +17,8 @@ from timetrial.runners.base.options import Options
 from timetrial.runners.checkpoints import store
 from timetrial.runners.records import documents
 from timetrial.runners.records.ownership import storage_errors
-from timetrial.workloads.definition import Definition
 from timetrial.workloads.families.lm.config import LmConfig
+from timetrial.workloads.task import Task
 
 _WEIGHTS_FILES = "weights."
 
@@ -26,7 +26,7 @@ _WEIGHTS_FILES = "weights."
 @dataclasses.dataclass(frozen=True)
 class Trial:
     folder: Folder
-    definition: Definition
+    task: Task
     framework: str
     precision: str
     data_fingerprint: str
@@ -55,16 +55,14 @@ def find(location: str, step: int | None) -> Trial:
 
 def open_data(trial: Trial, data_dir: str | None) -> shards.Dataset:
     """The data that the trial ran on: in `data_dir`, else where it was, else in the usual place."""
-    definition = trial.definition
-    if definition.data.source is None:
-        location = data_dir or str(definition.data.dir)
+    task = trial.task
+    if task.data.source is None:
+        location = data_dir or str(task.data.dir)
         if not shards.has_dataset(location):
             raise UsageError(f"there is no prepared data in {location}. Name it with --data_dir.")
     else:
         still_there = not data_dir and Folder.at(trial.data_dir).names()
-        location = definition.locate(
-            trial.data_dir if still_there else data_dir or Options.data_dir
-        )
+        location = task.locate(trial.data_dir if still_there else data_dir or Options.data_dir)
     dataset = shards.open_dataset(location)
     if dataset.fingerprint != trial.data_fingerprint:
         raise UsageError(
@@ -76,7 +74,7 @@ def open_data(trial: Trial, data_dir: str | None) -> shards.Dataset:
 
 def read_weights(trial: Trial) -> dict[str, np.ndarray]:
     """In fp32 under PyTorch's names, whichever framework saved them."""
-    checkpoint, shape = trial.checkpoint, trial.definition.config
+    checkpoint, shape = trial.checkpoint, trial.task.config
     reader = importlib.import_module(f"timetrial.runners.checkpoints.{trial.framework}_files")
     with storage_errors(f"can't read {checkpoint.folder}", error_type=UsageError):
         try:
@@ -128,9 +126,9 @@ def _describe(folder: Folder, checkpoint: store.Checkpoint) -> Trial:
     provenance = documents.read_provenance(folder)
     if provenance is None:
         raise UsageError(f"the meta_data files in {folder} are damaged: none is whole JSON.")
-    definition = Definition.from_record(provenance["workload"])
-    if not isinstance(definition.config, LmConfig):
-        raise UsageError(f"infer serves language models, and {folder} trained {definition.name}.")
+    task = Task.from_record(provenance["workload"])
+    if not isinstance(task.config, LmConfig):
+        raise UsageError(f"infer serves language models, and {folder} trained {task.name}.")
     checksums = [
         entry["sha256"]
         for files in checkpoint.ranks()
@@ -139,7 +137,7 @@ def _describe(folder: Folder, checkpoint: store.Checkpoint) -> Trial:
     ]
     return Trial(
         folder=folder,
-        definition=definition,
+        task=task,
         framework=provenance["framework"],
         precision=provenance["precision"]["mode"],
         data_fingerprint=provenance["data"]["fingerprint"],

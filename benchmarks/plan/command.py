@@ -42,14 +42,14 @@ _OUTPUT_DIR = "experiments/plan"
 
 def main(argv: Sequence[str]) -> int:
     options, topology, output_dir = parse(argv)
-    definition = registry.find_definition(options.workload)
+    task = registry.find_task(options.workload)
     plugin_source.locate(options.submission_path, options.framework)
     point = _first_point(options.tuning_search_space)
     output = Folder.at(output_dir)
     _check_framework(options.framework, topology)
     result_files.check_writable(output)
 
-    record = sizing.size(options, definition, topology, point)
+    record = sizing.size(options, task, topology, point)
     print(summary.render(record))
     with storage_errors(f"can't write the record in {output}"):
         print(f"Record: {result_files.write(output, _name(record), record)}")

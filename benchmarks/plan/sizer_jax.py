@@ -19,8 +19,8 @@ from timetrial.runners.base.options import Options
 from timetrial.runners.plugins.algorithm import as_namedtuple, train_state
 from timetrial.runners.plugins.loading import Plugin
 from timetrial.workloads import registry
-from timetrial.workloads.definition import Definition
 from timetrial.workloads.jax.adapter import JaxWorkload
+from timetrial.workloads.task import Task
 
 _NEEDS_VALUES = (
     jax.errors.ConcretizationTypeError,
@@ -36,12 +36,12 @@ class Sizer(sizing.Sizer):
     def __init__(
         self,
         options: Options,
-        definition: Definition,
+        task: Task,
         topology: Topology,
         point: dict[str, Any] | None,
     ) -> None:
-        data = registry.shaping_data(definition, options.data_dir)
-        workload = cast(JaxWorkload, registry.build(definition, "jax", options.execution, data))
+        data = registry.shaping_data(task, options.data_dir)
+        workload = cast(JaxWorkload, registry.build(task, "jax", options.execution, data))
         super().__init__(workload, options, point)
         self._training = Training(workload, self.plugin, point)
         devices = jax.devices()

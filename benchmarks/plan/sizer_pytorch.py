@@ -17,9 +17,9 @@ from timetrial.runners.base.options import Options
 from timetrial.runners.plugins.algorithm import Algorithm, train_state
 from timetrial.runners.plugins.plugin_metrics import PluginMetrics
 from timetrial.workloads import registry
-from timetrial.workloads.definition import Definition
 from timetrial.workloads.model import DeviceBatch
 from timetrial.workloads.pytorch import adapter
+from timetrial.workloads.task import Task
 
 _STEPS = 2  # Most optimizers make their state in the first.
 
@@ -32,10 +32,10 @@ class Sizer(sizing.Sizer):
     )
 
     def __init__(
-        self, options: Options, definition: Definition, gpus: Gpus, point: dict[str, Any] | None
+        self, options: Options, task: Task, gpus: Gpus, point: dict[str, Any] | None
     ) -> None:
-        data = registry.shaping_data(definition, options.data_dir)
-        workload = _Workload(definition, options.execution, data)
+        data = registry.shaping_data(task, options.data_dir)
+        workload = _Workload(task, options.execution, data)
         workload.set_matmul_precision(workload.precision)
         workload.operators()  # Finds the attention kernel.
         workload.metrics_logger = PluginMetrics(hold=lambda value: None)

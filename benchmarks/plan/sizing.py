@@ -18,7 +18,7 @@ from timetrial.runners.plugins.plugin_files import Sources
 from timetrial.runners.trials import errors, provenance, rules
 from timetrial.runners.trials.checks import precision_check
 from timetrial.workloads.adapter import Adapter
-from timetrial.workloads.definition import Definition
+from timetrial.workloads.task import Task
 
 #: One device's figures. It has `fits` and `memory_bytes`, and `memory` unless a compiler refused.
 Step = dict[str, Any]
@@ -57,15 +57,13 @@ class Sizer(abc.ABC):
 
 
 def size(
-    options: Options, definition: Definition, topology: Topology, point: dict[str, Any] | None
+    options: Options, task: Task, topology: Topology, point: dict[str, Any] | None
 ) -> dict[str, Any]:
     with _attached(topology, options.framework), errors.explained():
         module = importlib.import_module(f"{__package__}.sizer_{options.framework}")
 
         def new_sizer(**changes: Any) -> Sizer:
-            return module.Sizer(
-                dataclasses.replace(options, **changes), definition, topology, point
-            )
+            return module.Sizer(dataclasses.replace(options, **changes), task, topology, point)
 
         sizer = new_sizer()
         workload = sizer.workload
@@ -74,8 +72,8 @@ def size(
         )
         workload.plan_for(batch_size)
         rules.of_model(workload, point or {}, batch_size)  # Refuses what a run would.
-        eval_size = sizer.plugin.size_for("get_eval_batch_size", definition.name)
-        eval_rows = workload.eval_rows_per_pass(eval_size or definition.eval_batch_size)
+        eval_size = sizer.plugin.size_for("get_eval_batch_size", task.name)
+        eval_rows = workload.eval_rows_per_pass(eval_size or task.eval_batch_size)
         console.say(f"Compiling for {topology}. A full-size model can take minutes.")
         start = time.monotonic()
         train = {"batch_size": batch_size, **sizer.train(batch_size)}
@@ -161,7 +159,7 @@ def _dimensions(
 ) -> dict[str, Any]:
     workload = sizer.workload
     return {
-        "workload": workload.definition.name,
+        "workload": workload.task.name,
         "framework": options.framework,
         "submission": plugin_source.short_name(sizer.plugin.files[0]),
         "topology": str(topology),

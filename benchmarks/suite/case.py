@@ -47,7 +47,7 @@ class Case:
     at_most: dict[str, float] = dataclasses.field(default_factory=dict)
 
     @property
-    def definition(self) -> dict[str, Any]:
+    def task(self) -> dict[str, Any]:
         """All that decides the result. A longer time limit doesn't change one that was reached."""
         fields = dataclasses.asdict(self)
         return {key: fields[key] for key in fields if key not in ("point", "time_limit_sec")}
@@ -80,18 +80,18 @@ def as_text(value: Any) -> str:
 def _check_run(arguments: list[str]) -> None:
     # Not whether the framework is installed: the case may have a Python of its own.
     for options in entries.expand(run_flags.parse(arguments)):
-        registry.find_definition(options.workload)
+        registry.find_task(options.workload)
         plugin_source.locate(options.submission_path, options.framework)
         request.read_search_space(options)
 
 
 def _check_bench(arguments: list[str]) -> None:
     if workload := bench_flags.parse(arguments).workload:
-        registry.find_definition(workload)
+        registry.find_task(workload)
 
 
 def _check_plan(arguments: list[str]) -> None:
-    registry.find_definition(plan_command.parse(arguments)[0].workload)
+    registry.find_task(plan_command.parse(arguments)[0].workload)
 
 
 _CHECKS: dict[str, Callable[[list[str]], object]] = {

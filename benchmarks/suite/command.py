@@ -87,7 +87,7 @@ class Run:
         path = f"{self.folder}/{case.id}{result_files.SUFFIX}"
         if record.get("kind") != "suite" or _RECORD_KEYS - record.keys():
             raise UsageError(f"{path} is not a whole record of a suite. Remove it.")
-        if record["status"] == "ok" and record["case"] != case.definition:
+        if record["status"] == "ok" and record["case"] != case.task:
             raise UsageError(
                 f"{case.id} has changed since it passed in run {self.id}. Give another --run_id, "
                 f"or remove {path} to replace that result."
@@ -105,11 +105,11 @@ class Run:
 
     def _forget(self, case: Case) -> None:
         """Clears what an earlier attempt left, and the records of the cases that served it."""
-        before = self.records.get(case.id, {}).get("case", case.definition)
+        before = self.records.get(case.id, {}).get("case", case.task)
         for stale in (other for other in self.suite.cases if case.id in (other.id, other.trial)):
             self.records.pop(stale.id, None)
             self.folder.remove(stale.id + result_files.SUFFIX)
-        if not (case.flags.get("resume_last_run") and before == case.definition):
+        if not (case.flags.get("resume_last_run") and before == case.task):
             self.folder.remove(case.id)
 
     def _launch(
@@ -151,7 +151,7 @@ class Run:
             provenance=self.provenance,
             status=status,
             **details,
-            case=case.definition,
+            case=case.task,
         )
 
 

@@ -8,13 +8,13 @@ from timetrial.common.storage import Folder
 from timetrial.datasets.examples import Data
 from timetrial.runners.base import seeds
 from timetrial.runners.base.options import Options
-from timetrial.workloads.definition import Definition
+from timetrial.workloads.task import Task
 
 
 @dataclasses.dataclass(frozen=True)
 class Job:
     options: Options
-    definition: Definition
+    task: Task
     plugin_path: Path
     data_location: str
     #: The experiment's name, with any timestamp and `study_<k>`.
@@ -45,7 +45,7 @@ class Job:
         return own | ({"shared": True} if self.options.same_seed else {})
 
     def open_data(self) -> Data:
-        return self.definition.open(self.data_location, self.options.data_paths)
+        return self.task.open(self.data_location, self.options.data_paths)
 
     @property
     def batch_size(self) -> int | None:
@@ -59,7 +59,7 @@ class Job:
 
     @property
     def workload_folder(self) -> Folder:
-        name = f"{self.experiment}/{self.definition.name}_{self.options.framework}"
+        name = f"{self.experiment}/{self.task.name}_{self.options.framework}"
         return Folder.at(self.options.experiment_dir) / name
 
     @property

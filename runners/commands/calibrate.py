@@ -20,7 +20,7 @@ from timetrial.runners.records import documents, ownership
 from timetrial.runners.sweeps import sweep
 from timetrial.runners.sweeps.request import Request, read_search_space
 from timetrial.workloads import families, registry, settings, toml_files
-from timetrial.workloads.definition import Definition
+from timetrial.workloads.task import Task
 
 _USAGE = """
 Usage: timetrial calibrate --workload=my_task.py|my_lm.toml [--output=FILE.toml] ...
@@ -44,37 +44,37 @@ _COMMON = (
 
 def main(argv: list[str]) -> int:
     values = _parse(argv)
-    definition = registry.find_definition(values.workload)
-    options = _options(values, definition)
+    task = registry.find_task(values.workload)
+    options = _options(values, task)
     space = read_search_space(options)
     if space and (len(space.listed or ()) != 1):
         raise UsageError("calibrate takes one point, such as a sweep's best.json, and no search.")
     point = space.points(1, seed=0)[0] if space else {}
     if settings.COUNT[1](point.get("batch_size")):
-        definition = dataclasses.replace(definition, batch_size=point["batch_size"])
-    steps = definition.steps_hinted(definition.batch_size)
+        task = dataclasses.replace(task, batch_size=point["batch_size"])
+    steps = task.steps_hinted(task.batch_size)
     if steps < 2 * calibration.QUARTERS:
         raise UsageError(f"`step_hint` must be at least {2 * calibration.QUARTERS} to calibrate.")
-    size = None if "batch_size" in point else definition.batch_size
+    size = None if "batch_size" in point else task.batch_size
     options = dataclasses.replace(options, batch_size=size, max_global_steps=steps)
-    request = Request.of(options, calibration.open_ended(definition, steps))
+    request = Request.of(options, calibration.open_ended(task, steps))
     output = _output_path(values)
     status = sweep.run(dataclasses.replace(request, is_calibration=True))
     if status or int(os.environ.get("RANK", 0)) or options.process_id:
         return status
 
-    runs, provenance = _read_runs(options, definition)
-    calibrated, note = calibration.derive(definition, runs, values.budget_factor)
+    runs, provenance = _read_runs(options, task)
+    calibrated, note = calibration.derive(task, runs, values.budget_factor)
     calibrated = dataclasses.replace(
         calibrated,
-        name=definition.name + "_calibrated" * (definition.name in families.built_in()),
-        data=dataclasses.replace(definition.data, fingerprint=provenance["data"]["fingerprint"]),
+        name=task.name + "_calibrated" * (task.name in families.built_in()),
+        data=dataclasses.replace(task.data, fingerprint=provenance["data"]["fingerprint"]),
     )
     text = toml_files.dumps(calibrated, _conditions(options, provenance) | note, output.parent)
     with ownership.storage_errors(f"can't write {output}", "--resume_last_run keeps the runs."):
         Folder.at(output.parent).write_bytes(output.name, text.encode())
     console.say(
-        f"\nTarget {definition.metric.name} {calibrated.target:g}, budget "
+        f"\nTarget {task.metric.name} {calibrated.target:g}, budget "
         f"{calibrated.budget_sec:,g} s, an eval every {calibrated.eval_period_sec:,g} s.\n"
         f"Workload file: {output}"
     )
@@ -106,10 +106,10 @@ def _parse(argv: list[str]) -> flags.FlagValues:
     return values
 
 
-def _options(values: flags.FlagValues, definition: Definition) -> Options:
+def _options(values: flags.FlagValues, task: Task) -> Options:
     defaults = {
         "submission_path": "adamw",
-        "experiment_name": f"calibrate_{definition.name}",
+        "experiment_name": f"calibrate_{task.name}",
         "rng_seed": 0,
         "num_studies": values.num_seeds,
         "save_intermediate_checkpoints": False,
@@ -139,12 +139,10 @@ def _output_path(values: flags.FlagValues) -> Path:
     return path
 
 
-def _read_runs(
-    options: Options, definition: Definition
-) -> tuple[list[calibration.Run], dict[str, Any]]:
+def _read_runs(options: Options, task: Task) -> tuple[list[calibration.Run], dict[str, Any]]:
     runs = []
     for study in range(options.num_studies or 0):
-        name = f"{options.experiment_name}/study_{study}/{definition.name}_{options.framework}"
+        name = f"{options.experiment_name}/study_{study}/{task.name}_{options.framework}"
         trial = Folder.at(options.experiment_dir) / name / "trial_1"
         result = documents.read_result(trial) or {"status": "unfinished", "steps": 0}
         if result["status"] != "stopped" or documents.calls(result) != options.max_global_steps:
@@ -153,7 +151,7 @@ def _read_runs(
                 "no target. The baseline must train for the whole step hint."
             )
         lines = trial.read_bytes("eval_measurements.csv").decode().splitlines()
-        runs.append(calibration.Run.from_rows(list(csv.DictReader(lines)), definition.metric))
+        runs.append(calibration.Run.from_rows(list(csv.DictReader(lines)), task.metric))
     return runs, result["provenance"]
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from timetrial.common.errors import CommandError
 from timetrial.common.metrics import PERPLEXITY, Metric
 from timetrial.runners.base import console
-from timetrial.workloads.definition import Definition
+from timetrial.workloads.task import Task
 
 #: The runs are evaluated after each quarter of the step hint, and the third sets the target.
 QUARTERS = 4
@@ -43,10 +43,10 @@ class Run:
         )
 
 
-def open_ended(definition: Definition, steps: int) -> Definition:
+def open_ended(task: Task, steps: int) -> Task:
     """The workload as the calibration runs it: only the step hint ends a run."""
     return dataclasses.replace(
-        definition,
+        task,
         target=None,
         budget_sec=_UNLIMITED_SEC,
         budget_steps=None,
@@ -56,13 +56,11 @@ def open_ended(definition: Definition, steps: int) -> Definition:
     )
 
 
-def derive(
-    definition: Definition, runs: Sequence[Run], budget_factor: float
-) -> tuple[Definition, dict[str, Any]]:
-    """The calibrated definition, and the figures and rules behind it."""
+def derive(task: Task, runs: Sequence[Run], budget_factor: float) -> tuple[Task, dict[str, Any]]:
+    """The calibrated task, and the figures and rules behind it."""
     steps = max(runs[0].values)
     target_step = steps // QUARTERS * _TARGET_QUARTER
-    metric = definition.metric
+    metric = task.metric
     at_target = [run.values[target_step] for run in runs]
     at_end = [run.values[steps] for run in runs]
     worst = max(at_target, key=lambda value: metric.shortfall(value, 0))
@@ -93,7 +91,7 @@ def derive(
         period_sec = training_sec / QUARTERS
         console.warn("evals will take much of a run. Lower `num_validation_examples`.")
     calibrated = dataclasses.replace(
-        definition,
+        task,
         target=target,
         budget_sec=_round_up(training_sec * budget_factor, digits=2),
         eval_period_sec=_round_up(period_sec, digits=2),

@@ -44,7 +44,7 @@ def main(argv: list[str]) -> int:
 
 
 def _prepare(workload: str, options: Options) -> None:
-    task = registry.find_definition(workload)
+    task = registry.find_task(workload)
     data = task.open(task.locate(options.data_dir), options.data_paths)
     if task.file:
         check_data(task, data)

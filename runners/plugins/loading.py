@@ -43,16 +43,16 @@ class Plugin:
         return "train_state" in inspect.signature(self.module.update_params).parameters
 
     def batch_size(self, workload: Adapter, asked: int | None, warn: Callable[[str], None]) -> int:
-        definition, devices = workload.definition, workload.device_count
+        task, devices = workload.task, workload.device_count
         notice = (
-            f"the plug-in has no batch size for {definition.name}, so the workload's default of "
-            f"{definition.batch_size} is used. --batch_size sets another."
+            f"the plug-in has no batch size for {task.name}, so the workload's default of "
+            f"{task.batch_size} is used. --batch_size sets another."
         )
-        size = asked or self.size_for("get_batch_size", definition.name, lambda: warn(notice))
-        namesake = families.built_in().get(definition.name, definition)
-        if namesake.family != definition.family and not asked and size == namesake.batch_size:
+        size = asked or self.size_for("get_batch_size", task.name, lambda: warn(notice))
+        namesake = families.built_in().get(task.name, task)
+        if namesake.family != task.family and not asked and size == namesake.batch_size:
             size = None  # The answer was about the built-in workload of that name.
-        size = size or definition.batch_size
+        size = size or task.batch_size
         if size % devices:
             raise UsageError(
                 f"a batch size of {size} doesn't divide among {devices} devices. "

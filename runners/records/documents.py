@@ -11,7 +11,7 @@ from timetrial.runners.base.options import Options
 from timetrial.runners.base.progress import Progress
 from timetrial.runners.records.ownership import Claim
 from timetrial.workloads import spec
-from timetrial.workloads.definition import Definition
+from timetrial.workloads.task import Task
 
 FORMAT_VERSION = 1
 
@@ -81,11 +81,11 @@ def result(
     progress: Progress,
     buckets: dict[str, float],
     tokens_per_batch: int,
-    definition: Definition,
+    task: Task,
 ) -> dict[str, Any]:
-    metric, evals = definition.metric, progress.evals
+    metric, evals = task.metric, progress.evals
     misses = [
-        *itertools.takewhile(lambda r: not metric.meets(r[metric.column], definition.target), evals)
+        *itertools.takewhile(lambda r: not metric.meets(r[metric.column], task.target), evals)
     ]
     # An eval that diverged is no hit, whatever its metric says.
     sound = evals[:-1] if progress.diverged else evals

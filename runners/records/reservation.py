@@ -43,9 +43,9 @@ def write(job: Job) -> None:
 
 
 def _note(job: Job) -> dict[str, object]:
-    definition = job.definition
-    note = {"format_version": 1, "workload": definition.name, "target": definition.target}
-    return note | {"metric": dataclasses.asdict(definition.metric), "rng_seed": job.rng_seed}
+    task = job.task
+    note = {"format_version": 1, "workload": task.name, "target": task.target}
+    return note | {"metric": dataclasses.asdict(task.metric), "rng_seed": job.rng_seed}
 
 
 @contextlib.contextmanager

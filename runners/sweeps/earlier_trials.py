@@ -41,9 +41,9 @@ def mark_finished(jobs: list[Job]) -> list[Job]:
             job, result["preemption_count"], sources(job.plugin_path)
         ):
             return False
-        before, options, name = result["provenance"], job.options, job.definition.name
+        before, options, name = result["provenance"], job.options, job.task.name
         fingerprint, revision = before["data"]["fingerprint"], before["data"].get("revision", 1)
-        if job.definition.file:
+        if job.task.file:
             # Its data and model may load a framework, so one trial's process checks for its like.
             built = (before["data"].get("checksum"), before.get("model_structure"))
             problem = (name, options.framework, fingerprint, *built)
@@ -59,13 +59,13 @@ def mark_finished(jobs: list[Job]) -> list[Job]:
                 raise
             fingerprint = opened[name].of_revision(revision).fingerprint
         execution = dataclasses.asdict(options.execution)
-        hint = job.definition.step_hint or before["workload"]["step_hint"]
+        hint = job.task.step_hint or before["workload"]["step_hint"]
         now = before | {
-            "workload": job.definition.record() | {"step_hint": hint},
+            "workload": job.task.record() | {"step_hint": hint},
             "data": {"fingerprint": fingerprint},
-            "precision": {"mode": options.precision or job.definition.reference_precision},
+            "precision": {"mode": options.precision or job.task.reference_precision},
             "execution": before["execution"] | execution,
-            "rules": rules.in_force(job.definition, options).record(),
+            "rules": rules.in_force(job.task, options).record(),
             "seed": job.seed_record,
             "hyperparameters": job.point,
         }
@@ -80,7 +80,7 @@ def _has_same_inputs(job: Job, attempt: int, sources: dict[str, bytes]) -> bool:
         saved = {name: job.folder.read_bytes(f"source_{attempt}/{name}") for name in sources}
     except (FileNotFoundError, ValueError):
         return False
-    names = (*_MUST_BE_AS_GIVEN, *["data_dir"] * bool(job.definition.file))
+    names = (*_MUST_BE_AS_GIVEN, *["data_dir"] * bool(job.task.file))
     return saved == sources and all(flags.get(name) == getattr(job.options, name) for name in names)
 
 
@@ -123,7 +123,7 @@ def _best_files(job: Job, old: Sequence[Folder]) -> Iterator[str]:
     top, workload = Folder.at(job.options.experiment_dir), job.workload_folder.name
     spaces = job.options.tuning_search_space
     for place in dict.fromkeys((entries.experiment_of(job), entries.STUDY.sub("", job.experiment))):
-        for name in (f"{place}/best.json", f"{place}/best_{job.definition.name}.json"):
+        for name in (f"{place}/best.json", f"{place}/best_{job.task.name}.json"):
             if spaces and Folder.at(spaces).path == top.file(name):
                 continue
             match _read(top, name):

@@ -12,8 +12,8 @@ from timetrial.runners.plugins import plugin_source
 from timetrial.runners.records.ownership import storage_errors
 from timetrial.runners.sweeps import entries, scheduling
 from timetrial.workloads import registry
-from timetrial.workloads.definition import Definition
 from timetrial.workloads.execution import FRAMEWORKS
+from timetrial.workloads.task import Task
 
 _MODULES = {"pytorch": "torch", "jax": "jax"}
 
@@ -41,14 +41,14 @@ def choose(
     if written:
         return next(iter(written))
 
-    definitions = [registry.find_definition(each.workload) for each in combinations]
+    tasks = [registry.find_task(each.workload) for each in combinations]
     left = list(FRAMEWORKS)
-    for possible in _clues(options, definitions):
+    for possible in _clues(options, tasks):
         left = [name for name in left if name in possible] or left
     if len(left) == 1 or default:
         return default if default in left else left[0]
     if options.resume_last_run:
-        begun = [name for name in left if _has_begun(combinations, definitions, name)]
+        begun = [name for name in left if _has_begun(combinations, tasks, name)]
         if len(begun) == 1:
             return begun[0]
     if own:
@@ -60,9 +60,9 @@ def choose(
     return "pytorch"
 
 
-def _clues(options: Options, definitions: Sequence[Definition]) -> Iterator[Collection[str]]:
+def _clues(options: Options, tasks: Sequence[Task]) -> Iterator[Collection[str]]:
     """The frameworks that each fact leaves possible, the strongest fact first."""
-    yield from (definition.frameworks() for definition in definitions)
+    yield from (task.frameworks() for task in tasks)
     if options.joins_jax_cluster or options.sharding == "fsdp":
         yield ["jax"]
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:  # Under torchrun.
@@ -71,18 +71,16 @@ def _clues(options: Options, definitions: Sequence[Definition]) -> Iterator[Coll
     yield installed or ["pytorch"]  # A later error then says how to install it.
 
 
-def _has_begun(
-    combinations: Sequence[Options], definitions: Sequence[Definition], framework: str
-) -> bool:
+def _has_begun(combinations: Sequence[Options], tasks: Sequence[Task], framework: str) -> bool:
     """Whether any of the command's experiments has trials in this framework."""
     named = entries.named(
         [dataclasses.replace(each, framework=framework) for each in combinations],
-        [definition.reference_precision for definition in definitions],
+        [task.reference_precision for task in tasks],
     )
     where = named[0].experiment_dir
     with storage_errors(f"can't use {where}", error_type=UsageError):
         return any(
-            (Folder.at(where) / f"{study}/{definition.name}_{framework}").names()
-            for options, definition in zip(named, definitions, strict=True)
+            (Folder.at(where) / f"{study}/{task.name}_{framework}").names()
+            for options, task in zip(named, tasks, strict=True)
             for study in scheduling.studies(options, now="").values()
         )

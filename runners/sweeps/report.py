@@ -45,11 +45,11 @@ def rank_points(jobs: Sequence[Job], space: SearchSpace | None, file_name: str) 
         by_point[_point_key(job)].append(job)
     if space is None or len(by_point) < 2:
         return
-    first, definition = jobs[0], jobs[0].definition
-    unit, metric = definition.family.unit, definition.metric
-    has_budget = bool(definition.budget_steps or definition.budget_tokens)
+    first, task = jobs[0], jobs[0].task
+    unit, metric = task.family.unit, task.metric
+    has_budget = bool(task.budget_steps or task.budget_tokens)
     keys: tuple[str, ...]
-    if has_budget or definition.target is None:
+    if has_budget or task.target is None:
         keys, criterion = ("final",), f"final validation {metric.name}"
     elif first.options.parallel_trials > 1:
         keys, criterion = ("tokens", "best"), f"{unit} to the target"
@@ -76,7 +76,7 @@ def rank_points(jobs: Sequence[Job], space: SearchSpace | None, file_name: str) 
         for rank, each in enumerate(standings[:_MOST_ROWS], 1)
     ]
     experiment = entries.experiment_of(first)
-    console.say(f"\n{experiment} on {definition.name}, by {criterion}:\n{tables.columns(rows, 0)}")
+    console.say(f"\n{experiment} on {task.name}, by {criterion}:\n{tables.columns(rows, 0)}")
     if len(standings) > _MOST_ROWS:
         console.say(f"and {len(standings) - _MOST_ROWS:,} more.")
 
@@ -102,7 +102,7 @@ def _point_key(job: Job) -> str:
 
 def _standing(jobs: list[Job]) -> _Standing:
     results = [documents.result_or_failure(job.folder) for job in jobs]
-    metric = jobs[0].definition.metric
+    metric = jobs[0].task.metric
 
     def median(values: Iterator[float | None]) -> float:
         return statistics.median(math.inf if value is None else value for value in values)
@@ -159,12 +159,12 @@ def workload_table(
     several = len({request.options.experiment_name for request in requests}) > 1
     rows = []
     for request in requests:
-        name, definition = request.options.experiment_name, request.definition
-        target = "" if definition.target is None else f"{definition.target:g}"
+        name, task = request.options.experiment_name, request.task
+        target = "" if task.target is None else f"{task.target:g}"
         rows.append(
-            {"workload": definition.name, "experiment": str(name) if several else ""}
-            | {"metric": definition.metric.name, "status": "no data", "target": target}
-            | _outcome(jobs[name, definition.name], failed)
+            {"workload": task.name, "experiment": str(name) if several else ""}
+            | {"metric": task.metric.name, "status": "no data", "target": target}
+            | _outcome(jobs[name, task.name], failed)
         )
     return tables.columns(rows, left=3 + several)
 
@@ -173,7 +173,7 @@ def _outcome(jobs: list[Job], failed: Collection[str]) -> dict[str, str]:
     """The median of each study's best point, itself a median over seeds. A miss is the worst."""
     if not jobs:
         return {}
-    metric = jobs[0].definition.metric
+    metric = jobs[0].task.metric
     # A trial that was refused has left its folder as it was, perhaps with an earlier result.
     results: list[dict[str, Any]] = [
         {"status": "failed"} if j.folder.path in failed else documents.result_or_failure(j.folder)

@@ -8,7 +8,7 @@ from timetrial.runners.base.options import Options
 from timetrial.runners.plugins import plugin_source
 from timetrial.runners.sweeps import assignments, entries, search_space
 from timetrial.workloads import registry
-from timetrial.workloads.definition import Definition
+from timetrial.workloads.task import Task
 
 MAX_TRIALS = 100_000
 
@@ -18,16 +18,16 @@ class Request:
     """For one plug-in, mode and workload. The same on every rank."""
 
     options: Options
-    definition: Definition
+    task: Task
     space: search_space.SearchSpace | None
     trials: range
     is_calibration: bool = False
 
     @classmethod
-    def of(cls, options: Options, definition: Definition | None = None) -> "Request":
-        if definition is None:
+    def of(cls, options: Options, task: Task | None = None) -> "Request":
+        if task is None:
             budget = (options.budget_steps, options.budget_tokens, options.step_hint)
-            definition = registry.find_definition(options.workload).with_budget(*budget)
+            task = registry.find_task(options.workload).with_budget(*budget)
         registry.check_framework(options.framework)
         plugin_source.locate(options.submission_path, options.framework)
         space = read_search_space(options)
@@ -37,7 +37,7 @@ class Request:
         if space and space.listed is not None:
             trials = _with_points(trials, len(space.listed), options)
         _check_count(max(trials.stop - 1, 1) * (options.num_studies or 1))
-        return cls(options, definition, space, trials)
+        return cls(options, task, space, trials)
 
     @property
     def is_slice(self) -> bool:
@@ -54,10 +54,10 @@ def requests_of(options: Options) -> list[Request]:
     requests = [Request.of(each) for each in entries.expand(options)]
     _check_count(sum(request.count for request in requests))
     files: dict[str, str] = {}
-    for name, file in ((each.definition.name, each.options.workload) for each in requests):
+    for name, file in ((each.task.name, each.options.workload) for each in requests):
         if files.setdefault(name, file) != file:
             raise UsageError(f"{files[name]} and {file} are both named {name}. Rename one.")
-    modes = [request.definition.reference_precision for request in requests]
+    modes = [request.task.reference_precision for request in requests]
     named = entries.named([request.options for request in requests], modes)
     return [dataclasses.replace(r, options=each) for r, each in zip(requests, named, strict=True)]
 

@@ -61,7 +61,7 @@ def _following_stored(request: Request, jobs: list[Job]) -> list[Job]:
     if before := next(filter(None, stored), None):
         close_in = before["rules"].get("evals_close_in", False)
     else:
-        close_in = cadence.closes_in(request.definition, options)
+        close_in = cadence.closes_in(request.task, options)
     old = earlier_trials.to_overwrite(request, jobs) if options.overwrite and jobs else ()
     return [
         dataclasses.replace(job, evals_close_in=close_in, replaces=old if job is jobs[0] else ())
@@ -70,18 +70,18 @@ def _following_stored(request: Request, jobs: list[Job]) -> list[Job]:
 
 
 def _placed(request: Request, now: str) -> list[Job]:
-    options, definition = request.options, request.definition
+    options, task = request.options, request.task
     plugin_path = plugin_source.locate(options.submission_path, options.framework)
-    (named,) = entries.named([options], [definition.reference_precision])
+    (named,) = entries.named([options], [task.reference_precision])
     try:
-        data_location = definition.locate(options.data_dir)
+        data_location = task.locate(options.data_dir)
     except UsageError as error:
         if not options.in_group:
             raise
-        console.warn(f"{named.experiment_name} skips {definition.name}: {error}")
+        console.warn(f"{named.experiment_name} skips {task.name}: {error}")
         return []
     return [
-        Job(options, definition, plugin_path, data_location, experiment, 0, study, trial)
+        Job(options, task, plugin_path, data_location, experiment, 0, study, trial)
         for study, experiment in studies(named, now).items()
         for trial in request.trials
     ]

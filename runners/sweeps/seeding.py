@@ -57,7 +57,7 @@ def _tuning_seeds(request: Request) -> Iterable[int]:
     file = Path(request.options.tuning_search_space or "").expanduser()
     if not fnmatch.fnmatch(file.name, "best*.json"):
         return ()
-    workload = f"{request.definition.name}_{request.options.framework}"
+    workload = f"{request.task.name}_{request.options.framework}"
     folders = (
         Folder.at(each) for at in ("", "study_*/") for each in file.parent.glob(at + workload)
     )

@@ -102,13 +102,13 @@ class Sweep:
     def end(self, requests: tuple[Request, ...], jobs: list[Job]) -> int:
         if self.stop.signal:
             return 128 + self.stop.signal
-        several = len({request.definition.name for request in requests}) > 1
+        several = len({request.task.name for request in requests}) > 1
         groups = collections.defaultdict(list)
         for job in jobs:
             groups[_group(job)].append(job)
         for request in requests if self.leads else ():
-            own = groups[request.options.experiment_name, request.definition.name]
-            name = f"best_{request.definition.name}.json" if several else "best.json"
+            own = groups[request.options.experiment_name, request.task.name]
+            name = f"best_{request.task.name}.json" if several else "best.json"
             report.rank_points(
                 [job for job in own if _group(job) not in self.kept], request.space, name
             )
@@ -121,7 +121,7 @@ class Sweep:
                 "--resume_last_run retries them."
             )
         lacks_data = any(
-            r.count and not groups[r.options.experiment_name, r.definition.name] for r in requests
+            r.count and not groups[r.options.experiment_name, r.task.name] for r in requests
         )
         return int(bool(self.failures) or lacks_data)
 
@@ -179,7 +179,7 @@ class Sweep:
             return True
         with self._lock:
             if share:
-                unit = job.definition.family.unit
+                unit = job.task.family.unit
                 console.say(console.summary(outcome.result, unit, str(job.folder)))
             if self._untold > 0 and self.leads and not self.stop.signal:
                 report.forecast_disk_use(job, self._untold)
@@ -189,7 +189,7 @@ class Sweep:
 
 def _group(job: Job) -> tuple[str | None, str]:
     """The same for the trials of one plug-in, mode and workload."""
-    return job.options.experiment_name, job.definition.name
+    return job.options.experiment_name, job.task.name
 
 
 def _alone(jobs: list[Job]) -> Job:
@@ -223,15 +223,15 @@ def _jobs_from_leader(requests: tuple[Request, ...], ranks: Ranks) -> list[Job]:
 
     def on_this_host(request: Request, job: Job) -> Job:
         """Each has its own flags, such as --process_id, and may have its own paths."""
-        options, definition = request.options, request.definition
-        if (file := job.definition.file) and definition.file:  # Its digest stays the leader's.
-            file = dataclasses.replace(file, path=definition.file.path)
+        options, task = request.options, request.task
+        if (file := job.task.file) and task.file:  # Its digest stays the leader's.
+            file = dataclasses.replace(file, path=task.file.path)
         return dataclasses.replace(
             job,
             options=options,
-            definition=dataclasses.replace(job.definition, file=file),
+            task=dataclasses.replace(job.task, file=file),
             plugin_path=plugin_source.locate(options.submission_path, options.framework),
-            data_location=definition.locate(options.data_dir),
+            data_location=task.locate(options.data_dir),
         )
 
     return [on_this_host(requests[number], job) for number, job in ranks.from_leader(numbered)]

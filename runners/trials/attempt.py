@@ -188,8 +188,8 @@ def _take_folder(job: Job, ranks: Ranks) -> ownership.Claim:
 def _result(
     setup: Setup, progress: Progress, attempt: int, status: str, error: str | None
 ) -> dict[str, Any]:
-    totals, definition = setup.clock.totals(), setup.job.definition
-    return documents.result(status, progress, totals, setup.tokens_per_batch, definition) | {
+    totals, task = setup.clock.totals(), setup.job.task
+    return documents.result(status, progress, totals, setup.tokens_per_batch, task) | {
         "peak_memory_bytes": setup.backend.peak_memory_bytes(),
         "preemption_count": attempt,
         "error": error,

@@ -7,7 +7,7 @@ from typing import Any
 
 from timetrial.common.metrics import Metric
 from timetrial.runners.base.options import Options
-from timetrial.workloads.definition import Definition
+from timetrial.workloads.task import Task
 
 #: Of the time so far. The step that ends a gap adds a little, and the two stay under 5%.
 _CLOSEST_SHARE = 0.04
@@ -42,9 +42,9 @@ def gap_sec(
     return min(max(gap, _CLOSEST_SHARE * now, prepare_sec / _PREPARING_SHARE), period_sec)
 
 
-def closes_in(definition: Definition, options: Options) -> bool:
+def closes_in(task: Task, options: Options) -> bool:
     """Whether a new trial takes `gap_sec`. A cadence that AlgoPerf or a user states is kept."""
     flags = (options.eval_every_steps, options.eval_period_time_sec, options.skip_evals)
-    if any(flags) or definition.eval_every_steps or definition.target is None:
+    if any(flags) or task.eval_every_steps or task.target is None:
         return False
-    return not definition.has_stated_period
+    return not task.has_stated_period

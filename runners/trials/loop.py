@@ -90,7 +90,7 @@ class Loop:
         return "interrupted" if self.signal else None
 
     def _meet_target(self, rows: Iterable[dict[str, Any]]) -> bool:
-        metric = self.algorithm.workload.definition.metric
+        metric = self.algorithm.workload.task.metric
         return any(metric.meets(row[metric.column], self.rules.target) for row in rows)
 
     def _is_at_budget(self) -> bool:
@@ -119,7 +119,7 @@ class Loop:
         rules = self.rules
         if not rules.evals_close_in or rules.target is None:
             return rules.eval_period_sec
-        metric, evals = self.algorithm.workload.definition.metric, self.progress.evals
+        metric, evals = self.algorithm.workload.task.metric, self.progress.evals
         prepare_sec = max(self.backend.ranks.gather(self.progress.last_prepare_sec or 0))
         return cadence.gap_sec(evals, metric, rules.target, rules.eval_period_sec, prepare_sec)
 

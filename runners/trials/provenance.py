@@ -38,7 +38,7 @@ def of_run(
     execution, data = workload.execution, workload.data
     return {
         "framework": framework,
-        "workload": workload.definition.record() | {"step_hint": workload.step_hint},
+        "workload": workload.task.record() | {"step_hint": workload.step_hint},
         "model_structure": workload.model.structure,
         "data": data and _of_data(data),
         "seed": seed,

@@ -120,7 +120,7 @@ class TrialRecorder:
             self._describe()
             self._write(self.setup.metrics.take())
             self._write([row], is_eval=True)
-            console.say(console.eval_line(row, self.setup.job.definition.metric))
+            console.say(console.eval_line(row, self.setup.job.task.metric))
 
     def save(self, progress: Progress) -> None:
         if self.snapshots is None:

@@ -10,7 +10,7 @@ from timetrial.runners.base.options import Options
 from timetrial.runners.base.progress import Progress
 from timetrial.workloads import families
 from timetrial.workloads.adapter import Adapter
-from timetrial.workloads.definition import Definition
+from timetrial.workloads.task import Task
 
 _SELF_TUNING_BUDGET_FACTOR = 1.5
 _BATCHES_COUNT_FROM_REVISION = 3
@@ -65,39 +65,39 @@ class Rules:
         )
 
 
-def in_force(definition: Definition, options: Options, evals_close_in: bool = False) -> Rules:
+def in_force(task: Task, options: Options, evals_close_in: bool = False) -> Rules:
     factor = _SELF_TUNING_BUDGET_FACTOR if options.tuning_ruleset == "self" else 1
-    every_steps = options.eval_every_steps or definition.eval_every_steps
+    every_steps = options.eval_every_steps or task.eval_every_steps
     return Rules(
         tuning_ruleset=options.tuning_ruleset,
-        target=definition.target,
-        budget_sec=definition.budget_sec * factor,
-        eval_period_sec=options.eval_period_time_sec or definition.eval_period_sec,
+        target=task.target,
+        budget_sec=task.budget_sec * factor,
+        eval_period_sec=options.eval_period_time_sec or task.eval_period_sec,
         eval_every_steps=None if options.eval_period_time_sec else every_steps,
-        eval_precision=options.eval_precision or definition.reference_precision,
+        eval_precision=options.eval_precision or task.reference_precision,
         skip_evals=options.skip_evals,
         reuse_compile_cache=options.reuse_compile_cache,
-        budget_steps=definition.budget_steps,
-        budget_tokens=definition.budget_tokens,
+        budget_steps=task.budget_steps,
+        budget_tokens=task.budget_tokens,
         evals_close_in=evals_close_in,
     )
 
 
-def departures(rules: Rules, definition: Definition, options: Options) -> list[str]:
+def departures(rules: Rules, task: Task, options: Options) -> list[str]:
     """Why a run under `rules` is non-standard."""
-    standard_cadence = (definition.eval_period_sec, definition.eval_every_steps)
+    standard_cadence = (task.eval_period_sec, task.eval_every_steps)
     cadence = f"{rules.eval_period_sec:g} s"
     if rules.eval_every_steps:
         cadence = f"{rules.eval_every_steps} steps"
-    built_in = families.built_in().get(definition.name)
+    built_in = families.built_in().get(task.name)
     budget = (options.budget_steps, options.budget_tokens, options.step_hint)
     reasons = {
-        f"{definition.name} is a custom workload": (
-            built_in is None or definition != built_in.with_budget(*budget)
+        f"{task.name} is a custom workload": (
+            built_in is None or task != built_in.with_budget(*budget)
         ),
         f"evals every {cadence}": (rules.eval_period_sec, rules.eval_every_steps)
         != standard_cadence,
-        f"evals in {rules.eval_precision}": rules.eval_precision != definition.reference_precision,
+        f"evals in {rules.eval_precision}": rules.eval_precision != task.reference_precision,
         "no evals": rules.skip_evals,
         "compile caches were reused": rules.reuse_compile_cache,
         "steps were profiled": options.traces,
@@ -135,7 +135,7 @@ def of_model(workload: Adapter, point: Mapping[str, Any], batch_size: int) -> li
     rows, micro = batch_size // workload.device_count, workload.execution.micro_batch_size
     if micro and micro < rows and not workload.task.family.has_rows:
         raise UsageError(
-            f"a batch of {workload.definition.name} can't be split. Drop --micro_batch_size."
+            f"a batch of {workload.task.name} can't be split. Drop --micro_batch_size."
         )
     if micro and micro < rows and model.couples_examples:
         raise UsageError(

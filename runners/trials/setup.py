@@ -46,10 +46,10 @@ class Setup:
         self, job: Job, backend: Backend, clock: Clock, data: Data, variant: str | None = None
     ) -> None:
         """`variant` names another model of the family, for a benchmark."""
-        options, definition = job.options, job.definition
+        options, task = job.options, job.task
         # A resumed trial goes on as it began, whatever the defaults are now.
         before = backend.ranks.from_leader(lambda: _provenance_to_resume(job))
-        self.rules = rules.in_force(definition, options, job.evals_close_in)
+        self.rules = rules.in_force(task, options, job.evals_close_in)
         if before:
             self.rules = self.rules.as_begun(before)
             data = data.of_revision(before["data"].get("revision", 1))
@@ -57,7 +57,7 @@ class Setup:
         self.workers = Workers()
         if len(set(backend.ranks.gather(data.fingerprint))) > 1:
             raise UsageError("the ranks have different data. Give them all the same.")
-        self.non_standard = rules.departures(self.rules, definition, options)
+        self.non_standard = rules.departures(self.rules, task, options)
         self.non_standard += data.departures
         self.workload = self._build_workload(variant, before)
         self._check_device()
@@ -73,7 +73,7 @@ class Setup:
 
         eager = dataclasses.replace(options.execution, torch_compile=False)
         self.referee = Referee(
-            backend, data, clock, lambda: registry.build(definition, options.framework, eager, data)
+            backend, data, clock, lambda: registry.build(task, options.framework, eager, data)
         )
 
         self.sources = Sources(job.plugin_path)
@@ -88,7 +88,7 @@ class Setup:
         if self.workload.step_hint < _SHORTEST_SAFE_STEP_HINT:
             self.warn(f"below a step hint of {_SHORTEST_SAFE_STEP_HINT}, warm-ups may round to 0.")
         self.tokens_per_batch = self.batch_size * self.workload.task.tokens_per_example
-        eval_size = self.plugin.size_for("get_eval_batch_size", definition.name)
+        eval_size = self.plugin.size_for("get_eval_batch_size", task.name)
         if eval_size and not self.workload.has_fixed_eval_batches:
             self.workload.eval_batch_size = eval_size
 
@@ -129,7 +129,7 @@ class Setup:
 
     def _packages_so_far(self) -> dict[str, dict[str, str]]:
         if self._modules_seen != len(sys.modules):
-            task, file = self.workload.task, self.job.definition.file
+            task, file = self.workload.task, self.job.task.file
             own = [Path(file.path).parent / name for name in task.sources()] if file else []
             self._packages = {
                 "submission.packages": self._libraries.imported_by(self.sources.files),
@@ -202,12 +202,12 @@ class Setup:
         return None
 
     def _build_workload(self, variant: str | None, before: dict[str, Any] | None) -> Adapter:
-        options, definition = self.job.options, self.job.definition
+        options, task = self.job.options, self.job.task
         execution = options.execution
         if before and before["framework"] == "pytorch" and options.torch_compile is None:
             was_compiled = before["execution"].get("compile")
             execution = dataclasses.replace(execution, torch_compile=was_compiled)
-        workload = registry.build(definition, options.framework, execution, self.data, variant)
+        workload = registry.build(task, options.framework, execution, self.data, variant)
         _check_memory(workload)
         workload.eval_period_time_sec = self.rules.eval_period_sec
         self.backend.attach(workload)
@@ -217,7 +217,7 @@ class Setup:
         options = self.job.options
         problem = idle_gpu.explain(options.framework) if self.workload.platform == "cpu" else None
         if problem := max(self.backend.ranks.gather(problem or "")):
-            idle_gpu.refuse_if_needed(problem, self.job.definition, options.allow_cpu)
+            idle_gpu.refuse_if_needed(problem, self.job.task, options.allow_cpu)
             self.warn(f"{problem} This run trains on the CPU.")
             self.non_standard.append(idle_gpu.MARK)
 

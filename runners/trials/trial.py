@@ -20,13 +20,13 @@ def run(job: Job, clock: Clock | None = None) -> Outcome:
     with reservation.held(job) if alone else contextlib.nullcontext():
         # Bad data is refused before a framework loads, unless other ranks must hear of it
         # or opening it may load one.
-        data = job.open_data() if alone and not job.definition.file else None
+        data = job.open_data() if alone and not job.task.file else None
         with session.open_backend(job.options) as backend:
             return run_on(backend, job, clock, data)
 
 
 def run_on(backend: Backend, job: Job, clock: Clock, data: Data | None = None) -> Outcome:
-    ranks, task = backend.ranks, job.definition
+    ranks, task = backend.ranks, job.task
     console.show_plugin_logs(ranks.is_leader)
     libraries.watch()
     with (

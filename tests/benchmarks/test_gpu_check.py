@@ -89,7 +89,7 @@ from timetrial.workloads import families
 import numpy as np
 
 for family in cases.family_names():
-    task = cases.Case(family, "jax", "fp32").definition()
+    task = cases.Case(family, "jax", "fp32").task()
     task.family.properties(task.config)
     data = task.synthetic(8) or task.open("")
     assert "targets" in TrainBatches(data.train, 8, 0).batch(0, np.arange(8), 1)

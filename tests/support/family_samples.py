@@ -199,7 +199,7 @@ def opened(file, data_dir="", **paths):
     """The task, its data, and its metrics on that data."""
     from timetrial.workloads import registry
 
-    task = registry.find_definition(str(file))
+    task = registry.find_task(str(file))
     data = task.open(task.locate(str(data_dir)), paths)
     return types.SimpleNamespace(
         task=task, data=data, metrics=lambda x: task.compute_metrics(data, x)

@@ -15,8 +15,8 @@ KEY = np.array([1, 2], np.uint32)
 
 
 def build(framework, shape=SMALL, **execution):
-    definition = dataclasses.replace(SOTU_LM, config=shape)
-    return registry.build(definition, framework, Execution(**execution))
+    task = dataclasses.replace(SOTU_LM, config=shape)
+    return registry.build(task, framework, Execution(**execution))
 
 
 def reference_weights(shape, seed):
@@ -58,7 +58,7 @@ def by_name(workload, params):
     if hasattr(params, "named_parameters"):
         return {name: as_numpy(p) for name, p in params.named_parameters()}
     named = {"embed_tokens.weight": params["embed"]["embedding"]}
-    for n in range(workload.definition.config.layers):
+    for n in range(workload.task.config.layers):
         block = params[f"blocks_{n}"]
         attention, mlp = block["CausalAttn_0"], block["Mlp_0"]
         qkv = [np.asarray(attention[part]["kernel"]) for part in ("query", "key", "value")]

@@ -73,9 +73,9 @@ def write(folder, framework, extra="", name="tiny", **settings):
 
 
 def build(path, framework, **execution):
-    definition = registry.find_definition(str(path))
-    data = registry.shaping_data(definition, "")
-    return registry.build(definition, framework, Execution(**execution), data)
+    task = registry.find_task(str(path))
+    data = registry.shaping_data(task, "")
+    return registry.build(task, framework, Execution(**execution), data)
 
 
 def outputs(workload, model, batch, mode=spec.ForwardPassMode.TRAIN, **options):

@@ -86,7 +86,7 @@ _init = init_optimizer_state
 
 def init_optimizer_state(workload, model_params, model_state, hyperparameters, rng):
     for layer in model_params.modules() if hasattr(model_params, "modules") else ():
-        if hasattr(layer, "running_mean") and workload.definition.family.name != "deepspeech":
+        if hasattr(layer, "running_mean") and workload.task.family.name != "deepspeech":
             layer.eval().train = lambda mode=True: None
     return _init(workload, model_params, model_state, hyperparameters, rng)
 """
@@ -99,10 +99,9 @@ SMOOTH = {
 
 
 def build(lab, family, framework, file=None, **execution):
-    definition = registry.find_definition(str(file or family.file(lab)))
-    task = definition
+    task = registry.find_task(str(file or family.file(lab)))
     data = task.open(task.locate(str(lab.data_dir)))
-    return registry.build(definition, framework, Execution(**execution), data)
+    return registry.build(task, framework, Execution(**execution), data)
 
 
 def telling_model(family, workload):
@@ -186,17 +185,17 @@ def test_two_ranks_match_one(lab, family, framework, monkeypatch):
     plugin = lab.path / "frozen.py"
     template = trials.ROOT / "submissions" / "template" / framework / "submission.py"
     flags = {"workload": family.without_batch_effects(lab), "submission_path": plugin}
-    definition = registry.find_definition(str(flags["workload"]))
+    task = registry.find_task(str(flags["workload"]))
     for owner, name in ((torch.Tensor, "relu"), (torch.Tensor, "relu_"), (jax.nn, "relu")):
         monkeypatch.setattr(owner, name, getattr(owner, name))  # To be put back.
-    smooth = SMOOTH[framework] if definition.family.name == "deepspeech" else ""
+    smooth = SMOOTH[framework] if task.family.name == "deepspeech" else ""
     plugin.write_text(template.read_text() + FROZEN + smooth)
     assert lab.run(framework, experiment_name="one", **flags) == 0
     on_two(framework, lab.flags(framework, **flags))
     alone = trials.losses(lab.trial(framework, "one"))
     assert trials.losses(lab.trial(framework)) == pytest.approx(alone, rel=1e-5)
     assert alone[10] < alone[1]
-    metric = definition.metric.column
+    metric = task.metric.column
     one, two = (
         [float(row[metric]) for row in trials.rows(lab.trial(framework, n))] for n in ("one", "run")
     )

@@ -12,7 +12,7 @@ BASE = 'base = "sotu_lm"\n'
 
 def read(folder, text, name="mine.toml"):
     (folder / name).write_bytes(text.encode())
-    return registry.find_definition(str(folder / name))
+    return registry.find_task(str(folder / name))
 
 
 def test_a_file_changes_only_what_it_names(tmp_path):
@@ -77,6 +77,6 @@ def test_a_mistake_is_named(tmp_path, text, message):
 
 @pytest.mark.parametrize(("name", "millions"), [("one_gpu_proxy", 47), ("fsdp_3b", 3023)])
 def test_the_examples_carry_no_target(name, millions):
-    example = registry.find_definition(str(ROOT / "examples" / "workloads" / f"{name}.toml"))
+    example = registry.find_task(str(ROOT / "examples" / "workloads" / f"{name}.toml"))
     assert example.target is None
     assert round(example.config.param_spec().size / 1e6) == millions

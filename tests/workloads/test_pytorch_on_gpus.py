@@ -141,8 +141,8 @@ def test_the_graph_networks_last_layer_is_not_float64(mode):
 
 def test_only_a_trial_that_is_long_enough_compiles_by_default():
     def compiles(name, **changes):
-        definition = dataclasses.replace(families.built_in()[name], **changes)
-        return registry.build(definition, "pytorch", Execution()).compiled
+        task = dataclasses.replace(families.built_in()[name], **changes)
+        return registry.build(task, "pytorch", Execution()).compiled
 
     with meta_gpus.attached(Gpus("a100-40gb", 1)):
         assert all(map(compiles, families.groups()["algoperf"]))

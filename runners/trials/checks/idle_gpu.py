@@ -7,7 +7,7 @@ import os
 from timetrial.common import machine
 from timetrial.common.errors import CommandError, UsageError
 from timetrial.workloads import families
-from timetrial.workloads.definition import Definition
+from timetrial.workloads.task import Task
 
 MARK = "it trained on the CPU, beside a GPU that the framework couldn't use"
 
@@ -16,11 +16,11 @@ _DRIVERS = {13: 580, 12: 525, 11: 450}
 _NAMES = {"pytorch": "PyTorch", "jax": "JAX"}
 
 
-def refuse_if_needed(problem: str, definition: Definition, allow_cpu: bool) -> None:
+def refuse_if_needed(problem: str, task: Task, allow_cpu: bool) -> None:
     """On a CPU an official workload would take weeks, and nobody starts the CUDA image for one."""
     is_official = any(
-        (each.name, each.group) == (definition.name, "algoperf")
-        for each in families.tasks_of(definition.family)
+        (each.name, each.group) == (task.name, "algoperf")
+        for each in families.tasks_of(task.family)
     )
     in_cuda_image = os.environ.get("TIMETRIAL_BUILD_DEVICE") == "cuda"
     if (is_official or in_cuda_image) and not allow_cpu:

@@ -21,13 +21,13 @@ def inspect(
     workload: Adapter, data: Data, evaluator: Evaluator, is_resumed: bool = False
 ) -> list[str]:
     """Returns the columns that each eval gives."""
-    task, definition = workload.task, workload.definition
+    task = workload.task
     if task.file:
         return _try_users(workload, data, evaluator, is_resumed)
-    has_own_target = definition.target is not None and definition.name not in families.built_in()
+    has_own_target = task.target is not None and task.name not in families.built_in()
     if has_own_target and not is_resumed and data.source != "synthetic":
         outputs = evaluator.split_outputs(workload.dummy_model(), "validation")
-        _check_target(workload, task.compute_metrics(data, outputs)[definition.metric.name])
+        _check_target(workload, task.compute_metrics(data, outputs)[task.metric.name])
     splits = ("train", "validation", *["test"] * bool(data.test))
     counts = [f"{split}/num_examples" for split in splits[1:]]
     names = (*task.family.metric_names, *task.data_source.extra_metrics)
@@ -35,7 +35,7 @@ def inspect(
 
 
 def _try_users(workload: Adapter, data: Data, evaluator: Evaluator, is_resumed: bool) -> list[str]:
-    task, metric = workload.task, workload.definition.metric
+    task, metric = workload.task, workload.task.metric
     with task.explaining("an eval"):
         model = workload.dummy_model()
         if not is_resumed:
@@ -71,12 +71,12 @@ def _try_users(workload: Adapter, data: Data, evaluator: Evaluator, is_resumed: 
 
 
 def _check_target(workload: Adapter, untrained: float) -> None:
-    definition = workload.definition
-    if definition.metric.meets(untrained, definition.target):
-        better = "higher" if definition.metric.higher_is_better else "lower"
+    task = workload.task
+    if task.metric.meets(untrained, task.target):
+        better = "higher" if task.metric.higher_is_better else "lower"
         raise UsageError(
-            f"the untrained model of {definition.name} already meets the target: its validation "
-            f"{definition.metric.name} is {untrained:.4g}, the target is {definition.target:g}, "
+            f"the untrained model of {task.name} already meets the target: its validation "
+            f"{task.metric.name} is {untrained:.4g}, the target is {task.target:g}, "
             f"and {better} is better. Set a harder target, or leave it out and calibrate."
         )
 

@@ -18,9 +18,9 @@ WINDOWS = models.tokens(SHAPE, 3, 8)
 
 @pytest.fixture
 def peer():
-    definition = dataclasses.replace(SOTU_LM, config=SHAPE)
+    task = dataclasses.replace(SOTU_LM, config=SHAPE)
     execution = Execution("fp32", torch_compile=False)
-    workload = registry.build(definition, "pytorch", execution, variant="peer")
+    workload = registry.build(task, "pytorch", execution, variant="peer")
     return workload, workload.with_weights([])[0], workload.to_device(models.as_batch(WINDOWS))
 
 

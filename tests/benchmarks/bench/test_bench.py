@@ -16,7 +16,7 @@ from timetrial.workloads import registry
 
 
 def flops_per_token(lab):
-    task = registry.find_definition(str(lab.workload()))
+    task = registry.find_task(str(lab.workload()))
     return task.family.flops_per_token(task.config)
 
 
@@ -95,9 +95,7 @@ def test_two_ranks_exchange_every_gradient_once_in_fp32(lab):
     assert record["provenance"]["devices"]["count"] == 2
     assert record["dimensions"]["batch_size"] == 16
     (collective,) = record["fingerprint"]["collectives"]
-    floats = (
-        registry.find_definition(str(lab.workload())).config.param_spec().size + 1
-    )  # And the loss.
+    floats = registry.find_task(str(lab.workload())).config.param_spec().size + 1  # And the loss.
     assert (collective["kind"], collective["dtype"]) == ("all-reduce", "f32")
     assert collective["bytes"] == 4 * floats
 

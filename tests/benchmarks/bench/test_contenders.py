@@ -27,10 +27,10 @@ WINDOWS = models.tokens(SHAPE, 3, 8)
 
 
 def set_up(contender, framework, mode="fp32"):
-    definition = dataclasses.replace(SOTU_LM, config=SHAPE)
+    task = dataclasses.replace(SOTU_LM, config=SHAPE)
     execution = Execution(mode, torch_compile=False)
     variant = None if contender == "ours" else contender
-    workload = registry.build(definition, framework, execution, variant=variant)
+    workload = registry.build(task, framework, execution, variant=variant)
     params = workload.with_weights(models.reference_weights(SHAPE, 7))[0]
     return workload, params, workload.to_device(models.as_batch(WINDOWS))
 

@@ -90,7 +90,7 @@ def test_the_headline_rows_run_first_and_later_rounds_go_there_and_back(machine,
     assert len(caches) == len({cache for _, cache in caches}) == 10
     for start in starts:
         measurement = start["asked"]
-        assert (measurement["definition"]["name"], measurement["flags"]["batch_size"]) == (
+        assert (measurement["task"]["name"], measurement["flags"]["batch_size"]) == (
             "finewebedu_lm",
             16,
         )

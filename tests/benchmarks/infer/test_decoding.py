@@ -20,13 +20,13 @@ class Served:
 
     def __init__(self, framework, shape=SMALL, weights=None):
         self.decoding = importlib.import_module(f"timetrial.benchmarks.infer.{framework}_decoding")
-        self.definition = dataclasses.replace(SOTU_LM, config=shape)
+        self.task = dataclasses.replace(SOTU_LM, config=shape)
         self.weights = dict(weights or reference_weights(shape, seed=0))
         self.lengths = Lengths.of(shape.context)
 
     def workload(self, mode, **execution):
         execution = Execution(mode, torch_compile=False, **execution)
-        return self.decoding.workload_on_one_device(self.definition, execution)
+        return self.decoding.workload_on_one_device(self.task, execution)
 
     def cached(self, mode, slots, platform=None):
         workload = self.workload(mode)
@@ -39,7 +39,7 @@ class Served:
     def prompts(self, count, shortest=1):
         random = np.random.RandomState(0)
         sizes = random.randint(shortest, self.lengths.longest_prompt + 1, count)
-        return [random.randint(0, self.definition.config.vocab_size, size) for size in sizes]
+        return [random.randint(0, self.task.config.vocab_size, size) for size in sizes]
 
     def shortfalls(self, decoder, slots, prompts):
         replies = Engine(decoder, self.lengths, slots, always_full=True).generate(prompts)

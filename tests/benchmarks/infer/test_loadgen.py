@@ -57,12 +57,12 @@ def test_a_slow_model_fails_interactives_limits_and_passes_easier_ones(run):
     assert logs.samples >= loadgen.MIN_SERVER_QUERIES
 
 
-@pytest.mark.parametrize("definition", [SOTU_LM, FINEWEBEDU_LM])
-def test_interactive_is_tighter_than_server_and_a_custom_model_gets_the_nearest(definition):
-    defaults = defaults_for(definition.config)
+@pytest.mark.parametrize("task", [SOTU_LM, FINEWEBEDU_LM])
+def test_interactive_is_tighter_than_server_and_a_custom_model_gets_the_nearest(task):
+    defaults = defaults_for(task.config)
     assert defaults.loads["interactive"].ttft_limit_ms < defaults.loads["server"].ttft_limit_ms
     assert defaults.loads["interactive"].tpot_limit_ms < defaults.loads["server"].tpot_limit_ms
-    assert defaults_for(dataclasses.replace(definition.config, layers=6)) == defaults
+    assert defaults_for(dataclasses.replace(task.config, layers=6)) == defaults
 
 
 def test_an_overloaded_server_is_cut_short(run, capsys):

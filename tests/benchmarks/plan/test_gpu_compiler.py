@@ -29,8 +29,8 @@ with Topology.parse("a100-40gb:4").attached():
     from timetrial.workloads.families.lm.workload import SOTU_LM
     from timetrial.workloads.families.lm.config import LmConfig
     shape = LmConfig(int(sys.argv[2]), width=256, heads=2, layers=1, mlp_width=256, context=512)
-    definition = dataclasses.replace(SOTU_LM, config=shape)
-    workload = registry.build(definition, "jax", Execution(sys.argv[1]))
+    task = dataclasses.replace(SOTU_LM, config=shape)
+    workload = registry.build(task, "jax", Execution(sys.argv[1]))
     lowered = steps.Training(workload, loading.load(plugin_source.locate("adamw", "jax"))).lower(12)
     options = [{"xla_gpu_enable_triton_gemm": triton} for triton in (True, False)]
     print(json.dumps([lowered.compile(each).as_text() for each in options]))

@@ -22,8 +22,8 @@ def lowered(monkeypatch):
     """Gives AdamW's step in a mode, as text."""
     start, attend = JaxWorkload.__base__.__init__, splash.attend
 
-    def start_on_tpu(self, definition, execution, data, platform, *rest):
-        start(self, definition, execution, data, "tpu", *rest)
+    def start_on_tpu(self, task, execution, data, platform, *rest):
+        start(self, task, execution, data, "tpu", *rest)
 
     monkeypatch.setattr(JaxWorkload.__base__, "__init__", start_on_tpu)
     monkeypatch.setattr(splash, "attend", lambda interpret, *qkv: attend(False, *qkv))

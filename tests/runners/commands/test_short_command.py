@@ -116,7 +116,7 @@ def test_calibrate_follows_the_plugin_too(tmp_path):
     write(tmp_path, {"a.py": "import jax", "b.py": ""})
     for plugin, expected in {"a.py": "jax", "b.py": "pytorch", "adamw": "pytorch"}.items():
         values = calibrate._parse(["--workload=sotu_lm", f"--submission_path={plugin}"])
-        options = calibrate._options(values, registry.find_definition("sotu_lm"))
+        options = calibrate._options(values, registry.find_task("sotu_lm"))
         assert (options.framework, options.tuning_ruleset) == (expected, "self")
 
 

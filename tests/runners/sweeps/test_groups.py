@@ -70,7 +70,7 @@ def test_on_several_ranks_too_a_failure_costs_only_its_workload(lab):
 import os
 
 def data_selection(workload, input_queue, *unused):
-    assert workload.definition.name != "first" or os.environ["RANK"] == "0"
+    assert workload.task.name != "first" or os.environ["RANK"] == "0"
     return next(input_queue)
 """
     )

@@ -65,4 +65,4 @@ def test_no_gap_is_longer_than_the_period_and_after_the_target_none_is_shorter()
 )
 def test_a_cadence_that_algoperf_or_the_user_states_is_kept(lab, flags, closes_in):
     asked = Request.of(run_flags.parse(lab.flags("pytorch", **flags)))
-    assert cadence.closes_in(asked.definition, asked.options) == closes_in
+    assert cadence.closes_in(asked.task, asked.options) == closes_in

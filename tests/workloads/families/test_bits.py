@@ -88,7 +88,7 @@ def test_a_cell_state_adds_up_500_small_steps(framework):
         lstm = jax.jit(workload.apply_precision(lstm, workload.precision))
         hidden = lstm(p, np.zeros((1, 510, 8), np.float32), real)
     else:
-        lstm = deepspeech_in_pytorch.Lstm(workload.definition.config).requires_grad_(False)
+        lstm = deepspeech_in_pytorch.Lstm(workload.task.config).requires_grad_(False)
         for name, p in lstm.named_parameters():
             p.copy_(torch.tensor(biases.repeat(state)) if "bias_ih" in name else 0 * p)
         with numerics.applying(workload.precision, workload.device):

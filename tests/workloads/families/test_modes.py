@@ -18,9 +18,9 @@ KEY = np.array([1, 2], np.uint32)
 
 def losses_on_one_batch(family, mode):
     """Of three steps of AdamW, whose first has a rate of zero."""
-    definition = cases.Case(family, "jax", mode).definition()
-    data = registry.shaping_data(definition, "")
-    workload = registry.build(definition, "jax", Execution(mode), data)
+    task = cases.Case(family, "jax", mode).task()
+    data = registry.shaping_data(task, "")
+    workload = registry.build(task, "jax", Execution(mode), data)
     assert precision_check.audit_model(workload)["share_in_mode"] > 0.8
     workload.metrics_logger = log = PluginMetrics(hold=float)
     adamw = loading.load(plugin_source.locate("adamw", "jax")).module

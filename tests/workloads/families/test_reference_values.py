@@ -34,7 +34,7 @@ TOLERANCES = {
 class Images:
     def __init__(self, workload, case):
         self.workload, self.case, self.seed, self.rows = workload, case, case["seed"], case["batch"]
-        self.shape, self.is_jax = workload.definition.config, built_ins.is_jax(workload)
+        self.shape, self.is_jax = workload.task.config, built_ins.is_jax(workload)
 
     def batch(self):
         size = self.shape.image_size

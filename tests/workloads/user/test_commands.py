@@ -161,9 +161,9 @@ def test_a_toml_file_sets_the_models_arguments(tmp_path):
     (tmp_path / "wide.toml").write_text('base = "tiny.py"\neval_period_sec = 2\nmodel.width = 32')
     workload = registry.get_workload(str(tmp_path / "wide.toml"), "pytorch")
     assert workload.param_shapes["0.weight"].shape_tuple == (32, 6)
-    assert (workload.validation_target_value, workload.definition.eval_every_steps) == (None, None)
+    assert (workload.validation_target_value, workload.task.eval_every_steps) == (None, None)
     (tmp_path / "easy.toml").write_text('base = "tiny.py"\ntarget = 0.25')
-    assert registry.find_definition(str(tmp_path / "easy.toml")).target == 0.25
+    assert registry.find_task(str(tmp_path / "easy.toml")).target == 0.25
 
 
 @pytest.mark.slow
@@ -175,7 +175,7 @@ def test_calibrate_sets_a_rising_target_from_the_worst_seed(lab):
     written = tomllib.loads(file.read_text())
     worst = min(written["calibration"]["accuracy_at_target_step"])
     assert written["base"] == "tiny.py" and worst - 0.001 < written["target"] <= worst
-    assert registry.find_definition(str(file)).target == written["target"]
+    assert registry.find_task(str(file)).target == written["target"]
 
     path.write_text(path.read_text() + "DROPOUT = 0.5")
     assert lab.run("pytorch", workload=file, max_global_steps=1) == 0
@@ -220,7 +220,7 @@ def test_planning_imports_no_framework(lab):
     program = f"""
 import json, sys
 from timetrial.workloads import registry
-name = registry.find_definition({str(path)!r}).name
+name = registry.find_task({str(path)!r}).name
 print(json.dumps([name, "torch" in sys.modules]))
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, check=True)

@@ -49,7 +49,7 @@ def inspected(path, framework="pytorch", **options):
 
 
 def opened(path):
-    task = registry.find_definition(str(path))
+    task = registry.find_task(str(path))
     return task.open(task.locate(""))
 
 

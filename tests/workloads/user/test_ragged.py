@@ -120,7 +120,7 @@ def written(folder, framework, extra=""):
 
 
 def opened(path):
-    return registry.find_definition(str(path)).open("")
+    return registry.find_task(str(path)).open("")
 
 
 @pytest.mark.parametrize("framework", SLOW_IN_JAX)

@@ -1,3 +1,0 @@
-from timetrial.workloads.task import Task as Definition
-
-__all__ = ["Definition"]
