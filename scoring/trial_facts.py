@@ -142,15 +142,19 @@ def _record(status: str, content: dict[str, Any], provenance: dict[str, Any]) ->
     environment = provenance["precision"].get("environment") or {}
     threads = provenance["devices"]["platform"] == "cpu" and provenance["devices"].get("threads")
     git = provenance.get("git") or {}
-    metric, is_lm = _metric(workload), workload.get("family", "lm") == "lm"
-    validation = "validation windows" if is_lm else "validation examples"
+    # A record that names no unit is from when only the language model counted tokens.
+    unit = provenance.get("unit", "tokens" if workload.get("family", "lm") == "lm" else "examples")
+    metric, in_tokens = _metric(workload), unit == "tokens"
+    validation = "validation windows" if in_tokens else "validation examples"
     by_caller = content.get("stopped_by_caller") is True
     cut_off = status == "stopped" and content.get("completed_by_plugin") is False
     data, structure = provenance["data"], provenance.get("model_structure")
     is_sampled = (_number(data, "revision") or 0) < _FIRST_WHOLE_REVISION
     sampled = data["fingerprint"] if is_sampled else data.get("sampled_fingerprint")
     batch_size = _number(provenance["execution"], "batch_size")
-    context = _number(workload["model"], "context") if is_lm else 1
+    context = _number(provenance, "tokens_per_example") or (
+        _number(workload["model"], "context") if in_tokens else 1
+    )
     return Record(
         status=status,
         hit_step_limit=cut_off and not by_caller,
@@ -158,7 +162,7 @@ def _record(status: str, content: dict[str, Any], provenance: dict[str, Any]) ->
         error=str(content["error"]) if content.get("error") else None,
         non_standard=tuple(map(str, content["non_standard"])),
         workload=str(workload["name"]),
-        unit="tokens" if is_lm else "examples",
+        unit=str(unit),
         metric=metric,
         target=_target(metric, rules),
         budget_sec=_number(rules, "budget_sec"),

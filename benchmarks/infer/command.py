@@ -112,7 +112,7 @@ def main(argv: list[str]) -> int:
 
 
 def _settings(given: dict[str, Any], trial: trained.Trial) -> Settings:
-    defaults = defaults_for(trial.task.config)
+    defaults = defaults_for(trial.task)
     duration_sec = given.get("min_duration_sec", defaults.min_duration_sec)
     if load := defaults.loads.get(given["scenario"]):
         load = dataclasses.replace(load, **{k: given[k] for k in _LOAD_FLAGS if k in given})

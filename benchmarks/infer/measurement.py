@@ -37,7 +37,7 @@ def measure(
     options = Options(submission_path="", workload=task.name, framework=settings.framework)
     with session.open_backend(options) as backend:
         _begin(pulse, "the building of the model")
-        decoding = importlib.import_module(f"{__package__}.{settings.framework}_decoding")
+        decoding = importlib.import_module(f"{task.family.package}.{settings.framework}_decoding")
         execution = Execution(settings.precision, eval_precision="fp32", torch_compile=False)
         workload = decoding.workload_on_one_device(task, execution)
         backend.attach(workload)

@@ -4,7 +4,7 @@ import dataclasses
 import math
 
 from timetrial.workloads import families
-from timetrial.workloads.families.lm.config import LmConfig
+from timetrial.workloads.task import Task
 
 SCENARIOS = ("offline", "server", "interactive")
 
@@ -43,12 +43,14 @@ _DEFAULTS = {
 }
 
 
-def defaults_for(model: LmConfig) -> Defaults:
+def defaults_for(task: Task) -> Defaults:
     """Those of the built-in workload whose model is nearest in size."""
 
     def distance(name: str) -> float:
         return abs(
-            math.log(families.built_in()[name].config.param_spec().size / model.param_spec().size)
+            math.log(
+                families.built_in()[name].config.param_spec().size / task.config.param_spec().size
+            )
         )
 
     return _DEFAULTS[min(_DEFAULTS, key=distance)]

@@ -17,7 +17,7 @@ from timetrial.runners.base.options import Options
 from timetrial.runners.checkpoints import store
 from timetrial.runners.records import documents
 from timetrial.runners.records.ownership import storage_errors
-from timetrial.workloads.families.lm.config import LmConfig
+from timetrial.workloads.param_spec import ParamSpec
 from timetrial.workloads.task import Task
 
 _WEIGHTS_FILES = "weights."
@@ -74,7 +74,7 @@ def open_data(trial: Trial, data_dir: str | None) -> shards.Dataset:
 
 def read_weights(trial: Trial) -> dict[str, np.ndarray]:
     """In fp32 under PyTorch's names, whichever framework saved them."""
-    checkpoint, shape = trial.checkpoint, trial.task.config
+    checkpoint, spec = trial.checkpoint, trial.task.config.param_spec()
     reader = importlib.import_module(f"timetrial.runners.checkpoints.{trial.framework}_files")
     with storage_errors(f"can't read {checkpoint.folder}", error_type=UsageError):
         try:
@@ -85,7 +85,7 @@ def read_weights(trial: Trial) -> dict[str, np.ndarray]:
             raise _damaged(checkpoint, trial.folder, str(damage)) from None
         saved = reader.read_weights(files)
     try:
-        weights = _in_shared_layout(saved, shape, trial.framework)
+        weights = _in_shared_layout(saved, spec, trial.framework)
     except (KeyError, ValueError) as error:
         raise _damaged(checkpoint, trial.folder, f"it doesn't fit the model ({error})") from None
     for name, values in weights.items():
@@ -127,7 +127,7 @@ def _describe(folder: Folder, checkpoint: store.Checkpoint) -> Trial:
     if provenance is None:
         raise UsageError(f"the meta_data files in {folder} are damaged: none is whole JSON.")
     task = Task.from_record(provenance["workload"])
-    if not isinstance(task.config, LmConfig):
+    if not task.family.has_module("pytorch_decoding"):
         raise UsageError(f"infer serves language models, and {folder} trained {task.name}.")
     checksums = [
         entry["sha256"]
@@ -154,13 +154,12 @@ def _data_dir(folder: Folder, attempt: int) -> str:
 
 
 def _in_shared_layout(
-    saved: dict[str, Any], shape: LmConfig, framework: str
+    saved: dict[str, Any], spec: ParamSpec, framework: str
 ) -> dict[str, np.ndarray]:
     if framework == "jax":
         from flax import traverse_util
 
         saved = traverse_util.flatten_dict(saved, sep="/")
-    spec = shape.param_spec()
     tensors = {name: np.empty(each.shape, np.float32) for name, each in spec.tensors.items()}
     # The JAX leaves are views, so filling them fills the tensors.
     views = spec.in_jax(tensors.items()) if framework == "jax" else tensors.items()

@@ -64,8 +64,8 @@ def parse(argv: Sequence[str]) -> tuple[Options, Topology, str]:
     flags.DEFINE_string("output_dir", _OUTPUT_DIR, "Where the record goes.", flag_values=values)
     common_flags.parse(values, argv, _USAGE)
     common_flags.require_flags(values, "workload", "topology")
-    defaults: dict[str, Any] = {"framework": "jax", "submission_path": "adamw"}
-    options = run_flags.check(Options(**defaults | run_flags.given(values)))
+    given = {"submission_path": "adamw"} | run_flags.given(values)
+    options = run_flags.check(run_flags.options_of(given, default_framework="jax"))
     return options, Topology.parse(values.topology), values.output_dir or _OUTPUT_DIR
 
 

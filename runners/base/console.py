@@ -13,7 +13,6 @@ from tqdm import tqdm
 
 from timetrial.common.errors import drop_output
 from timetrial.common.metrics import Metric, is_data_bound
-from timetrial.workloads import family
 
 _REFRESH_SEC = 0.5
 _quiet = threading.Event()
@@ -98,7 +97,7 @@ def heading(name: str, provenance: Mapping[str, Any]) -> str:
     precision, devices, rules = (provenance[key] for key in ("precision", "devices", "rules"))
     metric, kernel = provenance["workload"]["metric"]["name"], precision["attention_kernel"]
     goal = "no target" if rules["target"] is None else f"target {metric} {rules['target']:g}"
-    unit = family.named(provenance["workload"]["family"]).unit
+    unit = provenance["unit"]
     budgets = {"steps": rules["budget_steps"], unit: rules["budget_tokens"]}
     counted = (f"{count:,} {what}" for what, count in budgets.items() if count)
     budget = next(counted, f"{rules['budget_sec']:,g} s")

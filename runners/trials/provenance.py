@@ -39,6 +39,8 @@ def of_run(
     return {
         "framework": framework,
         "workload": workload.task.record() | {"step_hint": workload.step_hint},
+        "unit": workload.task.family.unit,
+        "tokens_per_example": workload.task.tokens_per_example,
         "model_structure": workload.model.structure,
         "data": data and _of_data(data),
         "seed": seed,

@@ -10,6 +10,9 @@ import tomli_w
 import trials
 from PIL import Image
 
+from timetrial.workloads import families, registry
+from timetrial.workloads.family import named
+
 WORDS = ("red", "green", "blue", "black", "white", "grey")
 
 
@@ -181,7 +184,10 @@ TINY = {
 
 def workload(folder, family, model=(), data="own", **changes):
     """Writes tiny.toml, and its data unless that is there. With no `data`, it takes AlgoPerf's."""
-    base, writer, settings = TINY[family]
+    if family in TINY:
+        base, writer, settings = TINY[family]
+    else:  # A new family, on its own data.
+        base, data, settings = families.tasks_of(named(family))[-1].name, None, {}
     table = trials.TINY | {
         "base": base,
         "reference_precision": "fp32",
@@ -197,8 +203,6 @@ def workload(folder, family, model=(), data="own", **changes):
 
 def opened(file, data_dir="", **paths):
     """The task, its data, and its metrics on that data."""
-    from timetrial.workloads import registry
-
     task = registry.find_task(str(file))
     data = task.open(task.locate(str(data_dir)), paths)
     return types.SimpleNamespace(

@@ -1,4 +1,5 @@
-"""What every family promises. A new one adds its case to `family_samples.TINY`."""
+"""What every family promises. A new one is checked on its last built-in workload, unless
+`family_samples.TINY` has a smaller case."""
 
 import dataclasses
 from collections.abc import Callable
@@ -22,22 +23,22 @@ from timetrial.runners.base.ranks import Ranks
 from timetrial.runners.trials.checks import precision_check
 from timetrial.runners.trials.evaluation import Evaluator
 from timetrial.submissions import jax_gradients, pytorch_gradients
-from timetrial.workloads import registry
+from timetrial.workloads import families, registry
 from timetrial.workloads.execution import Execution
 from timetrial.workloads.family import named
 from timetrial.workloads.precision import MODES
 
 
 @dataclasses.dataclass
-class Family:
+class Case:
     #: Writes a tiny workload named `tiny`, given the lab.
     file: Callable
     #: JAX's parameters, under PyTorch's names and in its layout, given the workload and them.
     in_pytorch: Callable
     #: As `file`, with frozen statistics and no dropout.
     without_batch_effects: Callable
-    #: Whether a `Layout` describes it, and so one seed gives both frameworks the same weights.
-    has_layout: bool = False
+    #: Whether one seed gives both frameworks the same weights.
+    is_built_in: bool = False
 
 
 def digits(lab, *changes):
@@ -49,22 +50,21 @@ def digits(lab, *changes):
     return lab.path / "tiny.py"
 
 
-def with_layout(name):
+def built_in(name):
     def without_draws(lab):
         keys = named(name).small_case.random_settings
         return family_samples.workload(lab.path, name, dict.fromkeys(keys, 0))
 
-    return Family(
+    return Case(
         lambda lab: family_samples.workload(lab.path, name),
         lambda workload, tree: built_ins.in_pytorch(workload, built_ins.flat(tree)),
         without_draws,
-        has_layout=True,
+        is_built_in=True,
     )
 
 
 FAMILIES = {
-    "lm": Family(trials.Lab.workload, models.by_name, trials.Lab.workload),
-    "user": Family(
+    "user": Case(
         digits,
         lambda workload, params: own_workloads.digits_in_pytorch(params),
         lambda lab: digits(
@@ -74,11 +74,12 @@ FAMILIES = {
             ("BatchNorm(not train", "BatchNorm(True"),
         ),
     ),
-    **{name: with_layout(name) for name in family_samples.TINY},
+    **{task.family.name: built_in(task.family.name) for task in families.built_in().values()},
+    "lm": Case(trials.Lab.workload, models.by_name, trials.Lab.workload),
 }
 pytestmark = pytest.mark.parametrize(
     "family",
-    [pytest.param(f, id=n, marks=[pytest.mark.slow] * f.has_layout) for n, f in FAMILIES.items()],
+    [pytest.param(f, id=n, marks=[pytest.mark.slow] * f.is_built_in) for n, f in FAMILIES.items()],
 )
 #: The template, with the batch norms that are each rank's own held at their running statistics.
 FROZEN = """
@@ -106,16 +107,16 @@ def build(lab, family, framework, file=None, **execution):
 
 def telling_model(family, workload):
     """Initial weights may have zeros that hide much of a model."""
-    if family.has_layout:
+    if family.is_built_in:
         return workload.with_weights(built_ins.reference_weights(workload, seed=0))
     return workload.init_model_fn(KEY)
 
 
 def test_both_frameworks_agree(lab, family):
-    file = family.without_batch_effects(lab) if family.has_layout else None
+    file = family.without_batch_effects(lab) if family.is_built_in else None
     ours, theirs = (build(lab, family, framework, file) for framework in ("jax", "pytorch"))
     (params, state), (module, _) = ours.init_model_fn(KEY), theirs.init_model_fn(KEY)
-    if family.has_layout:
+    if family.is_built_in:
         named = ((name, p.detach().numpy()) for name, p in module.named_parameters())
         np.testing.assert_equal(
             jax.device_get(built_ins.flat(params)), dict(ours.model.parameters.in_jax(named))
@@ -126,12 +127,12 @@ def test_both_frameworks_agree(lab, family):
             module.get_parameter(name).detach().copy_(torch.tensor(values))
     rows, options = ours.sample(8), {"label_smoothing": 0.1, "dropout_rate": 0.0}
     step = jax.jit(jax_gradients.gradients, static_argnums=0)
-    loss, slopes, _ = step(ours, params, state, ours.to_device(rows), KEY, **options)
+    loss, grads, _ = step(ours, params, state, ours.to_device(rows), KEY, **options)
     batch = theirs.to_device(rows)
     expected, named, _ = pytorch_gradients.gradients(theirs, module, None, batch, KEY, **options)
     assert float(loss) == pytest.approx(float(expected), rel=1e-5)
     named = {name: gradient.numpy() for name, gradient in named.items()}
-    assert models.distance(family.in_pytorch(ours, slopes), named) < 1e-5
+    assert models.distance(family.in_pytorch(ours, grads), named) < 1e-5
 
 
 @pytest.mark.parametrize("framework", SLOW_IN_JAX)

@@ -44,7 +44,7 @@ def test_the_engine_answers_each_prompt_in_shapes_that_were_warmed_up(context, s
 
 
 def test_a_slow_model_fails_interactives_limits_and_passes_easier_ones(run):
-    limits = defaults_for(SOTU_LM.config).loads["interactive"]
+    limits = defaults_for(SOTU_LM).loads["interactive"]
     step_sec = 1.5 * limits.tpot_limit_ms / 1000
     logs, failures = run("interactive", dataclasses.replace(limits, target_qps=1000), step_sec)
     assert logs.verdict == "INVALID"
@@ -59,7 +59,7 @@ def test_a_slow_model_fails_interactives_limits_and_passes_easier_ones(run):
 
 @pytest.mark.parametrize("task", [SOTU_LM, FINEWEBEDU_LM])
 def test_interactive_is_tighter_than_server_and_a_custom_model_gets_the_nearest(task):
-    defaults = defaults_for(task.config)
+    defaults = defaults_for(task)
     assert defaults.loads["interactive"].ttft_limit_ms < defaults.loads["server"].ttft_limit_ms
     assert defaults.loads["interactive"].tpot_limit_ms < defaults.loads["server"].tpot_limit_ms
     assert defaults_for(dataclasses.replace(task.config, layers=6)) == defaults

@@ -120,8 +120,12 @@ def test_the_record_accounts_for_the_memory():
 
 
 def test_losing_the_batch_sharding_trips_the_fingerprint():
-    gathers = ADAMW.replace("next(input_queue)", "jax_devices.replicate(next(input_queue))")
-    plugin = gathers + "\nfrom timetrial.workloads import jax_devices\n"
+    plugin = f"""{ADAMW}
+from timetrial.workloads import jax_devices
+
+def data_selection(workload, input_queue, *unused):
+    return jax_devices.replicate(next(input_queue))
+"""
     # In fp32, since in bf16 the attention kernel's shard_map would split the batch again.
     record, _ = plans.plan("--topology=v6e:2x2", "--precision=fp32", plugin=plugin)
     assert record["metrics"]["train_flops"] > 3 * HELD["fp32"]["flops"]

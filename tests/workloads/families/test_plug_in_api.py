@@ -187,8 +187,8 @@ def test_own_data_brings_its_own_sizes_and_no_target(tmp_path):
     file = samples.workload(
         tmp_path, "dlrm", num_validation_examples=None, num_eval_train_examples=99
     )
-    task = samples.opened(file)
-    workload = registry.build(task.task, "pytorch", built_ins.Execution(), task.data)
+    opened = samples.opened(file)
+    workload = registry.build(opened.task, "pytorch", built_ins.Execution(), opened.data)
     assert (workload.num_train_examples, workload.num_validation_examples) == (64, 16)
     assert workload.num_eval_train_examples == 64
     assert workload.validation_target_value is workload.test_target_value is None

@@ -19,7 +19,9 @@ class Served:
     """By default with weights under which every position has a say in the next token."""
 
     def __init__(self, framework, shape=SMALL, weights=None):
-        self.decoding = importlib.import_module(f"timetrial.benchmarks.infer.{framework}_decoding")
+        self.decoding = importlib.import_module(
+            f"timetrial.workloads.families.lm.{framework}_decoding"
+        )
         self.task = dataclasses.replace(SOTU_LM, config=shape)
         self.weights = dict(weights or reference_weights(shape, seed=0))
         self.lengths = Lengths.of(shape.context)

@@ -1,0 +1,1 @@
+"""A family that a test adds to a copy of the package."""
