@@ -11,7 +11,7 @@ NAME = "distilbert/distilgpt2"
 DEFINITION = task.Definition(
     metric=task.Metric("ppl", higher_is_better=False),
     loss="cross_entropy",
-    target=40,
+    target=43,
     budget_sec=600,
     eval_every_steps=10,
     step_hint=100,

@@ -71,18 +71,7 @@ def attend(
         )
     if kernel == "blocked":
         return _in_blocks(q, k, v, policy)
-    if kernel == "xla" and policy.mode == "bf16" and mesh.devices.flat[0].platform == "cpu":
-        return _dividing_last(q, k, v)
     return _with_scores(q, k, v, policy)
-
-
-def _dividing_last(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-    """In bf16. As in a fused kernel, the softmax's sum divides the result, which is smaller."""
-    q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
-    scores_BHTT = jnp.where(jnp.tri(q.shape[2], dtype=bool), accumulate_in_fp32(q, k.mT), -jnp.inf)
-    weights_BHTT = jnp.exp(scores_BHTT - jax.lax.stop_gradient(scores_BHTT.max(-1, keepdims=True)))
-    mixed_BHTK = accumulate_in_fp32(weights_BHTT.astype(v.dtype), v)
-    return (mixed_BHTK / weights_BHTT.sum(-1, keepdims=True)).astype(v.dtype).swapaxes(1, 2)
 
 
 def _with_scores(q: jax.Array, k: jax.Array, v: jax.Array, policy: Policy) -> jax.Array:
