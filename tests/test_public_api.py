@@ -38,8 +38,8 @@ SIGNATURES = {
             "eval_period_sec=None eval_every_steps=None eval_batch_size=None "
             "num_validation_examples=None num_eval_train_examples=None reference_precision='fp32'"
         ),
-        "Items": "source transform=None inputs=None targets='targets' thread_safe=False"
-        " processes=True",
+        "Items": "source transform=None inputs=None targets='targets' collate=None"
+        " lengths=None thread_safe=False processes=True",
         "Metric": "name higher_is_better",
     },
     "submissions.recipe": {
