@@ -163,6 +163,9 @@ class Adapter(spec.Workload):
 
     def eval_rows_per_pass(self, eval_batch_size: int) -> int:
         """The global eval batch, cut down to fit in memory and to divide among the devices."""
+        if self.has_fixed_eval_batches:
+            rows = self.task.eval_batch_size * self.eval_turns[1]
+            return rows + -rows % self.device_count
         most = self.task.family.max_eval_rows(self.task.config)
         return max(1, min(eval_batch_size // self.device_count, most)) * self.device_count
 

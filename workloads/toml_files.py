@@ -99,7 +99,9 @@ def _from_table(table: dict[str, Any], path: Path, find_base: _Finder) -> Task:
     if base.file and calibrated not in (None, base.file.sha256):
         changes["file"] = dataclasses.replace(base.file, calibrated_sha256=str(calibrated))
     # The base's target was measured for its own model, data and validation set.
-    measured_on = ("config", "data", "num_validation_examples")
+    measured_on = ["config", "data", "num_validation_examples"]
+    if any(b"_objective" in text for text in base.sources().values()):
+        measured_on.append("eval_batch_size")
     if any(changes.get(key, getattr(base, key)) != getattr(base, key) for key in measured_on):
         changes.setdefault("target", None)
     if None not in family.data and "dir" in table.get("data", {}):

@@ -36,9 +36,12 @@ def test_a_fingerprint_changes_with_any_value_and_not_with_the_layout():
         (lambda: Arrays(inputs=[[1], [1, 2]], targets=[0, 1]), "rows of `inputs` differ"),
         (lambda: Arrays(inputs=[1, 2], targets=["cat", "dog"]), "`targets` holds str"),
         (lambda: Items(iter(PAIRS)), "can't be read at random"),
-        (lambda: Items([{"image": 1, "label": 2}]), "'image', 'label', and no 'targets'"),
+        (lambda: Items([{"image": 1, "label": 2}], targets="y"), "'image', 'label', and no 'y'"),
         (lambda: Items([(1, 2, 3)]), "a pair"),
-        (lambda: Items([([1], 0), ([1, 2], 0)]).read_fixed([0, 1]), r"item 1 has inputs \(2,\)"),
+        (
+            lambda: Items([([1.0], 0), ([1.0, 2], 0)]).read_fixed([0, 1]),
+            r"item 1 has inputs \(2,\)",
+        ),
     ],
 )
 def test_a_mistake_is_named(make, message):

@@ -184,7 +184,9 @@ class PyTorchWorkload(Adapter):
         rank = 0 if self.model.couples_examples else pytorch_devices.rank()  # See `global_batch`.
         label = f"{self.call_label} {rank} {self.random_passes}"
         seed = int.from_bytes(hashlib.shake_128(label.encode()).digest(6))
-        with modules.seeded_torch(seed, self.device):
+        # An objective may draw its times from NumPy, whose state is slower to keep.
+        seeded = modules.seeded if self.model.has_objective else modules.seeded_torch
+        with seeded(seed, self.device):
             yield
 
     def _count(self, losses: torch.Tensor, counted: torch.Tensor | None) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """Makes the model of a user's Linen, NNX or Equinox module, from what tracing shows of it."""
 
+import concurrent.futures
 import dataclasses
 import functools
 import itertools
@@ -140,6 +141,14 @@ class _Tryout:
     def _forward(
         self, params: Params, state: State, batch: DeviceBatch, mode: Mode
     ) -> tuple[Outputs, State]:
+        is_one_share = (
+            self._workload.device_count > 1 and jax.sharding.get_abstract_mesh().manual_axes
+        )
+        if is_one_share and self._file.objective and self._couples_examples:
+            raise UsageError(
+                "the objective couples a batch's examples, and under pmap or shard_map it would "
+                "see only one device's. Call model_fn under jax.jit, or use one device."
+            )
         rate = mode.dropout_rate if self._has_dropout else None
         given = self._file.own_part(batch) if self._file.objective else self._file.inputs(batch)
         return self._compiled(mode.policy)(params, state, given, mode.rng, rate, mode.eval_seed)
@@ -192,7 +201,8 @@ class _Tryout:
                 p[0] == "variables" and parameter_types.is_statistic(p[-1]) for p in moved
             ),
             has_objective=bool(self._file.objective),
-            couples_examples=self._couples_examples(),
+            couples_examples=bool(self._workload.execution.micro_batch_size)
+            and self._couples_examples,
             structure=digest,
             layer_types=frozenset(map(type, layers.values())),
             warning=warning,
@@ -290,10 +300,13 @@ class _Tryout:
         }
         return bool(dropouts), " And ".join(text for text in warnings if warnings[text]) or None
 
+    @functools.cached_property
     def _couples_examples(self) -> bool:
-        """It matters only to micro-batches, since the objective always sees the global batch."""
-        if not (self._file.objective and self._workload.execution.micro_batch_size):
-            return False
+        """It matters only if a batch is split. On a thread, so as to be outside any trace."""
+        with concurrent.futures.ThreadPoolExecutor(1) as pool:
+            return bool(self._file.objective) and pool.submit(self._try_coupling).result()
+
+    def _try_coupling(self) -> bool:
         model, batch = (
             self._new(_KEY, jax.jit),
             adapter.narrowed(self._workload.sample(shared.TRIED_ROWS)),

@@ -34,12 +34,14 @@ def split_complex(module: nn.Module) -> None:
 
 
 class Widened(nn.Module):
-    """Gives a bf16 weight in fp32 whenever it is read, but for a matrix under autocast."""
+    """Gives a bf16 weight in fp32 whenever it is read. Autocast takes a kernel as it is."""
+
+    def __init__(self, is_kernel: bool) -> None:
+        super().__init__()
+        self.is_kernel = is_kernel
 
     def forward(self, weight: torch.Tensor) -> torch.Tensor:
-        is_taken = weight.ndim > 1 and torch.is_autocast_enabled(
-            "cuda" if weight.is_cuda else "cpu"
-        )
+        is_taken = self.is_kernel and torch.is_autocast_enabled("cuda" if weight.is_cuda else "cpu")
         return weight if is_taken else weight.float()
 
 
@@ -51,11 +53,11 @@ def widen_bf16(module: nn.Module) -> None:
         for name, buffer in layer.named_buffers(recurse=False):
             setattr(layer, name, buffer.float() if buffer.dtype == torch.bfloat16 else buffer)
         own = layer.named_parameters(recurse=False, remove_duplicate=False)
-        for name in [name for name, p in own if p.dtype == torch.bfloat16]:
-            if isinstance(layer, nn.Embedding):  # Only the rows that are looked up.
+        for name, p in [(name, p) for name, p in own if p.dtype == torch.bfloat16]:
+            is_kernel = p.ndim > 1 and "weight" in name and not isinstance(layer, nn.EmbeddingBag)
+            parametrize.register_parametrization(layer, name, Widened(is_kernel), unsafe=True)
+            if isinstance(layer, nn.Embedding):
                 layer.register_forward_hook(_in_fp32)
-            else:
-                parametrize.register_parametrization(layer, name, Widened(), unsafe=True)
 
 
 def _in_fp32(layer: nn.Module, inputs: Any, rows: torch.Tensor) -> torch.Tensor:

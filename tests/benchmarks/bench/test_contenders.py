@@ -72,7 +72,7 @@ def test_each_contender_does_the_flops_that_mfu_counts(contender):
     flops = costs_pytorch.of_step(None, lambda: step(*trial))["flops"]
     # The fused kernel's backward pass computes the scores again, which MFU leaves out.
     again = 2 * SHAPE.layers * SHAPE.context * SHAPE.width
-    assert flops == WINDOWS[:, 1:].size * (trial[0].task.flops_per_token() + again)
+    assert flops == WINDOWS[:, 1:].size * (SOTU_LM.family.flops_per_token(SHAPE) + again)
 
 
 @pytest.mark.slow
@@ -86,7 +86,7 @@ def test_the_peer_is_a_fair_rival():
 def test_mfu_of_algoperfs_published_step():
     # Batch 64 in 0.395 s on four A100s in TF32, at 1.668 GFLOP a token.
     devices = {"kind": "NVIDIA A100-SXM4-40GB", "count": 4}
-    flops = FINEWEBEDU_LM.flops_per_token()
+    flops = FINEWEBEDU_LM.family.flops_per_token(FINEWEBEDU_LM.config)
     mfu = rows.mfu(64 * 1024 / 0.395 * flops, devices, "tf32")
     assert mfu == pytest.approx(64 * 1024 / 0.395 * 1.668e9 / (4 * 156e12), rel=1e-3)
 

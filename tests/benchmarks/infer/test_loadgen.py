@@ -62,7 +62,7 @@ def test_interactive_is_tighter_than_server_and_a_custom_model_gets_the_nearest(
     defaults = defaults_for(task)
     assert defaults.loads["interactive"].ttft_limit_ms < defaults.loads["server"].ttft_limit_ms
     assert defaults.loads["interactive"].tpot_limit_ms < defaults.loads["server"].tpot_limit_ms
-    assert defaults_for(dataclasses.replace(task.config, layers=6)) == defaults
+    assert defaults_for(task.with_config(layers=6)) == defaults
 
 
 def test_an_overloaded_server_is_cut_short(run, capsys):

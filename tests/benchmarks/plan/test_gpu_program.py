@@ -9,6 +9,7 @@ import pytest
 
 from timetrial.benchmarks.plan import program
 from timetrial.workloads import jax_devices
+from timetrial.workloads.families.lm import jax as lm
 from timetrial.workloads.families.lm.jax import attention
 from timetrial.workloads.precision import Policy
 
@@ -32,13 +33,15 @@ def test_blocked_attention_is_as_precise_as_the_whole_matrix(length):
 
 @pytest.mark.parametrize(("mode", "tolerance"), [("fp32", 1e-5), ("bf16", 5e-2)])
 @pytest.mark.usefixtures("quick_compiles")
-def test_the_gpus_model_has_the_cpus_gradients(mode, tolerance):
+def test_the_gpus_model_has_the_cpus_gradients(monkeypatch, mode, tolerance):
     def gradients(framework, mode):
         workload = models.build(framework, precision=mode, remat=mode == "bf16")
         if framework == "jax":
             changes = {"for_gpu": True, "attention_kernel": "blocked"}
-            usual = workload.model.config
-            workload.model.config = lambda policy: dataclasses.replace(usual(policy), **changes)
+            usual = lm.context_for
+            monkeypatch.setattr(
+                lm, "context_for", lambda *given: dataclasses.replace(usual(*given), **changes)
+            )
         params = workload.with_weights(models.reference_weights(models.SMALL, 0))[0]
         batch = workload.to_device(models.batch(models.SMALL, 2, 0))
         return models.forward_and_backward(workload, params, batch)[2]

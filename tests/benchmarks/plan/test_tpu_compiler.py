@@ -16,7 +16,7 @@ NAIVE_CAST = """
 import jax.numpy as jnp
 from timetrial.workloads.families.lm.jax import matmul
 
-matmul._bf16_matmul = lambda axes, x, kernel: jnp.tensordot(x, kernel.astype(jnp.bfloat16), axes)
+matmul._mixed_matmul = lambda _, axes, x, w: jnp.tensordot(x, w.astype(jnp.bfloat16), axes)
 """
 # In AlgoPerf's style: its own mesh and gradient, a loss read back for the log, nothing donated.
 THIRD_PARTY = """

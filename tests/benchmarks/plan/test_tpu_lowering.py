@@ -61,8 +61,8 @@ def test_each_mode_asks_for_its_matmuls_and_its_kernel(lowered, mode, precision,
 
 
 def test_a_naive_cast_to_bf16_shows_in_the_results(lowered, monkeypatch):
-    def naive(axes, x, kernel):
+    def naive(on_gpu, axes, x, kernel):
         return jnp.tensordot(x, kernel.astype(jnp.bfloat16), axes)
 
-    monkeypatch.setattr(matmul, "_bf16_matmul", naive)
+    monkeypatch.setattr(matmul, "_mixed_matmul", naive)
     assert ("bf16", "bf16", "bf16") in dense_dtypes(lowered("bf16"))

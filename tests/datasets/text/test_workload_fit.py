@@ -6,8 +6,7 @@ import data_samples as samples
 import pytest
 
 from timetrial.common.errors import UsageError
-from timetrial.workloads.families.lm import task
-from timetrial.workloads.families.lm.workload import FINEWEBEDU_LM, SOTU_LM
+from timetrial.workloads.families.lm.workload import FINEWEBEDU_LM, SOTU_LM, is_standard
 
 
 @pytest.fixture
@@ -18,12 +17,12 @@ def data(tmp_path):
 
 def test_another_tokenizer_is_refused(data):
     with pytest.raises(UsageError, match=r"tokenizer bytes.* needs gpt2"):
-        task.Task(FINEWEBEDU_LM).open(data.location)
+        FINEWEBEDU_LM.open(data.location)
 
 
 def test_too_little_data_is_refused(data):
     with pytest.raises(UsageError, match=r"too small: \d+ validation windows"):
-        task.Task(SOTU_LM).open(data.location)
+        SOTU_LM.open(data.location)
 
 
 @pytest.mark.parametrize(
@@ -39,4 +38,4 @@ def test_too_little_data_is_refused(data):
 )
 def test_only_the_full_data_is_standard(data, source, complete, standard):
     data = dataclasses.replace(data, source=source, complete=complete)
-    assert task.is_standard(FINEWEBEDU_LM, data) == standard
+    assert is_standard(FINEWEBEDU_LM, data) == standard

@@ -33,7 +33,7 @@ def test_each_window_counts_once_whatever_the_batch_size_and_training_mode(frame
 def test_an_error_in_an_eval_fails_the_trial(lab):
     breaking = """
         def on_step(workload, global_step):
-            workload.score = lambda *unused: 1 / 0
+            workload.eval_outputs = lambda *unused: 1 / 0
     """
     with pytest.raises(ZeroDivisionError):
         lab.run("pytorch", submission_path=plugin_kit.write(lab.path, "pytorch", breaking))

@@ -116,8 +116,8 @@ PYTORCH_OFFENCES = {
     "the workload's eval": (
         """
         def before(w, m):
-            plain = w.score
-            w.score = lambda *arguments: {"loss": 0.99 * plain(*arguments)["loss"]}
+            plain = w.eval_outputs
+            w.eval_outputs = lambda *arguments: {"loss": 0.99 * plain(*arguments)["loss"]}
         """,
         [OTHER_EVAL],
     ),

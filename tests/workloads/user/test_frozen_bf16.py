@@ -34,7 +34,7 @@ class Lora(nn.Module):
     def forward(self, ids):
         table, norm, dense = self.base
         x = table(ids)
-        return (x + dense(norm(x)) + self.up(self.down(x)))[:, 0, :3]
+        return (x + dense(norm(x)) + self.up(self.down(x)))[:, 0] @ table.weight[:3].T
 
 pytorch_model = Lora
 """,

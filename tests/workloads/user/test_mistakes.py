@@ -48,7 +48,7 @@ IN_ONE = [
     ("pytorch", "def pytorch_model(): return nn.Linear(5, 3)", "given inputs (4, 6) float32"),
     ("pytorch", "def pytorch_model(): return nn.Linear(6, 2)", "stand for the labels 0 to 1"),
     ("jax", "def jax_model(): return nn.Dense(2)", "stand for the labels 0 to 1"),
-    ("pytorch", "def pytorch_model(): return nn.Linear(6, 3).double()", "weight is torch.float64"),
+    ("pytorch", "def pytorch_model(): return nn.Linear(6, 3).double()", "weight is float64"),
     ("jax", "def jax_model(): return nn.Dense(3, param_dtype=jnp.bfloat16)", "is bfloat16"),
     (
         "pytorch",

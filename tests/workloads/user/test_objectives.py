@@ -1,5 +1,9 @@
 """A loss that sees the model, the batch and randomness."""
 
+import os
+import subprocess
+import sys
+
 import cluster_kit
 import own_workloads
 import pytest
@@ -12,7 +16,7 @@ from timetrial.common.errors import UsageError
 from timetrial.runners.base.ranks import Ranks
 from timetrial.runners.trials.checks import precision_check
 from timetrial.runners.trials.evaluation import Evaluator
-from timetrial.workloads import spec
+from timetrial.workloads import registry, spec
 
 DATA = """
 def split(rows, seed):
@@ -175,6 +179,30 @@ def test_micro_batches_are_refused_only_if_examples_are_coupled(lab, capsys, fra
     assert lab.run(framework, workload=written(lab.path, framework, CONTRASTIVE), **flags) == 2
     assert "micro-batches would change the loss" in capsys.readouterr().err
     assert lab.run(framework, workload=written(lab.path, framework, NOISY), **flags) == 0
+
+
+@pytest.mark.slow
+def test_a_coupled_loss_is_refused_one_devices_share(tmp_path):
+    program = f"""
+import jax, own_workloads
+workload = own_workloads.build({str(written(tmp_path, "jax", CONTRASTIVE))!r}, "jax")
+model, batch = jax.device_get(workload.init_model_fn([0, 0])), workload.sample(8)
+shares = jax.tree.map(lambda x: x.reshape(2, 4, -1), batch)
+jax.pmap(lambda share: own_workloads.outputs(workload, model, share)[0])(shares)
+"""
+    search_path = os.pathsep.join(sys.path)
+    variables = os.environ | {"JAX_NUM_CPU_DEVICES": "2", "PYTHONPATH": search_path}
+    ran = subprocess.run([sys.executable, "-P", "-c", program], env=variables, capture_output=True)
+    assert b"it would see only one device's" in ran.stderr
+
+
+def test_another_eval_batch_size_needs_its_own_target(tmp_path):
+    written(tmp_path, "pytorch", CONTRASTIVE, target=0.5)
+    targets = []
+    for size in (8, 16):
+        (tmp_path / "mine.toml").write_text(f'base = "tiny.py"\neval_batch_size = {size}')
+        targets.append(registry.find_task(str(tmp_path / "mine.toml")).target)
+    assert targets == [0.5, None]
 
 
 def test_a_term_that_couples_examples_only_in_training_is_found(tmp_path):

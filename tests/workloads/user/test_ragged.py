@@ -169,6 +169,12 @@ def test_padding_that_cant_be_continued_is_left_alone_and_named(tmp_path):
     assert data.train.read_fixed([0])["inputs"].all()
 
 
+def test_items_without_targets_need_an_objective(tmp_path):
+    extra = "def split(rows, seed): return task.Items([{'image': 1.0, 'label': 2}])"
+    with pytest.raises(UsageError, match=r"image, label, and no `targets`.*targets=KEY"):
+        opened(written(tmp_path, "pytorch", extra))
+
+
 def test_a_batch_needs_a_row_for_each_item():
     with pytest.raises(UsageError, match="a row for each item"):
         Items(TEXTS, collate=lambda texts: {"inputs": np.zeros(5), "targets": np.zeros(len(texts))})

@@ -113,7 +113,7 @@ def test_the_audit_counts_complex_products_and_names_them(tmp_path, capsys, fram
 
 
 def test_double_precision_is_the_reason_to_refuse_complex128(tmp_path):
-    with pytest.raises(UsageError, match=r"mix is torch\.complex128\. Make it complex64"):
+    with pytest.raises(UsageError, match=r"mix is complex128\. Make it complex64"):
         own_workloads.build(with_complex(tmp_path, "pytorch", dtype="complex128"), "pytorch")
 
 
