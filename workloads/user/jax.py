@@ -319,7 +319,9 @@ class _Tryout:
 
         @jax.jit
         def losses_of(model: tuple[Params, State], batch: DeviceBatch) -> jax.Array:
-            return self._file.loss.compute(self._run(*model, batch, call)[0], None, 0.0)[0]
+            return self._file.loss.compute(
+                self._run(*model, batch, call)[0], batch["targets"], 0.0
+            )[0]
 
         return shared.couples_rows(
             lambda part: np.asarray(losses_of(model, part)), batch, shared.TRIED_ROWS

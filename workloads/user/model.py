@@ -14,6 +14,7 @@ import numpy as np
 
 from timetrial.common import trees
 from timetrial.common.errors import UsageError
+from timetrial.datasets.ragged import IGNORED
 from timetrial.workloads import losses, spec
 from timetrial.workloads.adapter import Adapter
 from timetrial.workloads.losses import Loss, Outputs
@@ -75,6 +76,9 @@ class ModelFile:
             loss = (
                 self._fitted(framework_losses.ready_made(self.kind)) if self.kind else self._own()
             )
+        padding = workload.data.train.padding if workload.data else None
+        if padding and padding.fills and not self.kind and "weights" not in self._keys:
+            loss = _without_padding(loss, padding.fills.get("targets") == IGNORED)
         self.loss = dataclasses.replace(loss, ignores_targets=True)
 
     def _fitted(self, loss: Loss) -> Loss:
@@ -154,6 +158,25 @@ class ModelFile:
             f"trained on. Add it to each example's loss in {self._objective_name}(model, batch). "
             f"If it is no loss, {detach}."
         )
+
+
+def _without_padding(loss: Loss, has_padded_labels: bool) -> Loss:
+    """Or the mean of a user's loss for each target would shrink with a batch's padding."""
+
+    def compute(
+        outputs: Outputs, targets: Tensor, smoothing: float
+    ) -> tuple[Tensor, Tensor | None]:
+        found, _ = loss.compute(outputs, targets, smoothing)
+        if found.ndim == 1:
+            return found, None
+        if has_padded_labels and found.shape == targets.shape:
+            return found, targets != IGNORED
+        raise UsageError(
+            f"the loss has the shape {tuple(found.shape)}, and its mean would count the padding. "
+            "Return one loss for each example, or give the batch `weights` that are 0 there."
+        )
+
+    return dataclasses.replace(loss, compute=compute)
 
 
 def checked_objective(returned: Outputs, batch: DeviceBatch, trains: bool) -> Outputs:

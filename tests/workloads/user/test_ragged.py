@@ -115,8 +115,8 @@ MODELS = {
 }
 
 
-def written(folder, framework, extra=""):
-    return own_workloads.write(folder, framework, SOURCE + MODELS[framework] + extra)
+def written(folder, framework, extra="", **settings):
+    return own_workloads.write(folder, framework, SOURCE + MODELS[framework] + extra, **settings)
 
 
 def opened(path):
@@ -160,6 +160,19 @@ def test_padded_targets_that_would_count_are_refused(tmp_path):
         opened(written(tmp_path, "pytorch", "PADDING = 0"))
     masked = "PADDING = 0\ndef more(inputs): return {'weights': inputs > 0}"
     assert opened(written(tmp_path, "pytorch", masked)).remarks == ()
+
+
+@pytest.mark.parametrize("framework", SLOW_IN_JAX)
+def test_a_loss_of_ones_own_does_not_count_the_padding(tmp_path, framework):
+    ones = f"def {framework}_loss(outputs, targets): return 0 * outputs[..., 0] + (targets >= 0)\n"
+    workload = own_workloads.build(written(tmp_path, framework, ones, loss=None), framework)
+    model, batch = workload.dummy_model(), workload.to_device(workload.sample(8))
+    found = workload.loss_fn(batch["targets"], own_workloads.outputs(workload, model, batch)[0])
+    assert found["summed"] == found["n_valid_examples"] == (batch["inputs"] > 0).sum()
+    with pytest.raises(UsageError, match="its mean would count the padding"):
+        own_workloads.build(
+            written(tmp_path, framework, ones + "PADDING = 0", loss=None), framework
+        )
 
 
 def test_padding_that_cant_be_continued_is_left_alone_and_named(tmp_path):
