@@ -96,12 +96,6 @@ def arrays(
     return {name: np.asarray(array) for name, array in mapped.items()}
 
 
-def under(prefix: str, named: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Those named `<prefix>.<key>`, by key."""
-    parts = ((name.partition("."), array) for name, array in named.items())
-    return {key: array for (start, _, key), array in parts if start == prefix}
-
-
 def _state(paths: Sequence[str | Path]) -> str:
     """A hash of the files' names, from the first one's folder on, and of what any edit changes."""
     folder = os.fsencode(os.path.dirname(paths[0])) if paths else b""

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from timetrial.datasets import examples, ledger, references, shuffle, vocabularies
+from timetrial.datasets import examples, host, ledger, references, shuffle, vocabularies
 from timetrial.datasets.examples import Batch, Examples
 
 _SIDES = ("inputs", "targets")
@@ -17,9 +17,10 @@ Pair = tuple[ledger.Spot, Sequence[Sequence[int]], Sequence[str]]
 
 
 def converted(
-    pairs: Iterable[Pair], length: int, vocabulary: vocabularies.Vocabulary
+    pairs: Iterable[Pair], length: int, vocabulary: "vocabularies.Vocabulary | None", origin: str
 ) -> dict[str, np.ndarray]:
     """`as_arrays`, with their places. A pair with a side above `length` is left out."""
+    host.notify(f"Packing the pairs of {origin}.")
     kept = ledger.Ledger("pair")
     unknown = references.Collector(vocabulary, kept)
 

@@ -9,19 +9,19 @@ from timetrial.datasets import examples, vocabularies
 from timetrial.datasets.examples import Batch, Examples
 from timetrial.datasets.ledger import Ledger, Spot
 
-#: In an eval's batch and scores: a row of UTF-8 for each example, of zeros where the ids will do.
+#: In an eval's batch and outputs: a row of UTF-8 for each example, of zeros where the ids will do.
 KEY = "true_texts"
 
 
 class Collector:
     """Notes the unknown characters of the examples that a ledger is about to keep."""
 
-    def __init__(self, vocabulary: vocabularies.Vocabulary, ledger: Ledger) -> None:
+    def __init__(self, vocabulary: "vocabularies.Vocabulary | None", ledger: Ledger) -> None:
         self._vocabulary, self._ledger, self._texts = vocabulary, ledger, dict[int, bytes]()
 
     def add(self, spot: Spot, texts: Sequence[str], ids: Sequence[Sequence[int]]) -> None:
         """The last of the texts is the target."""
-        if not any(vocabularies.PAD in each for each in ids):
+        if self._vocabulary is None or not any(vocabularies.PAD in each for each in ids):
             return
         whole = [vocabularies.normalized(self._vocabulary, text) for text in texts]
         characters = dict.fromkeys("".join(whole).replace(" ", ""))
@@ -66,9 +66,9 @@ class _WithTexts(examples.Wrapped):
 
 def attached(split: Examples, arrays: Mapping[str, np.ndarray]) -> Examples:
     """The split for evals, with what a `Collector` stored."""
-    return (
-        _WithTexts(split, arrays["true_rows"], arrays["true_texts"]) if has_any(arrays) else split
-    )
+    if not has_any(arrays):
+        return split
+    return _WithTexts(split, arrays["true_rows"], arrays["true_texts"])
 
 
 def has_any(arrays: Mapping[str, np.ndarray]) -> bool:
@@ -76,13 +76,13 @@ def has_any(arrays: Mapping[str, np.ndarray]) -> bool:
 
 
 def carried(batch: Mapping[str, Any]) -> Batch:
-    """What a model's scores must pass on."""
+    """What a model's `eval_outputs` must pass on."""
     return {KEY: batch[KEY]} if KEY in batch else {}
 
 
-def restored(texts: list[str], scores: Mapping[str, Any]) -> list[str]:
+def restored(texts: list[str], outputs: Mapping[str, Any]) -> list[str]:
     """`texts` are what the targets' ids spell."""
-    if KEY not in scores:
+    if KEY not in outputs:
         return texts
-    true = (row.tobytes().rstrip(b"\0").decode() for row in scores[KEY])
+    true = (row.tobytes().rstrip(b"\0").decode() for row in outputs[KEY])
     return [whole or text for whole, text in zip(true, texts, strict=True)]

@@ -5,7 +5,7 @@ import csv
 import dataclasses
 import itertools
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ MAX_CELL_CHARS = 2**24
 _HEAD_LINES = 40
 _DELIMITERS = ",;\t|"
 _HINT = re.compile(r'"?sep=([^\w "])"?[\s,;]*', re.IGNORECASE)
-_UNDECODED = re.compile("[\0\udc80-\udcff]")  # An escaped byte, or the zeros of UTF-16.
+UNDECODED = re.compile("[\0\udc80-\udcff]")  # An escaped byte, or the zeros of UTF-16.
 _DOUBLED_QUOTES = re.compile(r'"[^"]*(""[^"]*)+"')
 _INDEX = re.compile(r"unnamed: \d+")  # What pandas calls a column that had no name.
 _QUOTING = 'A cell that starts with " must end with one, and double each " inside it.'
@@ -31,7 +31,7 @@ def utf8_lines(path: Path) -> Iterator[str]:
     try:
         with path.open(encoding="utf-8", errors="surrogateescape") as file:
             for number, line in enumerate(file, 1):
-                if ("\0" in line or not line.isascii()) and _UNDECODED.search(line):
+                if ("\0" in line or not line.isascii()) and UNDECODED.search(line):
                     raise UsageError(f"{path}, line {number} is not in UTF-8. Save the file so.")
                 yield line.lstrip("\ufeff")  # Files joined with `cat` keep their byte-order marks.
     except OSError as error:
@@ -181,13 +181,13 @@ def read(
     return max(map(attempt, dict.fromkeys(delimiters)), key=lambda each: each[0])[1]
 
 
-def with_columns(paths: Sequence[Path], **columns: str) -> list[Table]:
-    """Tables that have all the columns, each given under the key of [data] that chooses it."""
+def with_columns(splits: Mapping[str, Sequence[Path]], /, **columns: str) -> dict[str, list[Table]]:
+    """Each split's tables. All need the columns, each given under its key of [data]."""
     wanted = {name_of(name) for name in columns.values()}
     if len(wanted) < len(columns):
         raise UsageError(f"`data.{'` and `data.'.join(columns)}` must name different columns.")
-    found = [read(path, wanted.issubset) for path in paths]
-    for table, (key, name) in itertools.product(found, columns.items()):
+    found = {name: [read(path, wanted.issubset) for path in each] for name, each in splits.items()}
+    for table, (key, name) in itertools.product(itertools.chain(*found.values()), columns.items()):
         table.column(name, key)
     return found
 
@@ -210,10 +210,10 @@ def records(tables: Iterable[Table], names: Sequence[str]) -> Iterator[tuple[Spo
             yield Spot(table.path, line), [cells[column].strip() for column in columns]
 
 
-def left_out(tables: Iterable[Table], used: Collection[str]) -> tuple[str, ...]:
+def left_out(splits: Mapping[str, Iterable[Table]], used: Collection[str]) -> tuple[str, ...]:
     """Sentences on the lines above the headers, and on the columns but those `used`."""
     titles, columns, read = [], dict[str, str](), {"", *map(name_of, used)}
-    for table in tables:
+    for table in itertools.chain(*splits.values()):
         titles += [f"{table.path.name}, line {line}" for line in table.titles]
         columns |= {name: repr(name) for name in table.names if name not in read}
         for _, cells in itertools.islice(table.rows(), _HEAD_LINES):

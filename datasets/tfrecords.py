@@ -20,13 +20,15 @@ _LISTS = (("Bytes", "TYPE_BYTES"), ("Float", "TYPE_FLOAT"), ("Int64", "TYPE_INT6
 _CRC_BYTES = 4
 
 
-def shards(folder: Path, stem: str) -> list[Path]:
-    """All of a TFDS split's files, or none. A part of them is refused."""
+def shards(folder: Path, stem: str, optional: bool = False) -> list[Path]:
+    """All of a TFDS split's files, or none if it is `optional`. A part of them is refused."""
     found = {
         (int(match[1]), int(match[2])): path
         for path in folder.glob(f"{stem}.tfrecord-*")
         if (match := _SHARD.fullmatch(path.name.removeprefix(stem)))
     }
+    if not (found or optional):
+        raise UsageError(f"{folder} has no {stem}.tfrecord-*.")
     count = max((of for _, of in found), default=0)
     for number in (number for number in range(count) if (number, count) not in found):
         raise UsageError(f"{folder} lacks {stem}.tfrecord-{number:05}-of-{count:05}.")

@@ -2,9 +2,9 @@
 
 import io
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
@@ -74,14 +74,12 @@ def train(texts: Iterable[str], vocab_size: int) -> np.ndarray:
 
 
 def trained(
-    texts: Callable[[], Iterable[str]], sources: Sequence[Path], size: int, columns: Any
+    texts: Iterable[str], sources: Sequence[Path], size: int, columns: list[str]
 ) -> Vocabulary:
-    """A model of the texts in those columns of the sources, through the cache."""
-
-    def convert() -> dict[str, np.ndarray]:
-        return {"model": train(texts(), size)}
-
-    return load(conversions.arrays("pieces", sources, convert, (size, columns))["model"])
+    """A model of the texts in those columns of the sources. A cached one reads no text."""
+    key = (size, columns)
+    stored = conversions.arrays("pieces", sources, lambda: {"model": train(texts, size)}, key)
+    return load(stored["model"])
 
 
 def fingerprint(vocabulary: Vocabulary) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from timetrial.common import trees
 from timetrial.datasets import examples, ledger
@@ -29,12 +30,12 @@ class GraphsTuple(NamedTuple):
 
 
 class Graph(NamedTuple):
-    nodes: Any
+    nodes: ArrayLike
     #: Each bond's features and its two atoms, once.
-    bonds: Any
-    ends: Any
+    bonds: ArrayLike
+    ends: ArrayLike
     #: 0, 1 or NaN.
-    labels: Any
+    labels: ArrayLike
 
 
 def as_arrays(graphs: Iterable[Graph]) -> dict[str, np.ndarray]:
@@ -113,9 +114,8 @@ class Graphs(examples.Shared):
         moves = self._starts[chosen] - firsts
         node_rows = np.arange(nodes) + moves[:, 0].repeat(sizes[:, 0])
         edge_rows = np.arange(edges) + moves[:, 1].repeat(sizes[:, 1])
-        ends = _filled(
-            arrays["ends"][edge_rows] + firsts[:, :1].repeat(sizes[:, 1], 0), edge_room, nodes
-        )
+        ends = arrays["ends"][edge_rows] + firsts[:, :1].repeat(sizes[:, 1], 0)
+        ends = _filled(ends, edge_room, nodes)
         labels = _filled(arrays["labels"][chosen], len(chosen) + 1, np.nan)
         inputs = GraphsTuple(
             nodes=_filled(arrays["nodes"][node_rows], node_room + 1, 0),

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from timetrial.common.errors import UsageError, require
-from timetrial.datasets import cells, tables, tfrecords
+from timetrial.datasets import cells, host, tables, tfrecords
 from timetrial.datasets.graphs import batches
 from timetrial.datasets.graphs.batches import Graph
 from timetrial.datasets.ledger import Ledger, Spot
@@ -22,8 +22,9 @@ _IDENTIFIERS = ("id", "mol_id", "name")
 Molecules = Iterator[tuple[Spot, Graph | str]]
 
 
-def as_arrays(molecules: Molecules, origin: Path) -> dict[str, np.ndarray]:
+def as_arrays(molecules: Molecules, split: str, origin: Path) -> dict[str, np.ndarray]:
     """What `batches.Graphs` takes."""
+    host.notify(f"Reading the molecules of {split!r} in {origin}.")
     ledger, unread, latest = Ledger("molecule"), 0, str(origin)
 
     def readable() -> Iterator[Graph]:

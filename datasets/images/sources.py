@@ -1,6 +1,5 @@
 """Where encoded images are: in files of their own, or in TFRecords."""
 
-import abc
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,21 +19,7 @@ class Encoded:
     name: str
 
 
-class Source(abc.ABC):
-    #: The files that it reads.
-    paths: Sequence[str | Path]
-
-    @abc.abstractmethod
-    def __len__(self) -> int: ...
-
-    @abc.abstractmethod
-    def read(self, index: int) -> Encoded: ...
-
-    def name(self, index: int) -> str:
-        return self.read(index).name
-
-
-class Files(Source):
+class Files:
     def __init__(self, labelled: Sequence[tuple[str, int]]) -> None:
         self.paths = Paths(path for path, _ in labelled)
         self.labels = np.array([label for _, label in labelled], np.int64)
@@ -57,7 +42,7 @@ class Files(Source):
             raise UsageError(f"can't read {path}: {error.strerror}.") from None
 
 
-class Records(Source):
+class Records:
     def __init__(self, paths: Sequence[Path]) -> None:
         def index() -> dict[str, np.ndarray]:
             host.notify(f"Indexing {len(paths):,} files in {paths[0].parent}.")
@@ -70,11 +55,16 @@ class Records(Source):
     def __len__(self) -> int:
         return len(self._index["offsets"])
 
+    def name(self, index: int) -> str:
+        return self.read(index).name
+
     def read(self, index: int) -> Encoded:
-        path = Path(self.paths[int(self._index["ends"].searchsorted(index, "right"))])
+        path = self.paths[int(self._index["ends"].searchsorted(index, "right"))]
         offset = int(self._index["offsets"][index])
         with tfrecords.explained(path):
-            (image,), (label,) = tfrecords.features(
-                tfrecords.read_at(path, offset), "image", "label"
-            )
+            record = tfrecords.read_at(path, offset)
+            (image,), (label,) = tfrecords.features(record, "image", "label")
         return Encoded(image, label, f"the record at byte {offset:,} of {path}")
+
+
+Source = Files | Records

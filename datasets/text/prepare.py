@@ -60,10 +60,6 @@ class Recipe:
         return int(min(text_bytes / self.tokenizer.bytes_per_token, self.max_tokens or math.inf))
 
     @property
-    def estimated_work_bytes(self) -> int:
-        return int(self.estimated_tokens * self.itemsize * _SPACE_FACTOR)
-
-    @property
     def estimated_download_bytes(self) -> int:
         """A subset downloads only the parts that it reaches."""
         wanted_bytes = (self.max_tokens or math.inf) * self.tokenizer.bytes_per_token
@@ -127,7 +123,8 @@ def _is_same_corpus(manifest: Manifest, recipe: Recipe) -> bool:
 
 def _check_free_space(recipe: Recipe, destination: Destination) -> None:
     written = sum(path.stat().st_size for path in destination.work_files())
-    needs = {destination.work: max(0, recipe.estimated_work_bytes - written)}
+    total = int(recipe.estimated_tokens * recipe.itemsize * _SPACE_FACTOR)
+    needs = {destination.work: max(0, total - written)}
     advice = "Free some space, or make a subset with --max_tokens."
     if not destination.folder.is_disk:
         advice = host.CACHE_ADVICE
@@ -143,9 +140,7 @@ def _build(recipe: Recipe, destination: Destination, show_progress: bool) -> Man
             try:
                 _fill(draft, recipe, show_progress)
             except UsageError:
-                if (
-                    draft.position == tokenization.Position()
-                ):  # No work to keep, so free the folder.
+                if draft.position == tokenization.Position():  # No work to keep: free the folder.
                     draft.close()
                     destination.tidy(None)
                 raise
@@ -226,10 +221,10 @@ def _progress_bar(draft: Draft, recipe: Recipe, visible: bool) -> tqdm:
 
 def _manifest(recipe: Recipe, train: Split, validation: Split, progress: Progress) -> Manifest:
     uncut, shared = not progress.is_cut, progress.shared_documents
+    origin = {"flags": recipe.flags, **recipe.source.origin}
     return Manifest(
         source=recipe.source.kind,
-        origin={"flags": recipe.flags, **recipe.source.origin}
-        | ({SHARED: shared} if shared else {}),
+        origin=origin | ({SHARED: shared} if shared else {}),
         recipe=recipe.inputs[-1],
         complete=uncut and recipe.source.is_whole(train.num_tokens, validation.num_tokens),
         tokenizer=recipe.tokenizer.name,

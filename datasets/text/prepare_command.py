@@ -140,7 +140,7 @@ def open_source(
     names: Sequence[str],
     text_field: str | None,
     max_tokens: int | None,
-    options: files.Options | None = None,
+    options: files.Options,
     revision: str | None = None,
 ) -> Source:
     """`revision` is the one on the hub that an earlier run began with."""
@@ -148,7 +148,7 @@ def open_source(
     if text_field is not None and kind not in ("files", "tfds"):
         raise UsageError(f"--text_field doesn't apply to the source {kind}.")
     for flag in ("format", "encoding", "splits"):
-        if options and getattr(options, flag) is not None and kind != "files":
+        if getattr(options, flag) is not None and kind != "files":
             raise UsageError(f"--{flag} doesn't apply to the source {kind}.")
     try:
         if kind == "sotu":

@@ -13,7 +13,7 @@ import numpy as np
 from timetrial.common.storage import Folder
 from timetrial.datasets import host
 from timetrial.datasets.text import verification
-from timetrial.datasets.text.manifest import MANIFEST, Manifest, Split, damaged
+from timetrial.datasets.text.manifest import MANIFEST, Manifest, damaged
 
 
 class TokenStream:
@@ -75,8 +75,10 @@ def open_dataset(location: str) -> Dataset:
         manifest = Manifest.read(folder)
         check_in_place(folder, manifest)
         local = Path(folder.path) if folder.is_disk else verification.stage(folder, manifest)
-        train = _stream(local, manifest.train, manifest.dtype)
-        validation = _stream(local, manifest.validation, manifest.dtype)
+        train, validation = (
+            TokenStream([_mapped(local / shard.name, manifest.dtype) for shard in split.shards])
+            for split in (manifest.train, manifest.validation)
+        )
     return Dataset(
         location=str(folder),
         fingerprint=manifest.fingerprint,
@@ -102,10 +104,6 @@ def check_in_place(folder: Folder, manifest: Manifest) -> None:
         faults = [fault for fault in found if fault]
     if faults:
         raise damaged(folder, faults[0])
-
-
-def _stream(folder: Path, split: Split, dtype: np.dtype) -> TokenStream:
-    return TokenStream([_mapped(folder / shard.name, dtype) for shard in split.shards])
 
 
 def _mapped(path: Path, dtype: np.dtype) -> np.ndarray:

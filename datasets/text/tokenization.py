@@ -89,12 +89,12 @@ def locate(name: str) -> tuple[str, Path]:
     return str(path), path
 
 
-def library_tokenizer(task: dict[str, Any]) -> Any:
+def library_tokenizer(definition: dict[str, Any]) -> Any:
     """The library's object, without the settings that would drop, pad or vary tokens."""
-    task = {**task, "truncation": None, "padding": None}
-    if task["model"].get("dropout"):
-        task["model"] = {**task["model"], "dropout": None}
-    tokenizer = require("tokenizers", "data").Tokenizer.from_str(json.dumps(task))
+    definition = {**definition, "truncation": None, "padding": None}
+    if definition["model"].get("dropout"):
+        definition["model"] = {**definition["model"], "dropout": None}
+    tokenizer = require("tokenizers", "data").Tokenizer.from_str(json.dumps(definition))
     return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # From 1.0 on.
 
 
@@ -116,10 +116,10 @@ def _download(repository: str) -> Path:
         ) from None
 
 
-def _from_definition(name: str, task: dict[str, Any]) -> Tokenizer:
-    library = library_tokenizer(task)
+def _from_definition(name: str, definition: dict[str, Any]) -> Tokenizer:
+    library = library_tokenizer(definition)
     vocabulary = library.get_vocab()
-    added = [token["content"] for token in task.get("added_tokens", [])]
+    added = [token["content"] for token in definition.get("added_tokens", [])]
     unused_id = max(vocabulary.values()) + 1
     separator = next((vocabulary[token] for token in _END_TOKENS if token in added), unused_id)
     vocab_size = max(unused_id, separator + 1)
@@ -133,10 +133,10 @@ def _from_definition(name: str, task: dict[str, Any]) -> Tokenizer:
             raise bad_input(f"the tokenizer {name} can't encode this text", error) from None
         return [_ids(encoding, dtype).tobytes() + ending for encoding in encodings]
 
-    identity = digest(task)
-    if vocab_size == GPT2_IDS.vocab_size and not task.get("normalizer"):
+    identity = digest(definition)
+    if vocab_size == GPT2_IDS.vocab_size and not definition.get("normalizer"):
         # Each release of the library saves the same tokenizer differently.
-        merges = task["model"].get("merges", [])
+        merges = definition["model"].get("merges", [])
         pairs = [merge if isinstance(merge, str) else " ".join(merge) for merge in merges]
         if digest([vocabulary, added, pairs, encode([_PROBE])[0].hex()]) == _GPT2_BEHAVIOUR:
             name = identity = "gpt2"

@@ -7,6 +7,11 @@ from pathlib import Path
 from timetrial.workloads.family import Family
 from timetrial.workloads.task import Task
 
+#: Makes one of AlgoPerf's workloads.
+algoperf_task = functools.partial(
+    Task, reference_precision="tf32", group="algoperf", has_stated_period=True
+)
+
 
 @functools.cache
 def built_in() -> dict[str, Task]:

@@ -73,10 +73,9 @@ def _documents(folder: Path) -> Iterator[np.ndarray]:
                 raise ValueError("its records have no list of integers named input_ids")
             batches = snapshot.map(lambda record: record["input_ids"]).ragged_batch(256)
         for batch in batches:
-            rows = (
-                batch if isinstance(batch, tf.RaggedTensor) else tf.RaggedTensor.from_tensor(batch)
-            )
-            ids, ends = rows.values.numpy(), rows.row_splits.numpy()
+            if not isinstance(batch, tf.RaggedTensor):
+                batch = tf.RaggedTensor.from_tensor(batch)
+            ids, ends = batch.values.numpy(), batch.row_splits.numpy()
             if len(ids) and not 0 <= ids.min() <= ids.max() < GPT2_IDS.vocab_size:
                 raise ValueError("it has ids outside GPT-2's vocabulary")
             count += len(ends) - 1

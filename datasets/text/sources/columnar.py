@@ -10,12 +10,7 @@ from typing import Any
 from timetrial.common.errors import UsageError, require
 from timetrial.datasets import host
 from timetrial.datasets.text.sources import splits
-from timetrial.datasets.text.sources.source import (
-    Part,
-    bad_input,
-    checked_text,
-    find_field,
-)
+from timetrial.datasets.text.sources.source import Part, bad_input, checked_text, find_field
 
 _BATCH_ROWS = 256
 _SHARDS = "state.json"

@@ -24,12 +24,8 @@ class Options:
 
 
 def open_source(
-    patterns: Sequence[str],
-    field: str,
-    max_tokens: int | None = None,
-    options: Options | None = None,
+    patterns: Sequence[str], field: str, max_tokens: int | None, options: Options
 ) -> Source:
-    options = options or Options()
     format = None if options.format is None else formats.named(options.format)
     kinds, bases, sources = _find(patterns, format)
     _check(options, field, set(kinds.values()))
@@ -101,13 +97,13 @@ def _own_splits(
     sources: Sequence[set[Path]],
     holds_ids: bool,
 ) -> dict[Path, str] | None:
-    if len(patterns) == 1:
-        named = host.absolute(patterns[0])
-        own = None if named.is_file() else splits.assign(bases, sources, holds_ids)
-        if not own and splits.is_plain(named.name) and splits.word_in(named.name) != "train":
-            host.notify(f"Training on {named}, whatever its name says: it is the only --source.")
-        return own
-    return splits.assign(bases, sources, holds_ids)
+    if len(patterns) > 1:
+        return splits.assign(bases, sources, holds_ids)
+    named = host.absolute(patterns[0])
+    own = None if named.is_file() else splits.assign(bases, sources, holds_ids)
+    if not own and splits.is_plain(named.name) and splits.word_in(named.name) != "train":
+        host.notify(f"Training on {named}, whatever its name says: it is the only --source.")
+    return own
 
 
 def _with_own_validation(

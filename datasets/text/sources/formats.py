@@ -58,11 +58,9 @@ def part(path: Path, format: Format, field: str, encoding: str | None) -> Part:
         return columnar.parquet_part(path, field)
 
     def read() -> Iterator[str]:
-        return (
-            format.decode(path, field, encoding)
-            if format.decode
-            else columnar.read_arrow(path, field)
-        )
+        if format.decode:
+            return format.decode(path, field, encoding)
+        return columnar.read_arrow(path, field)
 
     ratio = _COMPRESSION_RATIO if path.suffix.lower() in text.DECOMPRESSORS else 1
     return Part(str(path), host.file_version(path), path.stat().st_size * ratio, read)

@@ -12,13 +12,13 @@ from pathlib import Path
 from typing import IO, Any
 
 from timetrial.common.errors import require
+from timetrial.datasets.tables import UNDECODED
 from timetrial.datasets.text.sources.source import bad_input
 
 MAX_LINE_CHARS = 2**27
 PIECE_CHARS = 4096  # Near the length of a web page, and small enough to split one short book.
 
 _SPACE = re.compile(r"\s*")
-_UNDECODED = re.compile("[\0\udc80-\udcff]")  # An escaped byte, or the zeros of UTF-16.
 BYTE_ORDER_MARK = "\ufeff"
 
 
@@ -57,7 +57,7 @@ def chunks(path: Path, encoding: str | None) -> Iterator[str]:
     with opened(path, encoding) as file:
         line, mark = 1, BYTE_ORDER_MARK
         while chunk := file.read(8 * PIECE_CHARS):
-            if fault := _UNDECODED.search(chunk):
+            if fault := UNDECODED.search(chunk):
                 line += chunk.count("\n", 0, fault.start())
                 raise bad_input(f"{path}, line {line}", _wrong_encoding(encoding))
             yield chunk.removeprefix(mark)
@@ -76,7 +76,7 @@ def lines(path: Path, encoding: str | None) -> Iterator[tuple[int, str]]:
 
 
 def check_decoded(line: str, path: Path, number: int, encoding: str | None) -> None:
-    if _UNDECODED.search(line):
+    if UNDECODED.search(line):
         raise bad_input(f"{path}, line {number}", _wrong_encoding(encoding)) from None
 
 

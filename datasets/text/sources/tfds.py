@@ -8,13 +8,7 @@ from typing import Any
 from timetrial.common.errors import UsageError, require
 from timetrial.datasets import host, tfrecords
 from timetrial.datasets.text.sources import columnar
-from timetrial.datasets.text.sources.source import (
-    Part,
-    Source,
-    bad_input,
-    checked_text,
-    find_field,
-)
+from timetrial.datasets.text.sources.source import Part, Source, bad_input, checked_text, find_field
 
 #: TFDS needs TensorFlow to sort a larger split.
 _IN_MEMORY_BYTES = 1000 * 2**20

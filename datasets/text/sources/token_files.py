@@ -142,9 +142,8 @@ def _part(span: _Span, split: str, tokenizer: Tokenizer) -> Part:
         yield rest
 
     version = f"{host.file_version(span.path)} {split} {span.start} {span.stop}"
-    return Part(
-        str(span.path), version, int(_size([span]) * tokenizer.bytes_per_token), read, split
-    )
+    text_bytes = int(_size([span]) * tokenizer.bytes_per_token)
+    return Part(str(span.path), version, text_bytes, read, split)
 
 
 def _blocks(span: _Span, tokenizer: Tokenizer) -> Iterator[np.ndarray]:

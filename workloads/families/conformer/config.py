@@ -4,11 +4,7 @@ import dataclasses
 
 from timetrial.workloads.families.speech.config import SpeechConfig
 from timetrial.workloads.param_spec import ZERO, ParamSpec, Tensor, xavier
-from timetrial.workloads.settings import (
-    Depth,
-    Size,
-    check_multiple,
-)
+from timetrial.workloads.settings import Depth, Size, check_multiple
 from timetrial.workloads.spec import ParameterType
 
 EXPANSION, WINDOW = 4, 5

@@ -87,17 +87,13 @@ class Conformer(nn.Module):
 
     def __init__(self, config: ConformerConfig, execution: Execution) -> None:
         super().__init__()
-        self.front_end, self.subsample = (
-            speech.FrontEnd(config),
-            speech.Subsample(config, execution, "linear"),
-        )
+        self.front_end = speech.FrontEnd(config)
+        self.subsample = speech.Subsample(config, execution, "linear")
         layers.add_table(self, "positions", sinusoids(subsampled(config.frames), config.width))
         self.dropout = nn.Dropout(config.dropout_rate)
         self.conformers = nn.ModuleList(Block(config, execution) for _ in range(config.layers))
-        self.ln, self.lin = (
-            speech.LayerNorm(config.width),
-            nn.Linear(config.width, config.vocab_size),
-        )
+        self.ln = speech.LayerNorm(config.width)
+        self.lin = nn.Linear(config.width, config.vocab_size)
 
     def forward(self, inputs: torch.Tensor, paddings: torch.Tensor) -> tuple[torch.Tensor, ...]:
         x_BTD, real_BT1 = self.subsample(*self.front_end(inputs, paddings))

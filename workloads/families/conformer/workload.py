@@ -3,6 +3,7 @@
 import dataclasses
 
 from timetrial.common.metrics import Metric
+from timetrial.workloads.families import algoperf_task
 from timetrial.workloads.families.conformer.config import ConformerConfig
 from timetrial.workloads.families.speech import data
 from timetrial.workloads.task import DataChoice, Task
@@ -17,7 +18,7 @@ FAMILY = dataclasses.replace(
     ),
     has_attention=True,
 )
-OFFICIAL = Task(
+OFFICIAL = algoperf_task(
     name="librispeech_conformer",
     family=FAMILY,
     config=ConformerConfig(**data.AUDIO, width=512, heads=8, layers=4),
@@ -32,9 +33,6 @@ OFFICIAL = Task(
     num_train_examples=263_840,
     num_validation_examples=5_348,
     num_eval_train_examples=5_376,
-    reference_precision="tf32",
-    group="algoperf",
-    has_stated_period=True,
 )
 TWIN = Task(
     name="digits_conformer",

@@ -7,10 +7,7 @@ import numpy as np
 
 from timetrial.workloads.families.speech.config import SpeechConfig
 from timetrial.workloads.param_spec import Leaf, ParamSpec, Tensor, uniform, xavier
-from timetrial.workloads.settings import (
-    Depth,
-    check_multiple,
-)
+from timetrial.workloads.settings import Depth, check_multiple
 from timetrial.workloads.spec import ParameterType
 
 #: Input, forget, cell and output, in the order of PyTorch's rows.

@@ -4,8 +4,6 @@ Shapes: B batch, T frames, D width, S a direction's state, 2 the directions.
 `real_BT1` is True where a frame isn't padding.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -18,8 +16,10 @@ from timetrial.workloads.jax.layers import Pass
 from timetrial.workloads.jax.model import JaxModel, Params
 from timetrial.workloads.model import DeviceBatch
 
+_Pair = tuple[jax.Array, jax.Array]
 
-def _advance(gates: jax.Array, cell_2BS: jax.Array, is_real: jax.Array) -> tuple[jax.Array, ...]:
+
+def _advance(gates: jax.Array, cell_2BS: jax.Array, is_real: jax.Array) -> _Pair:
     enter, keep, new, show = jnp.split(gates, len(GATES), axis=-1)
     cell_2BS = (jax.nn.sigmoid(keep) * cell_2BS + jax.nn.sigmoid(enter) * jnp.tanh(new)) * is_real
     return jax.nn.sigmoid(show) * jnp.tanh(cell_2BS), cell_2BS
@@ -35,7 +35,7 @@ def lstm(run: Pass, p: Params, x_BTD: jax.Array, real_BT1: jax.Array) -> jax.Arr
     def in_step_order(forward_BTD: jax.Array, backward_BTD: jax.Array) -> jax.Array:
         return jnp.stack((forward_BTD.swapaxes(0, 1), backward_BTD.swapaxes(0, 1)[::-1]), axis=1)
 
-    def step(state: Any, frame: Any) -> tuple[Any, jax.Array]:
+    def step(state: _Pair, frame: _Pair) -> tuple[_Pair, jax.Array]:
         (hidden_2BS, cell_2BS), (given, is_real) = state, frame
         state = run.unsaved(_advance, given + hidden_2BS @ recurrent, cell_2BS, is_real)
         return state, state[0]

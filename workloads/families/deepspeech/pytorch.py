@@ -34,9 +34,8 @@ class Lstm(nn.Module):
         self.parts = tuple(config.lstm_shapes)
         for direction in DIRECTIONS:
             for part, size in config.lstm_shapes.items():
-                self.register_parameter(
-                    f"{part}_{direction}", nn.Parameter(0.1 * torch.randn(size))
-                )
+                initial = 0.1 * torch.randn(size)
+                self.register_parameter(f"{part}_{direction}", nn.Parameter(initial))
 
     def forward(self, x_BTD: torch.Tensor, real_BT1: torch.Tensor) -> torch.Tensor:
         rows, state, weights = len(x_BTD), x_BTD.shape[-1] // 2, []
@@ -70,31 +69,24 @@ class FeedForward(nn.Module):
     def __init__(self, config: DeepSpeechConfig) -> None:
         super().__init__()
         self.bn_normalization_layer = speech.BatchNorm(config, "weight", spans_ranks=True)
-        self.lin, self.dropout = (
-            nn.Linear(config.width, config.width),
-            nn.Dropout(config.dropout_rate),
-        )
+        self.lin = nn.Linear(config.width, config.width)
+        self.dropout = nn.Dropout(config.dropout_rate)
 
     def forward(self, x_BTD: torch.Tensor, real_BT1: torch.Tensor) -> torch.Tensor:
-        return self.dropout(
-            self.lin(self.bn_normalization_layer(x_BTD, real_BT1)).relu() * real_BT1
-        )
+        normed_BTD = self.bn_normalization_layer(x_BTD, real_BT1)
+        return self.dropout(self.lin(normed_BTD).relu() * real_BT1)
 
 
 class DeepSpeech(nn.Module):
     def __init__(self, config: DeepSpeechConfig, execution: Execution) -> None:
         super().__init__()
-        self.front_end, self.subsample = (
-            speech.FrontEnd(config),
-            speech.Subsample(config, execution, "lin"),
-        )
+        self.front_end = speech.FrontEnd(config)
+        self.subsample = speech.Subsample(config, execution, "lin")
         self.dropout = nn.Dropout(config.dropout_rate)
         self.lstms = nn.ModuleList(Recurrent(config) for _ in range(config.lstm_layers))
         self.ffns = nn.ModuleList(FeedForward(config) for _ in range(config.ffn_layers))
-        self.ln, self.lin = (
-            speech.LayerNorm(config.width),
-            nn.Linear(config.width, config.vocab_size),
-        )
+        self.ln = speech.LayerNorm(config.width)
+        self.lin = nn.Linear(config.width, config.vocab_size)
 
     def forward(self, inputs: torch.Tensor, paddings: torch.Tensor) -> tuple[torch.Tensor, ...]:
         x_BTD, real_BT1 = self.subsample(*self.front_end(inputs, paddings))

@@ -1,6 +1,7 @@
 """Speech to text with DeepSpeech: AlgoPerf's workload and its twin."""
 
 from timetrial.common.metrics import Metric
+from timetrial.workloads.families import algoperf_task
 from timetrial.workloads.families.deepspeech.config import DeepSpeechConfig
 from timetrial.workloads.families.speech import data
 from timetrial.workloads.task import DataChoice, Task
@@ -17,7 +18,7 @@ FAMILY = data.family(
     },
     small={"lstm_layers": 1, "ffn_layers": 1},
 )
-OFFICIAL = Task(
+OFFICIAL = algoperf_task(
     name="librispeech_deepspeech",
     family=FAMILY,
     config=DeepSpeechConfig(**data.AUDIO, width=512, lstm_layers=6, ffn_layers=3),
@@ -32,9 +33,6 @@ OFFICIAL = Task(
     num_train_examples=263_840,
     num_validation_examples=5_348,
     num_eval_train_examples=5_376,
-    reference_precision="tf32",
-    group="algoperf",
-    has_stated_period=True,
 )
 TWIN = Task(
     name="digits_deepspeech",

@@ -7,12 +7,7 @@ import math
 import numpy as np
 
 from timetrial.workloads.param_spec import Leaf, ParamSpec, Tensor, normal, uniform, xavier
-from timetrial.workloads.settings import (
-    Rate,
-    Size,
-    Sizes,
-    check_multiple,
-)
+from timetrial.workloads.settings import Rate, Size, Sizes, check_multiple
 from timetrial.workloads.spec import ParameterType
 
 #: PyTorch's table is in so many parameters.

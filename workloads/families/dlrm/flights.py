@@ -20,9 +20,8 @@ def as_tables(file: Path) -> locks.Use:
 def _write(file: Path, folder: Path) -> None:
     import pandas
 
-    weather = pandas.read_csv(file.with_name("weather.csv")).drop(
-        columns=["year", "month", "day", "hour"]
-    )
+    weather = pandas.read_csv(file.with_name("weather.csv"))
+    weather = weather.drop(columns=["year", "month", "day", "hour"])
     flights = pandas.read_csv(file).dropna(subset="arr_delay")
     flights = flights.merge(weather, "left", ["origin", "time_hour"], validate="many_to_one")
     dates = pandas.to_datetime(flights[["year", "month", "day"]]).dt
@@ -33,10 +32,8 @@ def _write(file: Path, folder: Path) -> None:
         precip=(100 * flights.precip).round(),
         pressure=(flights.pressure - 1013).round(),
     )
-    rows, is_held_out = (
-        flights[["late", *_NUMBERS, *_CATEGORIES]],
-        flights.index % _HELD_OUT_ONE_IN == 0,
-    )
+    rows = flights[["late", *_NUMBERS, *_CATEGORIES]]
+    is_held_out = flights.index % _HELD_OUT_ONE_IN == 0
     for split, own in (("train", rows[~is_held_out]), ("validation", rows[is_held_out])):
         own.to_csv(
             folder / f"{split}.tsv", sep="\t", header=False, index=False, float_format="%.6g"

@@ -15,6 +15,7 @@ from timetrial.datasets.arrays import Arrays
 from timetrial.datasets.clicks import cache, columns, parsing
 from timetrial.datasets.examples import Data
 from timetrial.workloads import data_sources, settings
+from timetrial.workloads.families import algoperf_task
 from timetrial.workloads.families.dlrm import flights, metrics
 from timetrial.workloads.families.dlrm.config import DlrmConfig
 from timetrial.workloads.family import DataFlags, Family, SmallCase
@@ -30,7 +31,7 @@ def _has_official(folder: Path) -> bool:
 
 
 def _read_official(task: Task[DlrmConfig], folder: Path, flags: DataFlags) -> Data:
-    if _columns(task) != parsing.Criteo.columns:
+    if _columns(task.config) != parsing.Criteo.columns:
         raise UsageError("Criteo's rows have 13 dense and 26 categorical features.")
     matches = ((_PIECE.fullmatch(path.name), path) for path in folder.glob("day_*"))
     splits: dict[str, list[Path]] = {}
@@ -45,14 +46,13 @@ def _read_official(task: Task[DlrmConfig], folder: Path, flags: DataFlags) -> Da
 
 def _read_own(task: Task[DlrmConfig], folder: Path) -> Data:
     found = tables.find(folder, "a label, numbers and categories")
-    splits, unused = _own(task, found.splits)
-    return dataclasses.replace(splits, left_out=found.left_out + unused)
+    return _from_tables(task, found.splits, found.left_out)
 
 
 def _read_twin(task: Task[DlrmConfig], file: Path) -> Data:
     use = flights.as_tables(file)
     files = {name: [use.folder / f"{name}.tsv"] for name in ("train", "validation")}
-    return _own(task, files)[0]
+    return _from_tables(task, files)
 
 
 def _synthetic(config: DlrmConfig, count: int) -> Data:
@@ -64,14 +64,15 @@ def _synthetic(config: DlrmConfig, count: int) -> Data:
     return Data(made, made)
 
 
-def _columns(task: Task[DlrmConfig]) -> parsing.Columns:
-    return parsing.Columns(task.config.dense_features, task.config.categorical_features)
+def _columns(config: DlrmConfig) -> parsing.Columns:
+    return parsing.Columns(config.dense_features, config.categorical_features)
 
 
-def _own(task: Task[DlrmConfig], files: Mapping[str, list[Path]]) -> tuple[Data, tuple[str, ...]]:
-    """The splits, and what their tables have beside them."""
+def _from_tables(
+    task: Task[DlrmConfig], files: Mapping[str, list[Path]], left_out: tuple[str, ...] = ()
+) -> Data:
     paths = [path for each in files.values() for path in each]
-    chosen = columns.choose(paths, _columns(task), task.data.columns or {})
+    chosen = columns.choose(paths, _columns(task.config), task.data.columns or {})
     splits = _splits({name: [chosen[path] for path in each] for name, each in files.items()})
     label, *features = names = chosen[paths[0]].names
     contents, count = dict(splits.contents), task.config.dense_features
@@ -80,8 +81,9 @@ def _own(task: Task[DlrmConfig], files: Mapping[str, list[Path]]) -> tuple[Data,
             f". The label is {label!r}, the numbers are {tables.listed(features[:count])}, and "
             f"the categories are {tables.listed(features[count:])}"
         )
-    unused = tables.left_out((each.table for each in chosen.values()), names)
-    return dataclasses.replace(splits, contents=contents), unused
+    read = {name: [chosen[path].table for path in each] for name, each in files.items()}
+    left_out += tables.left_out(read, names)
+    return dataclasses.replace(splits, contents=contents, left_out=left_out)
 
 
 def _splits(sources: Mapping[str, Sequence[cache.Source]]) -> Data:
@@ -135,7 +137,7 @@ FAMILY = Family(
         random_settings=("dropout_rate",),
     ),
 )
-OFFICIAL = Task(
+OFFICIAL = algoperf_task(
     name="criteo1tb",
     family=FAMILY,
     config=DlrmConfig(
@@ -157,9 +159,6 @@ OFFICIAL = Task(
     num_train_examples=4_195_197_692,
     num_validation_examples=83_274_637,
     num_eval_train_examples=83_361_792,
-    reference_precision="tf32",
-    group="algoperf",
-    has_stated_period=True,
 )
 TWIN = Task(
     name="flights_dlrm",

@@ -6,12 +6,7 @@ from collections.abc import Iterator
 
 from timetrial.datasets.graphs.batches import EDGE_FEATURES, NODE_FEATURES
 from timetrial.workloads.param_spec import ParamSpec, lecun
-from timetrial.workloads.settings import (
-    Depth,
-    Rate,
-    Size,
-    Sizes,
-)
+from timetrial.workloads.settings import Depth, Rate, Size, Sizes
 from timetrial.workloads.spec import ParameterType
 
 

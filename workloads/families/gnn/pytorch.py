@@ -13,13 +13,13 @@ from timetrial.workloads.pytorch.adapter import PyTorchWorkload
 from timetrial.workloads.pytorch.model import PyTorchModel
 
 
-def _update(sizes: list[tuple[int, int]], dropout_rate: float) -> nn.Sequential:
+def _update(sizes: list[tuple[int, int]], config: GnnConfig) -> nn.Sequential:
     update = nn.Sequential()
     for n, (inputs, outputs) in enumerate(sizes):
         update.add_module(f"dense_{n}", nn.Linear(inputs, outputs))
         update.add_module(f"norm_{n}", layers.layer_norm(outputs))
         update.add_module(f"activation_{n}", nn.ReLU())
-        update.add_module(f"dropout_{n}", nn.Dropout(dropout_rate))
+        update.add_module(f"dropout_{n}", nn.Dropout(config.dropout_rate))
     return update
 
 
@@ -37,15 +37,10 @@ class GraphNetwork(nn.Module):
         super().__init__()
         self.node_embedder = nn.Linear(NODE_FEATURES, config.embed_width)
         self.edge_embedder = nn.Linear(EDGE_FEATURES, config.embed_width)
-        self.graph_network: Any = nn.ModuleList(
-            nn.ModuleDict(
-                {
-                    f"update_{part}_fn": _update(s, config.dropout_rate)
-                    for part, s in config.updates(n)
-                }
-            )
-            for n in range(config.steps)
-        )
+        self.graph_network: Any = nn.ModuleList()
+        for step in range(config.steps):
+            updates = {f"update_{part}_fn": _update(s, config) for part, s in config.updates(step)}
+            self.graph_network.append(nn.ModuleDict(updates))
         self.decoder = layers.ExactLinear(config.hidden_widths[-1], config.outputs)
 
     def forward(self, graphs: GraphsTuple) -> torch.Tensor:

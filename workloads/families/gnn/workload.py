@@ -1,6 +1,7 @@
 """Predicting a molecule's properties: OGB's bioassays, B3DB's drugs, or a user's SMILES."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -9,10 +10,11 @@ import numpy as np
 
 from timetrial.common.errors import UsageError
 from timetrial.common.metrics import Metric
-from timetrial.datasets import conversions, host, ledger, split_files, tables, tfrecords
-from timetrial.datasets.examples import Data, Reordered
+from timetrial.datasets import conversions, ledger, split_files, tables, tfrecords
+from timetrial.datasets.examples import SPLITS, Data, Reordered
 from timetrial.datasets.graphs import batches, molecules
 from timetrial.workloads import data_sources, settings
+from timetrial.workloads.families import algoperf_task
 from timetrial.workloads.families.gnn import metrics
 from timetrial.workloads.families.gnn.config import GnnConfig
 from timetrial.workloads.family import DataFlags, Family, SmallCase
@@ -28,30 +30,29 @@ def _has_official(folder: Path) -> bool:
 
 
 def _read_official(task: Task[GnnConfig], folder: Path, flags: DataFlags) -> Data:
-    names = ("train", "validation", "test")
-    found = {name: tfrecords.shards(folder / _RECORDS, f"ogbg_molpcba-{name}") for name in names}
-    for name in (name for name in names[:2] if not found[name]):
-        raise UsageError(f"{folder / _RECORDS} has no ogbg_molpcba-{name}.tfrecord-*.")
-    files = {name: paths for name, paths in found.items() if paths}
-    return _splits(task, files, lambda split: molecules.from_records(files[split]))
+    home, files = folder / _RECORDS, {}
+    for split in SPLITS:
+        if shards := tfrecords.shards(home, f"ogbg_molpcba-{split}", optional=split == "test"):
+            files[split] = shards
+    return _splits(task.config, files, lambda split: molecules.from_records(files[split]))
 
 
 def _read_own(task: Task[GnnConfig], folder: Path) -> Data:
-    keys, found = task.data.columns or {}, tables.find(folder, "a column `smiles`")
-    smiles = keys.get("smiles", "smiles")
-    read = {name: tables.with_columns(each, smiles=smiles) for name, each in found.splits.items()}
+    config, keys = task.config, task.data.columns or {}
+    found, smiles = tables.find(folder, "a column `smiles`"), keys.get("smiles", "smiles")
+    read = tables.with_columns(found.splits, smiles=smiles)
     labels = molecules.label_names(read["train"][0], smiles, keys)
     advice = f" They are {tables.listed(labels)}. `data.label` or `data.ignore` chooses others."
-    _check_outputs(task, read["train"][0].path, len(labels), advice)
+    _check_outputs(config, read["train"][0].path, len(labels), advice)
     names = [smiles, *labels]
-    splits = _splits(task, found.splits, lambda n: molecules.from_tables(read[n], names), names)
-    unused = tables.left_out((table for each in read.values() for table in each), names)
+    splits = _splits(config, found.splits, lambda n: molecules.from_tables(read[n], names), names)
+    unused = tables.left_out(read, names)
     return dataclasses.replace(splits, left_out=found.left_out + unused + splits.left_out)
 
 
 def _read_twin(task: Task[GnnConfig], file: Path) -> Data:
     files = {name: [file] for name in ("train", "validation")}
-    return _splits(task, files, lambda split: _drugs(file, split != "train"))
+    return _splits(task.config, files, lambda split: _drugs(file, split != "train"))
 
 
 def _synthetic(config: GnnConfig, count: int) -> Data:
@@ -77,16 +78,16 @@ def _flops_per_graph(config: GnnConfig) -> float:
     return 6 * sum(each[part] * math.prod(size) for part, sizes in updates for size in sizes)
 
 
-def _check_outputs(task: Task[GnnConfig], path: Path, labels: int, advice: str = "") -> None:
-    if labels != task.config.outputs:
+def _check_outputs(config: GnnConfig, path: Path, labels: int, advice: str = "") -> None:
+    if labels != config.outputs:
         raise UsageError(
             f"{path} has {labels} labels for each molecule, and `model.outputs` is "
-            f"{task.config.outputs}.{advice}"
+            f"{config.outputs}.{advice}"
         )
 
 
 def _splits(
-    task: Task[GnnConfig],
+    config: GnnConfig,
     files: Mapping[str, list[Path]],
     read: Callable[[str], molecules.Molecules],
     columns: Sequence[str] = (),
@@ -94,14 +95,10 @@ def _splits(
     """`columns` are those of a user's tables: the SMILES, and then the labels."""
     found, contents = {}, {}
     for split, paths in files.items():
-
-        def convert(split: str = split, first: Path = paths[0]) -> dict[str, np.ndarray]:
-            host.notify(f"Reading the molecules of {split!r} in {first}.")
-            return molecules.as_arrays(read(split), first)
-
+        convert = functools.partial(molecules.as_arrays, read(split), split, paths[0])
         found[split] = conversions.arrays("molecules", paths, convert, (split, columns))
         labels = found[split]["labels"]
-        _check_outputs(task, paths[0], labels.shape[1])
+        _check_outputs(config, paths[0], labels.shape[1])
         ones, zeros = (int((labels == value).sum()) for value in (1, 0))
         contents[split] = (
             f"{ledger.contents(len(labels), 'molecule', paths)}, with {ones:,} positive, "
@@ -178,7 +175,7 @@ FAMILY = Family(
         random_settings=("dropout_rate",),
     ),
 )
-OFFICIAL = Task(
+OFFICIAL = algoperf_task(
     name="ogbg",
     family=FAMILY,
     config=GnnConfig(embed_width=256, hidden_widths=(256,), steps=5, outputs=128, dropout_rate=0.1),
@@ -193,9 +190,6 @@ OFFICIAL = Task(
     num_train_examples=350_343,
     num_validation_examples=43_793,
     num_eval_train_examples=43_793,
-    reference_precision="tf32",
-    group="algoperf",
-    has_stated_period=True,
 )
 TWIN = Task(
     name="b3db_gnn",

@@ -17,7 +17,7 @@ from timetrial.workloads.execution import Execution
 from timetrial.workloads.families.lm.config import HEAD_MULTIPLE, NORM_EPSILON
 from timetrial.workloads.families.lm.jax import attention, matmul
 from timetrial.workloads.jax.adapter import JaxWorkload
-from timetrial.workloads.jax.model import Mode
+from timetrial.workloads.jax.model import Mode, Params
 from timetrial.workloads.task import Task
 
 #: Each layer's keys and values, of shape (slots, H, S, K).
@@ -40,16 +40,16 @@ class Cached:
     def __init__(
         self, workload: JaxWorkload, weights: Mapping[str, np.ndarray], slots: int
     ) -> None:
-        shape = self._shape = workload.task.config
+        config = self._config = workload.task.config
         self._policy, self._mesh = workload.precision, workload.mesh
         self._dtype = matmul.operand_dtype(self._policy)
         self.attention_kernel = "xla"
-        on_cpu = workload.platform == "cpu"
+        on_cpu, self._on_gpu = workload.platform == "cpu", workload.platform == "gpu"
         self._params = jax.device_put(self._pack(weights, 1 if on_cpu else HEAD_MULTIPLE))
-        size = (slots, shape.heads, shape.context, shape.head_size)
+        size = (slots, config.heads, config.context, config.head_size)
         # To write one position of a bf16 cache, XLA on a CPU would convert all of it.
         self._held = jnp.float32 if on_cpu else self._dtype
-        self._cache = [[jnp.zeros(size, self._held) for _ in "kv"] for _ in range(shape.layers)]
+        self._cache = [[jnp.zeros(size, self._held) for _ in "kv"] for _ in range(config.layers)]
         self._compiled_prefill = jax.jit(self._prefill, donate_argnums=1)
         self._compiled_step = jax.jit(self._step, donate_argnums=1)
 
@@ -69,19 +69,19 @@ class Cached:
     def _pack(self, weights: Mapping[str, np.ndarray], multiple: int) -> dict[str, Any]:
         """Casts and reorders the matrices once. Training does so in each pass, which here would
         cost more than the matmuls."""
-        shape, table_VD = self._shape, weights["embed_tokens.weight"]
+        config, table_VD = self._config, weights["embed_tokens.weight"]
         packed: dict[str, Any] = {name: values.T for name, values in weights.items()}
-        packed["head"] = np.pad(table_VD, ((0, -shape.vocab_size % multiple), (0, 0))).T
+        packed["head"] = np.pad(table_VD, ((0, -config.vocab_size % multiple), (0, 0))).T
         del packed["embed_tokens.weight"]
-        for name in (f"layers.{layer}.attn.w_qkv.weight" for layer in range(shape.layers)):
-            q, k, v = np.split(packed[name].reshape(shape.width, -1, shape.head_size), 3, axis=1)
+        for name in (f"layers.{layer}.attn.w_qkv.weight" for layer in range(config.layers)):
+            q, k, v = np.split(packed[name].reshape(config.width, -1, config.head_size), 3, axis=1)
             parts = (attention.split_pairs(jnp.asarray(x)) for x in (q, k))
-            packed[name] = np.concatenate((*parts, v), axis=1).reshape(shape.width, -1)
+            packed[name] = np.concatenate((*parts, v), axis=1).reshape(config.width, -1)
         packed = {name: x.astype(self._dtype) if x.ndim == 2 else x for name, x in packed.items()}
-        return packed | {"table": table_VD, "rope": shape.rope_tables()}
+        return packed | {"table": table_VD, "rope": config.rope_tables()}
 
     def _prefill(
-        self, params: Any, cache: _Cache, slots_B: Array, tokens_BT: Array, lengths_B: Array
+        self, params: Params, cache: _Cache, slots_B: Array, tokens_BT: Array, lengths_B: Array
     ) -> tuple[Array, _Cache]:
         rows, width = tokens_BT.shape
 
@@ -95,10 +95,10 @@ class Cached:
         x_BTD = self._trunk(params, tokens_BT, slice(width), mix)
         return self._choose(params, x_BTD[jnp.arange(rows), lengths_B - 1]), cache
 
-    def _step(self, params: Any, cache: _Cache, inputs_2B: Array) -> tuple[Array, _Cache]:
+    def _step(self, params: Params, cache: _Cache, inputs_2B: Array) -> tuple[Array, _Cache]:
         tokens_B, positions_B = inputs_2B
         rows = len(tokens_B)
-        seen_B11S = jnp.arange(self._shape.context) <= positions_B[:, None, None, None]
+        seen_B11S = jnp.arange(self._config.context) <= positions_B[:, None, None, None]
 
         def mix(layer: int, q: Array, k: Array, v: Array) -> Array:
             cache[layer] = [
@@ -113,14 +113,16 @@ class Cached:
         x_B1D = self._trunk(params, tokens_B[:, None], positions_B[:, None], mix)
         return self._choose(params, x_B1D[:, 0]), cache
 
-    def _trunk(self, params: Any, tokens_BT: Array, positions: Array | slice, mix: _Mix) -> Array:
+    def _trunk(
+        self, params: Params, tokens_BT: Array, positions: Array | slice, mix: _Mix
+    ) -> Array:
         cos, sin = (table[positions][..., None, :] for table in params["rope"])
         x_BTD = params["table"][tokens_BT]
-        for layer in range(self._shape.layers):
+        for layer in range(self._config.layers):
             at = f"layers.{layer}."
             normed_BTD = _norm(x_BTD, params[at + "attn_norm.weight"])
             qkv = self._dense(normed_BTD, params[at + "attn.w_qkv.weight"])
-            q, k, v = jnp.split(qkv.reshape(*tokens_BT.shape, -1, self._shape.head_size), 3, -2)
+            q, k, v = jnp.split(qkv.reshape(*tokens_BT.shape, -1, self._config.head_size), 3, -2)
             q = attention.rotate_and_normalise(q, cos, sin, params[at + "attn.attn_scale"])
             k = attention.rotate_and_normalise(k, cos, sin, 1.0)
             mixed_BTHK = mix(
@@ -132,14 +134,12 @@ class Cached:
             x_BTD += self._dense(hidden, params[at + "mlp.fc2.weight"])
         return x_BTD
 
-    def _choose(self, params: Any, x_BD: Array) -> Array:
+    def _choose(self, params: Params, x_BD: Array) -> Array:
         logits_BV = self._dense(_norm(x_BD, params["out_norm.weight"]), params["head"])
-        return logits_BV[:, : self._shape.vocab_size].argmax(-1)
+        return logits_BV[:, : self._config.vocab_size].argmax(-1)
 
     def _dense(self, x: Array, kernel: Array) -> Array:
-        return matmul.dense(
-            x, kernel, self._policy, on_gpu=self._mesh.devices.flat[0].platform == "gpu"
-        )
+        return matmul.dense(x, kernel, self._policy, on_gpu=self._on_gpu)
 
     def _product(self, a: Array, b: Array) -> Array:
         if b.dtype == jnp.bfloat16:
@@ -158,7 +158,7 @@ class Uncached:
         self._context = workload.task.config.context
         self._params, _ = workload.with_weights(weights.items())
 
-        def logits(params: Any, tokens_T: Array) -> Array:
+        def logits(params: Params, tokens_T: Array) -> Array:
             batch = {"inputs": tokens_T[None]}
             logits_BTV, _ = workload.model.forward(params, None, batch, Mode(workload.precision))
             return logits_BTV[0]
@@ -177,6 +177,4 @@ class Uncached:
 
 
 def _padded(tokens_T: np.ndarray, width: int) -> np.ndarray:
-    padded_T = np.zeros(width, np.int32)
-    padded_T[: len(tokens_T)] = tokens_T
-    return padded_T
+    return np.pad(tokens_T.astype(np.int32), (0, width - len(tokens_T)))

@@ -32,9 +32,9 @@ class Cached:
     def __init__(
         self, workload: PyTorchWorkload, weights: Mapping[str, np.ndarray], slots: int
     ) -> None:
-        shape = workload.task.config
+        config = workload.task.config
         self._device, self._policy = workload.device, workload.precision
-        self._vocab_size = shape.vocab_size
+        self._vocab_size = config.vocab_size
         self.attention_kernel = "sdpa"
         dtype = self._dtype = matmul.operand_dtype(self._policy)
         on_cpu = workload.platform == "cpu"
@@ -44,10 +44,10 @@ class Cached:
         for module in self._model.layers.modules():
             if isinstance(module, nn.Linear):
                 module.to(dtype)
-        padding = 0 if on_cpu else -shape.vocab_size % HEAD_MULTIPLE
+        padding = 0 if on_cpu else -config.vocab_size % HEAD_MULTIPLE
         self._head_VD = F.pad(self._model.embed_tokens.weight.to(dtype), (0, 0, 0, padding))
 
-        size = (shape.layers, slots, shape.heads, shape.context, shape.head_size)
+        size = (config.layers, slots, config.heads, config.context, config.head_size)
         # A CPU attends twice as fast to bf16 values that are held in fp32.
         held = torch.float32 if on_cpu else dtype
         self._keys, self._values = torch.zeros((2, *size), dtype=held, device=self._device)
@@ -140,10 +140,8 @@ class Uncached:
     """The training model as it is, on one whole sequence a call."""
 
     def __init__(self, workload: PyTorchWorkload, weights: Mapping[str, np.ndarray]) -> None:
-        self._device, self._model = (
-            workload.device,
-            workload.with_weights(weights.items())[0],
-        )
+        self._device = workload.device
+        self._model, _ = workload.with_weights(weights.items())
 
     def logits(self, tokens_T: np.ndarray) -> np.ndarray:
         return self._logits(tokens_T).float().cpu().numpy()

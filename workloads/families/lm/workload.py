@@ -16,6 +16,7 @@ from timetrial.datasets import conversions, host, survey
 from timetrial.datasets.examples import Data
 from timetrial.datasets.text import shards
 from timetrial.datasets.text.windows import TokenWindows
+from timetrial.workloads.families import algoperf_task
 from timetrial.workloads.families.lm.config import LmConfig
 from timetrial.workloads.family import DataFlags, DataSource, EvalOutputs, Family, SmallCase
 from timetrial.workloads.losses import Loss
@@ -32,7 +33,7 @@ _SHORTEST_TELLING_CONTEXT = 64
 _SNAPSHOTS = "fineweb_edu_10B"
 
 
-def _locate(task: Task, data_dir: str) -> str:
+def _locate(task: Task[LmConfig], data_dir: str) -> str:
     """The `sotu` corpus is prepared on first use."""
     choice = task.data
     if choice.source is None:
@@ -57,7 +58,7 @@ def _locate(task: Task, data_dir: str) -> str:
     )
 
 
-def _open(task: Task, location: str, flags: DataFlags) -> Data:
+def _open(task: Task[LmConfig], location: str, flags: DataFlags) -> Data:
     dataset = shards.open_dataset(location)
     _check_fit(task, dataset)
     context, fingerprint = task.config.context, dataset.fingerprint
@@ -142,7 +143,7 @@ def _from_algoperf(data_dir: str) -> str | None:
     return home
 
 
-def is_standard(task: Task, dataset: shards.Dataset) -> bool:
+def is_standard(task: Task[LmConfig], dataset: shards.Dataset) -> bool:
     choice = task.data
     if choice.fingerprint is not None:
         return dataset.fingerprint == choice.fingerprint
@@ -150,23 +151,23 @@ def is_standard(task: Task, dataset: shards.Dataset) -> bool:
     return is_whole or choice.source != "finewebedu"
 
 
-def _check_fit(task: Task, dataset: shards.Dataset) -> None:
-    model, where = task.config, f"the data in {dataset.location}"
+def _check_fit(task: Task[LmConfig], dataset: shards.Dataset) -> None:
+    config, where = task.config, f"the data in {dataset.location}"
     if task.data.tokenizer not in (None, dataset.tokenizer):
         raise UsageError(
             f"{where} was made with the tokenizer {dataset.tokenizer}, and {task.name} needs "
             f"{task.data.tokenizer}. Prepare it again, or name it in a workload file."
         )
-    if dataset.vocab_size > model.vocab_size:
+    if dataset.vocab_size > config.vocab_size:
         raise UsageError(
             f"{where} was made with the tokenizer {dataset.tokenizer}, of {dataset.vocab_size} "
-            f"tokens, and the model has {model.vocab_size}. Raise `model.vocab_size`."
+            f"tokens, and the model has {config.vocab_size}. Raise `model.vocab_size`."
         )
     for split, stream, key in (
         ("validation", dataset.validation, "num_validation_examples"),
         ("training", dataset.train, "num_eval_train_examples"),
     ):
-        held, needed = stream.num_windows(model.context), getattr(task, key)
+        held, needed = stream.num_windows(config.context), getattr(task, key)
         if held < needed:
             raise UsageError(
                 f"{where} is too small: {held:,} {split} windows, and {task.name} evaluates "
@@ -200,7 +201,7 @@ FAMILY = Family(
         has_relus=False,
     ),
 )
-FINEWEBEDU_LM = Task(
+FINEWEBEDU_LM = algoperf_task(
     name="finewebedu_lm",
     family=FAMILY,
     metric=PERPLEXITY,
@@ -215,9 +216,6 @@ FINEWEBEDU_LM = Task(
     num_train_examples=8_749_870,
     num_validation_examples=100_000,
     num_eval_train_examples=10_000,
-    reference_precision="tf32",
-    group="algoperf",
-    has_stated_period=True,
 )
 
 # The target, budget and eval period come from `timetrial calibrate`: see docs/workloads.md.

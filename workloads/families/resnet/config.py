@@ -4,11 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from timetrial.workloads.param_spec import ParamSpec, lecun, normal
-from timetrial.workloads.settings import (
-    Depths,
-    Flag,
-    Size,
-)
+from timetrial.workloads.settings import Depths, Flag, Size
 
 EPSILON, DECAY = 1e-5, 0.9
 EXPANSION = 4

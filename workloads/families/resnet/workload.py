@@ -3,6 +3,7 @@
 import dataclasses
 
 from timetrial.common.metrics import Metric
+from timetrial.workloads.families import algoperf_task
 from timetrial.workloads.families.resnet.config import ResNetConfig
 from timetrial.workloads.families.vision import data
 from timetrial.workloads.family import SmallCase
@@ -12,7 +13,7 @@ FAMILY = dataclasses.replace(
     data.family(__package__, ResNetConfig, test_target=0.656),
     small_case=SmallCase(config={"blocks": (1, 1), "classes": 16, "image_size": 48, "width": 16}),
 )
-OFFICIAL = Task(
+OFFICIAL = algoperf_task(
     name="imagenet_resnet",
     family=FAMILY,
     config=ResNetConfig(blocks=(3, 4, 6, 3), classes=1000, image_size=224, width=64, augment=True),
@@ -27,9 +28,6 @@ OFFICIAL = Task(
     num_train_examples=1_281_167,
     num_validation_examples=50_000,
     num_eval_train_examples=50_176,
-    reference_precision="tf32",
-    group="algoperf",
-    has_stated_period=True,
 )
 TWIN = Task(
     name="mnist_resnet",

@@ -4,7 +4,6 @@ import concurrent.futures
 import itertools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from tqdm import tqdm
@@ -13,12 +12,13 @@ from timetrial.common import machine
 from timetrial.common.errors import UsageError
 from timetrial.datasets import examples, host, references, speech, vocabularies
 from timetrial.datasets.ledger import Ledger, Spot
+from timetrial.datasets.vocabularies import Vocabulary
 from timetrial.workloads.families.speech import features
 from timetrial.workloads.families.speech.config import SpeechConfig, subsampled
 
 
 def of_preprocessed(
-    stems: Sequence[tuple[Spot, str]], config: SpeechConfig, vocabulary: Any
+    stems: Sequence[tuple[Spot, str]], config: SpeechConfig, vocabulary: Vocabulary
 ) -> dict[str, np.ndarray]:
     """What `speech.Preprocessed` takes."""
     host.notify(f"Checking {len(stems):,} recordings.")
@@ -33,7 +33,7 @@ def of_preprocessed(
 
 
 def of_recordings(
-    rows: Sequence[tuple[Spot, Path, str]], config: SpeechConfig, vocabulary: Any
+    rows: Sequence[tuple[Spot, Path, str]], config: SpeechConfig, vocabulary: Vocabulary
 ) -> dict[str, np.ndarray]:
     """What `speech.Recordings` takes."""
     host.notify(f"Checking {len(rows):,} recordings.")
@@ -58,7 +58,7 @@ def of_recordings(
 
 
 def _hashed(
-    keys: list[int], texts: Mapping[str, np.ndarray], vocabulary: Any
+    keys: list[int], texts: Mapping[str, np.ndarray], vocabulary: Vocabulary
 ) -> dict[str, np.ndarray]:
     arrays = {"keys": np.array(keys, np.uint64), **texts}
     parts = examples.digest(len(keys), arrays), vocabularies.fingerprint(vocabulary)

@@ -5,12 +5,7 @@ import dataclasses
 from timetrial.common.errors import UsageError
 from timetrial.workloads.families.speech import features
 from timetrial.workloads.param_spec import ParamSpec, xavier
-from timetrial.workloads.settings import (
-    DepthOrZero,
-    Rate,
-    Size,
-    SizeOrZero,
-)
+from timetrial.workloads.settings import DepthOrZero, Rate, Size, SizeOrZero
 
 BATCH_NORM_EPSILON = 1e-3
 

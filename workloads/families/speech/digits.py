@@ -4,17 +4,33 @@ from pathlib import Path
 
 import numpy as np
 
-from timetrial.datasets import speech
+from timetrial.datasets import conversions, speech
+from timetrial.datasets.arrays import Arrays
+from timetrial.datasets.examples import Data
 from timetrial.datasets.vocabularies import EOS
+from timetrial.workloads.families.speech.config import SpeechConfig
+from timetrial.workloads.task import Task
 
 WORDS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 _SIZES = {"train": 8000, "validation": 600}
+_COLUMNS = ("features", "frames", "ids", "tokens")
 _HELD_OUT_ONE_IN = 5
 # A shorter recording could leave CTC too few frames, and a longer one is mostly silence.
 _FRAMES = range(10, 40)
 
 
-def as_arrays(file: Path, frames: int, label_width: int) -> dict[str, np.ndarray]:
+def read(task: Task[SpeechConfig], file: Path) -> Data:
+    sizes = task.config.samples, task.config.label_width
+    arrays = conversions.arrays("digits", [file], lambda: _as_arrays(file, *sizes), sizes)
+
+    def examples(split: str) -> Arrays:
+        features, frames, ids, tokens = (arrays[f"{split}.{name}"] for name in _COLUMNS)
+        return Arrays(inputs=(features, frames), targets=(ids, tokens))
+
+    return Data(examples("train"), examples("validation"), detokenize=text_of)
+
+
+def _as_arrays(file: Path, frames: int, label_width: int) -> dict[str, np.ndarray]:
     """No recording is in both splits."""
     with np.load(file) as stored:
         features, digits, lengths = stored["X"].astype(np.float64), stored["y"], stored["lengths"]
@@ -28,9 +44,7 @@ def as_arrays(file: Path, frames: int, label_width: int) -> dict[str, np.ndarray
             joined = np.concatenate([recordings[n] for n in chosen]).round(4)
             ids = np.append(digits[chosen] + EOS + 1, EOS)
             rows.append((*speech.padded(joined, frames), *speech.padded(ids, label_width)))
-        for name, column in zip(
-            ("features", "frames", "ids", "tokens"), zip(*rows, strict=True), strict=True
-        ):
+        for name, column in zip(_COLUMNS, zip(*rows, strict=True), strict=True):
             arrays[f"{split}.{name}"] = np.stack(column)
     return arrays
 

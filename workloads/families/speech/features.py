@@ -7,11 +7,12 @@ import functools
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 import numpy as np
 
 from timetrial.datasets.speech import FULL_SCALE, SAMPLE_RATE
+from timetrial.workloads.spec import Tensor
 
 WINDOW, HOP, MELS = 400, 160, 80
 _FFT_SIZE, _PRE_EMPHASIS, _BAND_HZ = 512, 0.97, (125, 7600)
@@ -42,20 +43,22 @@ def tables() -> dict[str, np.ndarray]:
     return {name: np.asarray(values, np.float32) for name, values in found.items()} | indices
 
 
-def log_mel(frames: Any, table: Mapping[str, Any], library: Any) -> Any:
+def log_mel(frames: Tensor, table: Mapping[str, Tensor], library: ModuleType) -> Tensor:
     """`library` is `torch` or `jax.numpy`. There is no matmul, so it is fp32 in every mode."""
     emphasised = frames - _PRE_EMPHASIS * frames[..., table["previous"]]
     spectrum = library.fft.rfft(emphasised * table["window"], _FFT_SIZE)
     power, rows = spectrum.real**2 + spectrum.imag**2, range(len(table["bins"]))
-    energies: Any = sum(power[..., table["bins"][n]] * table["heights"][n] for n in rows)
+    energies: Tensor = sum(power[..., table["bins"][n]] * table["heights"][n] for n in rows)
     return (library.log(energies.clip(LOG_FLOOR)) - table["mean"]) / table["std"]
 
 
-def masked(draws_2BM: Any, time_masks: int, lengths_B: Any, frames_T: Any, bins_F: Any) -> Any:
+def masked(
+    draws_2BM: Tensor, time_masks: int, lengths_B: Tensor, frames_T: Tensor, bins_F: Tensor
+) -> Tensor:
     """Where SpecAugment zeroes, as (B, T, F). The first masks are of time, and the others of
     frequency. `frames_T` and `bins_F` count from 0."""
 
-    def covered(draws_2BM: Any, places: Any, size: Any, share: float) -> Any:
+    def covered(draws_2BM: Tensor, places: Tensor, size: Tensor, share: float) -> Tensor:
         widths = share * size * draws_2BM[0] // 1
         starts = draws_2BM[1] * (size - widths + 1) // 1
         offsets = places - starts[..., None]

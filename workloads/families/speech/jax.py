@@ -60,10 +60,8 @@ def front_end(run: Pass, config: SpeechConfig, x: jax.Array, paddings: jax.Array
         x = log_mel(x * real_BT)
         real_BT = real_BT[:, :: features.HOP][:, : x.shape[1]]
     if run.rng is not None and (masks := config.time_mask_count + config.freq_mask_count):
-        draws, axes = (
-            jax.random.uniform(run.key(), (2, len(x), masks)),
-            map(jnp.arange, x.shape[1:]),
-        )
+        draws = jax.random.uniform(run.key(), (2, len(x), masks))
+        axes = map(jnp.arange, x.shape[1:])
         x = jnp.where(features.masked(draws, config.time_mask_count, real_BT.sum(1), *axes), 0, x)
     return x, real_BT[..., None]
 

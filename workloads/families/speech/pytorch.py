@@ -98,10 +98,8 @@ class FrontEnd(nn.Module):
 
     def __init__(self, config: SpeechConfig) -> None:
         super().__init__()
-        self.takes_audio, self.masks = (
-            not config.features,
-            (config.time_mask_count, config.freq_mask_count),
-        )
+        self.takes_audio = not config.features
+        self.masks = config.time_mask_count, config.freq_mask_count
 
     def forward(self, x: torch.Tensor, paddings: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         real_BT = paddings == 0

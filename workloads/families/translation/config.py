@@ -5,12 +5,7 @@ from collections.abc import Mapping
 
 from timetrial.common.errors import UsageError
 from timetrial.workloads.param_spec import ParamSpec, Tensor, normal, xavier
-from timetrial.workloads.settings import (
-    Depth,
-    Rate,
-    Size,
-    check_multiple,
-)
+from timetrial.workloads.settings import Depth, Rate, Size, check_multiple
 from timetrial.workloads.spec import ParameterType
 from timetrial.workloads.spec import Tensor as Array
 

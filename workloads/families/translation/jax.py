@@ -3,12 +3,12 @@
 Shapes: B batch, T and S time, W beams, H heads, K head size, D width, V vocabulary.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
 from timetrial.datasets.vocabularies import EOS
 from timetrial.workloads.families.translation import metrics
@@ -26,24 +26,27 @@ from timetrial.workloads.jax.model import JaxModel, Params
 from timetrial.workloads.model import DeviceBatch
 from timetrial.workloads.param_spec import sinusoids
 
+_Arrays = Sequence[Array]
 _OWN, _CROSS = f"{ATTENTION}_0", f"{ATTENTION}_1"
 
 
-def _project(p: Params, x_BTD: jax.Array, *parts: str) -> list[jax.Array]:
+def _project(p: Params, x_BTD: Array, *parts: str) -> list[Array]:
     return [layers.to_heads(p[part], x_BTD) for part in parts]
 
 
-def _attention(run: Pass, p: Params, q: Any, k: Any, v: Any, seen: Any) -> jax.Array:
+def _attention(run: Pass, p: Params, q: Array, k: Array, v: Array, seen: Array) -> Array:
     return run.drop(layers.dense(p["out"], run.attend_unfused(q, k, v, seen, dropout=True)))
 
 
-def _layer(run: Pass, p: Params, x_BTD: jax.Array, seen: Any, source: Any = ()) -> jax.Array:
+def _layer(run: Pass, p: Params, x_BTD: Array, seen: Array, source: _Arrays = ()) -> Array:
     """`source` is the encoder's keys, its values, and which of them are seen."""
     q, k, v = _project(p[_OWN], layers.layer_norm(p["LayerNorm_0"], x_BTD), "query", "key", "value")
     return _after_own(run, p, x_BTD + _attention(run, p[_OWN], q, k, v, seen), source)
 
 
-def _cached_layer(p: Params, x_BWD: jax.Array, source: Any, cache: Any, n: jax.Array) -> Any:
+def _cached_layer(
+    p: Params, x_BWD: Array, source: _Arrays, cache: _Arrays, n: Array
+) -> tuple[Array, _Arrays]:
     """For the beams of step `n`. The cache is their keys and values, each (B, W, H, T, K)."""
     run, (rows, beams, width) = Pass(None), x_BWD.shape
     normed = layers.layer_norm(p["LayerNorm_0"], x_BWD).reshape(-1, 1, width)
@@ -57,7 +60,7 @@ def _cached_layer(p: Params, x_BWD: jax.Array, source: Any, cache: Any, n: jax.A
     return _after_own(run, p, x_BWD + mixed.reshape(x_BWD.shape), source), cache
 
 
-def _after_own(run: Pass, p: Params, x_BTD: jax.Array, source: Any) -> jax.Array:
+def _after_own(run: Pass, p: Params, x_BTD: Array, source: _Arrays) -> Array:
     if source:
         (q,) = _project(p[_CROSS], layers.layer_norm(p["LayerNorm_1"], x_BTD), "query")
         x_BTD += _attention(run, p[_CROSS], q, *source)
@@ -75,26 +78,20 @@ class Transformer:
             params["decoder"][f"encoderdecoderblock_{n}"] for n in range(config.layers)
         ]
 
-    def forward(self, batch: DeviceBatch) -> jax.Array:
-        targets, sources = (
-            batch["targets"],
-            self._sources(batch, visible(batch, "targets", "inputs")),
-        )
-        x_BTD = self._embed(
-            jnp.pad(targets, ((0, 0), (1, 0)))[:, :-1], batch.get("targets_position")
-        )
+    def forward(self, batch: DeviceBatch) -> Array:
+        sources = self._sources(batch, visible(batch, "targets", "inputs"))
+        shifted_BT = jnp.pad(batch["targets"], ((0, 0), (1, 0)))[:, :-1]
+        x_BTD = self._embed(shifted_BT, batch.get("targets_position"))
         seen = jnp.tril(visible(batch, "targets", "targets"))
         for p, source in zip(self._decoding, sources, strict=True):
             x_BTD = self._run.block(_layer, p, x_BTD, seen, source)
         return self._logits(x_BTD)
 
-    def translate(self, inputs: jax.Array, length: int) -> jax.Array:
-        sources, config = (
-            self._sources({"inputs": inputs}, (inputs > 0)[:, None, None]),
-            self._config,
-        )
+    def translate(self, inputs: Array, length: int) -> Array:
+        config = self._config
+        sources = self._sources({"inputs": inputs}, (inputs > 0)[:, None, None])
 
-        def step(n: jax.Array, tokens_BW: jax.Array, caches: Any) -> tuple[jax.Array, Any]:
+        def step(n: Array, tokens_BW: Array, caches: list[_Arrays]) -> tuple[Array, list[_Arrays]]:
             x_BWD, new = self._table[tokens_BW] + self._positions[n], []
             for p, source, cache in zip(self._decoding, sources, caches, strict=True):
                 x_BWD, cache = _cached_layer(p, x_BWD, source, cache, n)
@@ -104,7 +101,7 @@ class Transformer:
         empty = jnp.zeros((len(inputs), BEAMS, config.heads, length, config.width // config.heads))
         return beam_search(step, [[empty, empty]] * config.layers, len(inputs), length)[0]
 
-    def _sources(self, batch: DeviceBatch, seen: jax.Array) -> list[Any]:
+    def _sources(self, batch: DeviceBatch, seen: Array) -> list[_Arrays]:
         """What each of the decoder's layers attends to."""
         x_BSD = self._embed(batch["inputs"], batch.get("inputs_position"))
         encoder, among_inputs = self._params["encoder"], visible(batch, "inputs", "inputs")
@@ -113,33 +110,33 @@ class Transformer:
         x_BSD = layers.layer_norm(encoder["encoder_layernorm"], x_BSD)
         return [(*_project(p[_CROSS], x_BSD, "key", "value"), seen) for p in self._decoding]
 
-    def _embed(self, tokens_BT: jax.Array, places_BT: jax.Array | None) -> jax.Array:
+    def _embed(self, tokens_BT: Array, places_BT: Array | None) -> Array:
         places = slice(tokens_BT.shape[1]) if places_BT is None else places_BT
         return self._run.drop(self._table[tokens_BT] + self._positions[places])
 
-    def _logits(self, x_BTD: jax.Array) -> jax.Array:
+    def _logits(self, x_BTD: Array) -> Array:
         normed_BTD = layers.layer_norm(self._params["decoder"]["encoderdecoder_layernorm"], x_BTD)
         return jnp.einsum("btd,vd->btv", normed_BTD * x_BTD.shape[-1] ** -0.5, self._table)
 
 
 #: Gets the step's number, each beam's last token and the cache. Gives the logits and the cache.
-Step = Callable[[jax.Array, jax.Array, Any], tuple[jax.Array, Any]]
+Step = Callable[[Array, Array, Any], tuple[Array, Any]]
 
 
 class _Beams(NamedTuple):
     n: Any
-    live_BWT: jax.Array
-    sums_BW: jax.Array
-    best_BT: jax.Array
-    best_B: jax.Array
+    live_BWT: Array
+    sums_BW: Array
+    best_BT: Array
+    best_B: Array
     #: Arrays that start with (B, W).
     cache: Any
 
 
-def beam_search(step: Step, cache: Any, rows: int, length: int) -> tuple[jax.Array, jax.Array]:
+def beam_search(step: Step, cache: Any, rows: int, length: int) -> tuple[Array, Array]:
     """Each row's best finished translation and its score, or else its best live one."""
 
-    def goes_on(beams: _Beams) -> jax.Array:
+    def goes_on(beams: _Beams) -> Array:
         is_settled = beams.best_B > beams.sums_BW[:, 0] / length_penalty(length)
         return (beams.n < length - 1) & ~is_settled.all()
 
@@ -168,24 +165,23 @@ def beam_search(step: Step, cache: Any, rows: int, length: int) -> tuple[jax.Arr
 
 
 @jax.vmap
-def _pick(beams: jax.Array, which: jax.Array) -> jax.Array:
+def _pick(beams: Array, which: Array) -> Array:
     """From each row's own."""
     return beams[which]
 
 
-def jax_model(config: TranslationConfig, workload: JaxWorkload) -> JaxModel:
-    def apply(
-        config: TranslationConfig, run: Pass, params: Params, batch: DeviceBatch
-    ) -> jax.Array:
-        return Transformer(config, run, params).forward(batch)
+def _transformer(config: TranslationConfig, run: Pass, params: Params, batch: DeviceBatch) -> Array:
+    return Transformer(config, run, params).forward(batch)
 
-    def decode(params: Params, batch: DeviceBatch) -> dict[str, jax.Array]:
+
+def jax_model(config: TranslationConfig, workload: JaxWorkload) -> JaxModel:
+    def decode(params: Params, batch: DeviceBatch) -> dict[str, Array]:
         model = Transformer(config, Pass(None), params)
         return {"translations": model.translate(batch["inputs"], config.length)}
 
     return JaxModel(
         parameters=config.param_spec(),
-        forward=functional.forward(workload, apply, config.dropout_rate),
+        forward=functional.forward(workload, _transformer, config.dropout_rate),
         decode=decode,
         loss=losses.ready_made("cross_entropy"),
         eval_outputs=metrics.eval_outputs,

@@ -70,9 +70,8 @@ def compute_metrics(task: Task, data: Data, outputs: EvalOutputs) -> dict[str, f
     ours, true = (_texts(outputs[key], data.detokenize) for key in ("translations", "references"))
     is_own = task.data.source is None and data.revision > examples.LAST_SAMPLED_REVISION
     bleu = bleu_for(data.validation, data.detokenize) if is_own else Bleu()
-    return losses.compute_metrics(outputs) | {
-        "bleu": bleu(ours, references.restored(true, outputs))
-    }
+    score = bleu(ours, references.restored(true, outputs))
+    return losses.compute_metrics(outputs) | {"bleu": score}
 
 
 def bleu_for(validation: Examples, text: Callable[[list[int]], str]) -> Bleu:

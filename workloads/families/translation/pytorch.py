@@ -41,7 +41,9 @@ class Attention(nn.Module):
         parts = getattr(self, name)(x_BTD).split(x_BTD.shape[-1], dim=-1)
         return tuple(layers.to_heads(part, self.heads) for part in parts)
 
-    def forward(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, seen: Any) -> torch.Tensor:
+    def forward(
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, seen: torch.Tensor | None
+    ) -> torch.Tensor:
         if seen is not None:  # A query that sees nothing takes the mean of all values.
             sees_any = seen.any(-1, keepdim=True)
             q, seen = q * sees_any, seen | ~sees_any
@@ -72,10 +74,8 @@ class Layer(nn.Module):
 
         With a `cache`, which adds the earlier keys and values, T counts the beams of one step.
         """
-        normed = self.norm1(x_BTD)
-        q, k, v = self.self_attn.project(
-            "in_proj", normed.flatten(0, 1)[:, None] if cache else normed
-        )
+        normed = self.norm1(x_BTD).flatten(0, 1)[:, None] if cache else self.norm1(x_BTD)
+        q, k, v = self.self_attn.project("in_proj", normed)
         k, v = cache(k, v) if cache else (k, v)
         x_BTD = x_BTD + self.dropout(self.self_attn(q, k, v, seen)).view(x_BTD.shape)
         if source:
@@ -126,11 +126,8 @@ class Transformer(nn.Module):
         layers.add_table(self, "positions", sinusoids(config.length, config.width))
 
     def forward(self, batch: DeviceBatch) -> torch.Tensor:
-        targets, sources = (
-            batch["targets"],
-            self._sources(batch, visible(batch, "targets", "inputs")),
-        )
-        x_BTD = self._embed(F.pad(targets, (1, 0))[:, :-1], batch.get("targets_position"))
+        sources = self._sources(batch, visible(batch, "targets", "inputs"))
+        x_BTD = self._embed(F.pad(batch["targets"], (1, 0))[:, :-1], batch.get("targets_position"))
         seen = visible(batch, "targets", "targets").tril()
         for layer, source in zip(self.decoder.decoder.layers, sources, strict=True):
             x_BTD = layers.run_block(layer, self.remat, x_BTD, seen, source)
@@ -138,14 +135,12 @@ class Transformer(nn.Module):
 
     def translate(self, inputs: torch.Tensor, length: int) -> torch.Tensor:
         sources = self._sources({"inputs": inputs}, (inputs > 0)[:, None, None])
-        caches = [_Cache(length) for _ in sources]
+        decoding, caches = self.decoder.decoder.layers, [_Cache(length) for _ in sources]
         firsts = BEAMS * torch.arange(len(inputs), device=inputs.device)[:, None]
 
         def step(n: int, tokens_BW: torch.Tensor, parents_BW: torch.Tensor) -> torch.Tensor:
             x_BWD = self.shared_embedding(tokens_BW) + self.positions[n]
-            for layer, source, cache in zip(
-                self.decoder.decoder.layers, sources, caches, strict=True
-            ):
+            for layer, source, cache in zip(decoding, sources, caches, strict=True):
                 cache.follow((firsts + parents_BW).flatten())
                 x_BWD = layer(x_BWD, None, source, cache)
             return self._logits(x_BWD)
@@ -189,9 +184,8 @@ def beam_search(
         parents, tokens = places // logs_BWV.shape[-1], places % logs_BWV.shape[-1]
         extended = live_BWT[row[:, None], parents]
         extended[..., n + 1] = tokens
-        finished, which = torch.where(tokens == EOS, sums / length_penalty(n + 1), -torch.inf).max(
-            1
-        )
+        ended = torch.where(tokens == EOS, sums / length_penalty(n + 1), -torch.inf)
+        finished, which = ended.max(1)
         best_BT = torch.where((finished > best_B)[:, None], extended[row, which], best_BT)
         best_B = best_B.fmax(finished)
         sums_BW, kept = torch.where(tokens == EOS, -torch.inf, sums).topk(BEAMS)

@@ -4,9 +4,8 @@ import dataclasses
 import functools
 import itertools
 import string
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -14,7 +13,6 @@ from timetrial.common.errors import UsageError
 from timetrial.common.metrics import Metric
 from timetrial.datasets import (
     conversions,
-    host,
     ledger,
     pairs,
     references,
@@ -27,6 +25,7 @@ from timetrial.datasets.examples import Data, Reordered
 from timetrial.datasets.ledger import Spot
 from timetrial.datasets.vocabularies import EOS
 from timetrial.workloads import data_sources, settings
+from timetrial.workloads.families import algoperf_task
 from timetrial.workloads.families.translation import metrics
 from timetrial.workloads.families.translation.config import TranslationConfig
 from timetrial.workloads.family import DataFlags, Family, SmallCase
@@ -55,62 +54,47 @@ def _read_official(task: Task[TranslationConfig], folder: Path, flags: DataFlags
     vocabulary, files = vocabularies.read(model, task.config.vocab_size, advice), {}
     for split, corpus in _CORPORA.items():
         home = folder / corpus / "de-en" / "1.0.0"
-        if shards := tfrecords.shards(home, f"{corpus}-{split}"):
+        if shards := tfrecords.shards(home, f"{corpus}-{split}", optional=split == "test"):
             files[split] = shards
-        elif split != "test":
-            raise UsageError(f"{home} has no {corpus}-{split}.tfrecord-*.")
-
-    def read(split: str) -> Iterator[pairs.Pair]:
-        return ((spot, ids, ()) for spot, ids, _ in _encoded(_records(files[split]), vocabulary))
-
-    return _converted(task, files, read, vocabulary, [model])
+    encoded = {split: _encoded(_records(paths), vocabulary) for split, paths in files.items()}
+    # Without their texts: the references are what the ids spell.
+    bare = {split: ((spot, ids, ()) for spot, ids, _ in each) for split, each in encoded.items()}
+    return _converted(task, files, bare, vocabulary, [model])
 
 
 def _read_own(task: Task[TranslationConfig], folder: Path) -> Data:
     found = tables.find(folder, "the columns `source` and `target`")
     columns = {side: side for side in _SIDES} | (task.data.columns or {})
-    read = {name: tables.with_columns(each, **columns) for name, each in found.splits.items()}
+    read = tables.with_columns(found.splits, **columns)
     train, names = found.splits["train"], [columns[side] for side in _SIDES]
-    vocabulary = vocabularies.trained(
-        lambda: (text for _, texts in _rows(read["train"], names) for text in texts),
-        train,
-        task.config.vocab_size,
-        names,
-    )
-    splits = _converted(
-        task,
-        found.splits,
-        lambda split: _encoded(_rows(read[split], names), vocabulary),
-        vocabulary,
-        train,
-    )
+    texts = (text for _, pair in _rows(read["train"], names) for text in pair)
+    vocabulary = vocabularies.trained(texts, train, task.config.vocab_size, names)
+    encoded = {split: _encoded(_rows(each, names), vocabulary) for split, each in read.items()}
+    splits = _converted(task, found.splits, encoded, vocabulary, train)
     assert splits.detokenize is not None
     bleu, contents = metrics.bleu_for(splits.validation, splits.detokenize), dict(splits.contents)
     contents["validation"] += f". {bleu}"
-    unused = tables.left_out((table for each in read.values() for table in each), names)
     return dataclasses.replace(
         splits,
         scores_as_before=splits.scores_as_before and bleu == metrics.Bleu(),
         contents=contents,
-        left_out=found.left_out + unused + splits.left_out,
+        left_out=found.left_out + tables.left_out(read, names) + splits.left_out,
     )
 
 
 def _read_twin(task: Task[TranslationConfig], file: Path) -> Data:
     files = {name: [file] for name in ("train", "validation")}
-    splits = _converted(task, files, lambda split: _words(file, split != "train"), None, [])
+    words = {split: _words(file, held_out=split != "train") for split in files}
     # Its few words that are too long are no part of it.
-    return dataclasses.replace(splits, left_out=())
+    return dataclasses.replace(_converted(task, files, words, None, []), left_out=())
 
 
 def _synthetic(config: TranslationConfig, count: int) -> Data:
     draws = np.random.RandomState(0)
 
     def sentence() -> list[int]:
-        return [
-            *draws.randint(EOS + 1, config.vocab_size, draws.randint(config.length // 4 + 1)),
-            EOS,
-        ]
+        tokens = draws.randint(config.length // 4 + 1)
+        return [*draws.randint(EOS + 1, config.vocab_size, tokens), EOS]
 
     arrays = pairs.as_arrays(((sentence(), sentence()) for _ in range(64)), config.length)
     packed, single = (pairs.Pairs(arrays, config.length, packs) for packs in (True, False))
@@ -120,18 +104,15 @@ def _synthetic(config: TranslationConfig, count: int) -> Data:
 def _converted(
     task: Task[TranslationConfig],
     files: Mapping[str, list[Path]],
-    read: Callable[[str], Iterable[pairs.Pair]],
-    vocabulary: Any,
+    rows: Mapping[str, Iterable[pairs.Pair]],
+    vocabulary: "vocabularies.Vocabulary | None",
     tokenizer_files: Sequence[Path],
 ) -> Data:
-    """The twin has no `vocabulary`."""
+    """A split's `rows` are read only if it isn't in the cache. The twin has no `vocabulary`."""
     length, found, single, contents = task.config.length, {}, {}, {}
     for split, paths in files.items():
-
-        def convert(split: str = split) -> dict[str, np.ndarray]:
-            host.notify(f"Packing the pairs of {split!r} in {files[split][0]}.")
-            return pairs.converted(read(split), length, vocabulary)
-
+        origin = f"{split!r} in {paths[0]}"
+        convert = functools.partial(pairs.converted, rows[split], length, vocabulary, origin)
         key = (length, task.config.vocab_size, split, task.data.columns)
         arrays = conversions.arrays("sentences", [*paths, *tokenizer_files], convert, key)
         found[split], count = arrays, len(arrays["sizes"])
@@ -168,7 +149,7 @@ def _rows(found: list[tables.Table], names: list[str]) -> _Texts:
         yield spot, texts
 
 
-def _encoded(rows: _Texts, vocabulary: Any) -> Iterator[pairs.Pair]:
+def _encoded(rows: _Texts, vocabulary: vocabularies.Vocabulary) -> Iterator[pairs.Pair]:
     while some := list(itertools.islice(rows, _ENCODED_AT_ONCE)):
         spots, texts = zip(*some, strict=True)
         sides = (vocabulary.encode(list(side), add_eos=True) for side in zip(*texts, strict=True))
@@ -240,7 +221,7 @@ FAMILY = Family(
         random_settings=("dropout_rate",),
     ),
 )
-OFFICIAL = Task(
+OFFICIAL = algoperf_task(
     name="wmt",
     family=FAMILY,
     config=TranslationConfig(
@@ -263,9 +244,6 @@ OFFICIAL = Task(
     num_train_examples=5_906_184,
     num_validation_examples=3_000,
     num_eval_train_examples=3_072,
-    reference_precision="tf32",
-    group="algoperf",
-    has_stated_period=True,
 )
 TWIN = Task(
     name="cmudict_transformer",

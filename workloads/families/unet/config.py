@@ -4,11 +4,7 @@ import dataclasses
 
 from timetrial.common.errors import UsageError
 from timetrial.workloads.param_spec import ParamSpec, Tensor, lecun
-from timetrial.workloads.settings import (
-    Depth,
-    Rate,
-    Size,
-)
+from timetrial.workloads.settings import Depth, Rate, Size
 from timetrial.workloads.spec import ParameterType
 
 EPSILON, SLOPE = 1e-5, 0.2

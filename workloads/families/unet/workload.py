@@ -13,6 +13,7 @@ from timetrial.datasets import conversions, mri, split_files
 from timetrial.datasets.arrays import Arrays
 from timetrial.datasets.examples import Data, Reordered
 from timetrial.workloads import data_sources
+from timetrial.workloads.families import algoperf_task
 from timetrial.workloads.families.unet import metrics
 from timetrial.workloads.families.unet.config import UNetConfig
 from timetrial.workloads.family import DataFlags, Family, SmallCase
@@ -112,10 +113,9 @@ def published_draws() -> np.ndarray:
     The file has the draws of TensorFlow's `stateless_uniform` with the seed (0, 0) that are below
     0.2, by column. No other can keep its column.
     """
+    stored = json.loads(Path(__file__).with_name("eval_draws.json").read_bytes())
     draws = np.ones(_MOST_COLUMNS)
-    for column, draw in json.loads(
-        Path(__file__).with_name("eval_draws.json").read_bytes()
-    ).items():
+    for column, draw in stored.items():
         draws[int(column)] = draw
     return draws
 
@@ -177,7 +177,7 @@ FAMILY = Family(
         config={"channels": 16, "levels": 1, "image_size": 32}, random_settings=("dropout_rate",)
     ),
 )
-OFFICIAL = Task(
+OFFICIAL = algoperf_task(
     name="fastmri",
     family=FAMILY,
     config=UNetConfig(channels=32, levels=4, image_size=320, dropout_rate=0.0),
@@ -192,9 +192,6 @@ OFFICIAL = Task(
     num_train_examples=34_742,
     num_validation_examples=3_554,
     num_eval_train_examples=3_584,
-    reference_precision="tf32",
-    group="algoperf",
-    has_stated_period=True,
 )
 TWIN = Task(
     name="mni_unet",

@@ -85,7 +85,7 @@ def _read_official(task: Task[ImageConfig], folder: Path, flags: DataFlags) -> D
 
     given = flags.get("imagenet_v2_data_dir")
     home = _home_of_v2(host.absolute(given)) if given else folder
-    test = tfrecords.shards(home / _V2_RECORDS, "imagenet_v2-test")
+    test = tfrecords.shards(home / _V2_RECORDS, "imagenet_v2-test", optional=True)
     if given and not test:
         raise UsageError(
             f"--imagenet_v2_data_dir has no {home / _V2_RECORDS}/imagenet_v2-test.tfrecord-*. "
@@ -96,8 +96,6 @@ def _read_official(task: Task[ImageConfig], folder: Path, flags: DataFlags) -> D
         found = folders.read(folder, _central(task), test)
     for split in () if found.splits else ("train", "validation"):
         records[split] = tfrecords.shards(folder / _RECORDS, f"imagenet2012-{split}")
-        if not records[split]:
-            raise UsageError(f"{folder / _RECORDS} has no imagenet2012-{split}.tfrecord-*.")
     for split, files in records.items():
         found.splits[split] = scans.scanned(sources.Records(files), files[0], _central(task))
         found.contents[split] = split_files.named(files, files[0].parent)
@@ -113,13 +111,11 @@ def _read_own(task: Task[ImageConfig], folder: Path) -> Data:
 def _read_twin(task: Task[ImageConfig], file: Path) -> Data:
     from timetrial.datasets.images.examples import Shifted
 
-    read = conversions.arrays(
-        "mnist", [file], lambda: {"rows": np.loadtxt(file, np.uint8, delimiter=",")}
-    )
-    grey, labels = (
-        read["rows"][:, :-1].reshape(-1, 28, 28),
-        read["rows"][:, -1].astype(np.int64),
-    )
+    def convert() -> dict[str, np.ndarray]:
+        return {"rows": np.loadtxt(file, np.uint8, delimiter=",")}
+
+    table = conversions.arrays("mnist", [file], convert)["rows"]
+    grey, labels = table[:, :-1].reshape(-1, 28, 28), table[:, -1].astype(np.int64)
     is_held_out = np.arange(len(labels)) % _MNIST_HELD_OUT_ONE_IN == 0
     train, validation = ((grey[rows], labels[rows]) for rows in (~is_held_out, is_held_out))
     return Data(
@@ -156,11 +152,9 @@ def _home_of_v2(given: Path) -> Path:
 
 
 def _central(task: Task[ImageConfig]) -> recipe.Recipe:
-    is_own = task.data.source is None
-    share = recipe.EVAL_SHARE if task.config.augment else 1
-    return recipe.Recipe(
-        task.config.image_size, task.config.classes, share, upright=is_own, on_grey=is_own
-    )
+    config, is_own = task.config, task.data.source is None
+    share = recipe.EVAL_SHARE if config.augment else 1
+    return recipe.Recipe(config.image_size, config.classes, share, upright=is_own, on_grey=is_own)
 
 
 def _splits(task: Task[ImageConfig], found: "Found") -> Data:

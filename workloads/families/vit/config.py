@@ -5,13 +5,7 @@ import dataclasses
 import numpy as np
 
 from timetrial.workloads.param_spec import ZERO, ParamSpec, lecun, normal, sinusoids, xavier
-from timetrial.workloads.settings import (
-    Depth,
-    Flag,
-    Rate,
-    Size,
-    check_multiple,
-)
+from timetrial.workloads.settings import Depth, Flag, Rate, Size, check_multiple
 
 
 @dataclasses.dataclass(frozen=True)

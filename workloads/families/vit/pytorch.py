@@ -18,11 +18,8 @@ from timetrial.workloads.pytorch.model import PyTorchModel
 class Attention(nn.Module):
     def __init__(self, config: ViTConfig, execution: Execution) -> None:
         super().__init__()
-        self.heads, self.execution, self.dropout = (
-            config.heads,
-            execution,
-            nn.Dropout(config.dropout_rate),
-        )
+        self.heads, self.execution = config.heads, execution
+        self.dropout = nn.Dropout(config.dropout_rate)
         self.query, self.key, self.value, self.out = (
             nn.Linear(config.width, config.width) for _ in range(4)
         )

@@ -3,6 +3,7 @@
 import dataclasses
 
 from timetrial.common.metrics import Metric
+from timetrial.workloads.families import algoperf_task
 from timetrial.workloads.families.vision import data
 from timetrial.workloads.families.vit.config import ViTConfig
 from timetrial.workloads.family import SmallCase
@@ -25,7 +26,7 @@ FAMILY = dataclasses.replace(
         has_relus=False,
     ),
 )
-OFFICIAL = Task(
+OFFICIAL = algoperf_task(
     name="imagenet_vit",
     family=FAMILY,
     config=ViTConfig(
@@ -50,9 +51,6 @@ OFFICIAL = Task(
     num_train_examples=1_281_167,
     num_validation_examples=50_000,
     num_eval_train_examples=51_200,
-    reference_precision="tf32",
-    group="algoperf",
-    has_stated_period=True,
 )
 TWIN = Task(
     name="mnist_vit",

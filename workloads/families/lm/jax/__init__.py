@@ -50,9 +50,8 @@ def jax_model(config: LmConfig, workload: JaxWorkload) -> JaxModel:
     ) -> tuple[jax.Array, None]:
         inputs, context = batch["inputs"], context_for(workload, mode.policy)
         if mode.rng is not None:
-            workload.kernels_used.add(
-                attention.kernel_at(inputs.shape[-1], context.attention_kernel)
-            )
+            kernel = attention.kernel_at(inputs.shape[-1], context.attention_kernel)
+            workload.kernels_used.add(kernel)
         return Transformer(context).apply({"params": params}, inputs), None  # type: ignore[return-value]
 
     def linear(x: jax.Array, kernel: jax.Array, policy: Policy) -> jax.Array:

@@ -66,9 +66,8 @@ def attend(
         from timetrial.workloads.families.lm.jax import splash  # Pallas is slow to import.
 
         interpret = mesh.devices.flat[0].platform != "tpu"
-        return kernels.on_each_device(functools.partial(splash.attend, interpret), len(q), mesh)(
-            q, k, v
-        )
+        on_device = functools.partial(splash.attend, interpret)
+        return kernels.on_each_device(on_device, len(q), mesh)(q, k, v)
     if kernel == "blocked":
         return _in_blocks(q, k, v, policy)
     return _with_scores(q, k, v, policy)

@@ -44,9 +44,8 @@ def dense(
     if policy.mode != "bf16":
         return jnp.tensordot(x, kernel, axes, precision=lax_precision(policy))
     if reference:
-        return rounding.product(multiply, x.astype(jnp.float32), kernel, "bf16").astype(
-            jnp.bfloat16
-        )
+        product = rounding.product(multiply, x.astype(jnp.float32), kernel, "bf16")
+        return product.astype(jnp.bfloat16)
     return _mixed_matmul(on_gpu, axes, x.astype(jnp.bfloat16), kernel)
 
 
