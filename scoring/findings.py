@@ -70,10 +70,6 @@ class Findings:
         order = {name: place for place, name in enumerate(self.profiles)}
         return sorted(self.board.timed.entries, key=lambda e: order.get(e.name, len(order)))
 
-    @property
-    def is_tuned_unequally(self) -> bool:
-        return _is_tuned_unequally(self.board)
-
 
 def find(
     board: Leaderboard, baseline: Entry, key: str | None, margin: float | None = None
@@ -134,17 +130,12 @@ def _workload(
     return Workload(column, key, entries, samples, compared, effects)
 
 
-def _is_tuned_unequally(board: Leaderboard) -> bool:
-    scored = (board.on(column) for column in board.columns if column.scored)
-    return any(len({one.tuning for e, one in ran if not e.is_emulated}) > 1 for ran in scored)
-
-
 def _score_intervals(
     board: Leaderboard, scored: list[Workload], profiles: Mapping[str, scores.Profile]
 ) -> dict[str, Interval]:
     """A doubt about an entry leaves it no interval, and all if it may have set a fastest time."""
     samples = [{n: s for n, s in one.samples["seconds"].items() if n in profiles} for one in scored]
-    if not any(samples) or _is_tuned_unequally(board):
+    if not any(samples) or board.is_tuned_unequally:
         return {}
     for found in samples:
         fastest = min((sample.median for sample in found.values()), default=0)

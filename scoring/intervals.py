@@ -21,17 +21,11 @@ class Interval:
 
 def median_interval(brackets: Sequence[tuple[float, float]]) -> Interval:
     """Where the median study lies: the whole range, until there are enough studies to trim it."""
-    count = len(brackets)
-    rank = _rank(count)
-    lows, highs = (sorted(ends) for ends in zip(*brackets, strict=True))
-    return Interval(lows[rank - 1], highs[-rank], _median_confidence(count, rank))
-
-
-def _rank(count: int) -> int:
-    rank = 1
+    count, rank = len(brackets), 1
     while _median_confidence(count, rank + 1) >= WANTED_CONFIDENCE:
         rank += 1
-    return rank
+    lows, highs = (sorted(ends) for ends in zip(*brackets, strict=True))
+    return Interval(lows[rank - 1], highs[-rank], _median_confidence(count, rank))
 
 
 def _median_confidence(count: int, rank: int) -> float:

@@ -75,6 +75,11 @@ class Leaderboard:
         entries = [e for e in self.entries if any(column.name in e.results for column in columns)]
         return Leaderboard(entries, columns)
 
+    @property
+    def is_tuned_unequally(self) -> bool:
+        scored = (self.on(column) for column in self.columns if column.scored)
+        return any(len({one.tuning for e, one in ran if not e.is_emulated}) > 1 for ran in scored)
+
 
 def build_leaderboard(trials: Sequence[Trial], base_workloads: Sequence[str] | None) -> Leaderboard:
     """Runs without a target are named apart, so that they change no name in AlgoPerf's files."""
@@ -108,7 +113,7 @@ def _board(trials: Sequence[Trial], base_workloads: Sequence[str] | None) -> Lea
     entries = []
     for name, group in _named_groups(trials, lambda trial: trial.place.submission, list(facts)):
         cells = _group(group, column_of.__getitem__)
-        results = {column: Result.of(cell) for column, cell in cells.items()}
+        results = {column: Result(*studies.arrange(cell)) for column, cell in cells.items()}
         entries.append(Entry(name, group[0].place.submission, results))
     return Leaderboard(entries, sorted(columns, key=lambda column: column.name))
 

@@ -4,7 +4,7 @@ import csv
 import io
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import jinja2
@@ -17,7 +17,6 @@ from timetrial.scoring.leaderboard import Entry, Leaderboard
 from timetrial.scoring.optimizers import MODES
 from timetrial.scoring.paper import figures, formats, tables
 from timetrial.scoring.paper.figures import Figures
-from timetrial.scoring.scores import Profile
 from timetrial.scoring.verdicts import comparisons, measures
 
 
@@ -29,9 +28,10 @@ def printed(findings: Findings) -> str:
 def files(findings: Findings, warnings: Sequence[str]) -> dict[str, bytes]:
     runs, drawn = frames.of_board(findings.board), figures.draw(findings)
     shown = (*tables.for_paper(findings), *_precision(findings))
+    scores = [(name, profile.score) for name, profile in findings.profiles.items()]
     texts = {
-        "scores.csv": _scores_csv(findings.profiles),
-        "time_to_targets.csv": _times_csv(findings.board),
+        "scores.csv": _csv(["submission", "score"], scores),
+        "time_to_targets.csv": _times_csv(findings.board.timed),
         "trials.csv": _frame_csv(runs.trials),
         "curves.csv": _frame_csv(runs.curves),
         "tables.tex": formats.latex(shown),
@@ -46,34 +46,21 @@ def _precision(findings: Findings) -> list[formats.Table]:
     return [t for one in findings.workloads for t in tables.precision_study(findings, one)]
 
 
-def _scores_csv(profiles: dict[str, Profile]) -> str:
-    rows = [(name, profile.score) for name, profile in profiles.items()]
-    return _csv([("submission", "score"), *rows])
-
-
 def _times_csv(board: Leaderboard) -> str:
-    names = [column.name for column in board.timed.columns]
-    rows: list[list[str | float]] = [
-        [entry.name, *(_time_sec(entry, name) for name in names)] for entry in board.timed.entries
-    ]
-    return _csv([("submission", *names), *rows])
+    names, rows = [column.name for column in board.columns], []
+    for entry in board.entries:
+        times = {name: result.time_sec for name, result in entry.results.items()}
+        rows.append([entry.name, *(times.get(name, math.inf) for name in names)])
+    return _csv(["submission", *names], rows)
 
 
 def _frame_csv(frame: pd.DataFrame) -> str:
-    frame = frame.copy()
-    for name in frame.select_dtypes(exclude="number"):
-        frame[name] = frame[name].map(_inert)
-    header = [_inert(name) for name in frame]
-    return frame.to_csv(index=False, header=header, lineterminator="\n")
+    return _csv(frame.columns, frame.to_numpy(object, na_value=None))
 
 
-def _time_sec(entry: Entry, column: str) -> float:
-    return entry.results[column].time_sec if column in entry.results else math.inf
-
-
-def _csv(rows: Sequence[Sequence[str | float]]) -> str:
+def _csv(header: Iterable[str], rows: Iterable[Iterable[object]]) -> str:
     out = io.StringIO()
-    csv.writer(out, lineterminator="\n").writerows([map(_inert, row) for row in rows])
+    csv.writer(out, lineterminator="\n").writerows(map(_inert, row) for row in (header, *rows))
     return out.getvalue()
 
 

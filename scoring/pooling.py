@@ -12,50 +12,29 @@ Records = Mapping[TrialFolder, Record]
 
 def reconciled(records: Records) -> Records:
     """Records that may be pooled get equal facts, and those in doubt keep unequal ones."""
+    records = _filled(records, "data", lambda _, r: (r.workload, r.sampled_data))
+    records = _filled(records, CHECKSUM, lambda _, r: (r.workload, r.problem["data"]))
+    records = _filled(records, STRUCTURE, lambda _, r: (_problem(r), r.conditions["framework"]))
+    records = _filled(records, PLUGINS, lambda at, r: (at.submission, r.conditions["plug-in"]))
     records = _filled(
-        records,
-        "problem",
-        lambda fact, value: fact == "data" and not value.endswith(SAMPLED),
-        lambda _, record: (record.workload, record.sampled_data),
-    )
-    records = _filled(
-        records,
-        "problem",
-        lambda fact, _: fact == CHECKSUM,
-        lambda _, record: (record.workload, record.problem["data"]),
-    )
-    records = _filled(
-        records,
-        "problem",
-        lambda fact, _: fact == STRUCTURE,
-        lambda _, record: (_problem(record), record.conditions["framework"]),
-    )
-    records = _filled(
-        records,
-        "conditions",
-        lambda fact, _: fact.startswith(PLUGINS),
-        lambda place, record: (place.submission, record.conditions["plug-in"]),
-    )
-    records = _filled(
-        records,
-        "conditions",
-        lambda fact, _: fact.startswith(WORKLOADS),
-        lambda place, record: (place.submission, record.workload, record.conditions["framework"]),
+        records, WORKLOADS, lambda at, r: (at.submission, r.workload, r.conditions["framework"])
     )
     return _across_frameworks(records)
 
 
 def _filled(
-    records: Records,
-    field: str,
-    is_lent: Callable[[str, str], bool],
-    kind: Callable[[TrialFolder, Record], Hashable],
+    records: Records, wanted: str, kind: Callable[[TrialFolder, Record], Hashable]
 ) -> Records:
-    """Each record gets the facts to which the records of its kind give just one value."""
+    """Each record gets the `wanted` fact if the records of its kind give it just one value.
+
+    `wanted` is a fact of the problem, or the prefix of some libraries' versions.
+    """
+    field = "conditions" if wanted in (PLUGINS, WORKLOADS) else "problem"
     known: dict[Hashable, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
     for place, record in records.items():
         for fact, value in getattr(record, field).items():
-            if is_lent(fact, value):
+            is_wanted = fact.startswith(wanted) if field == "conditions" else fact == wanted
+            if is_wanted and not value.endswith(SAMPLED):
                 known[kind(place, record)][fact].add(value)
     filled = {}
     for place, record in records.items():

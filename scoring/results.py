@@ -4,10 +4,9 @@ import dataclasses
 import math
 import statistics
 from collections import Counter
-from collections.abc import Sequence
 
 from timetrial.scoring import intervals
-from timetrial.scoring.studies import Study, arrange
+from timetrial.scoring.studies import Study
 from timetrial.scoring.trials import CHOSEN, SHARED_SECONDS, Trial
 
 
@@ -17,10 +16,6 @@ class Result:
 
     studies: list[Study]
     left_out: dict[Trial, str]
-
-    @classmethod
-    def of(cls, trials: Sequence[Trial]) -> "Result":
-        return cls(*arrange(trials))
 
     @property
     def trials(self) -> list[Trial]:
@@ -44,16 +39,13 @@ class Result:
         return all(study.is_complete for study in self.studies)
 
     @property
-    def has_divergence(self) -> bool:
-        return any(trial.diverged for trial in self.trials)
-
-    @property
     def is_standard(self) -> bool:
         return not any(self.non_standard_reasons)
 
-    @property
-    def is_standard_but_for_seconds(self) -> bool:
-        return all(reason.startswith(SHARED_SECONDS) for reason in self.non_standard_reasons)
+    def is_standard_in(self, seconds: bool) -> bool:
+        """Trials that ran side by side are standard in every measure but seconds."""
+        only_shared = all(reason.startswith(SHARED_SECONDS) for reason in self.non_standard_reasons)
+        return self.is_standard if seconds else only_shared
 
     @property
     def non_standard_reasons(self) -> Counter[str]:

@@ -34,11 +34,7 @@ CHOSEN = "its seed chose its point"
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Trial:
-    """`hit` is the first eval that met the target, and `last_miss` the last one before any hit.
-
-    `facts` holds the target, and the record's problem and conditions. A step in `log` is a batch,
-    of which one call of the plug-in may draw several.
-    """
+    """`facts` holds the target, and the record's problem and conditions."""
 
     place: TrialFolder
     record: Record | None
@@ -46,13 +42,44 @@ class Trial:
     metric: Metric
     target: Target | None
     facts: dict[str, str]
-    log: EvalLog
-    outcome: str
-    hit: Eval | None
-    last_miss: Eval | None
-    batches_per_call: float
+    #: The log as it was written, whose steps are calls of the plug-in.
+    raw_log: EvalLog
     #: The experiment whose sweep picked this point, on this seed.
     chosen_in: str | None = None
+
+    @functools.cached_property
+    def log(self) -> EvalLog:
+        """A step here is a batch. A call may draw several, and one that draws none is a step."""
+        log, size = self.raw_log, self.record.tokens_per_batch if self.record else None
+        if not size or any(row.tokens % size for row in log.evals):  # No tokens, or no single size.
+            return log
+        rows = (dataclasses.replace(r, step=max(r.step, r.tokens / size)) for r in log.evals)
+        return dataclasses.replace(log, evals=tuple(rows))
+
+    @property
+    def batches_per_call(self) -> float:
+        calls = self.raw_log.evals[-1].step if self.raw_log.evals else 0
+        return self.log.evals[-1].step / calls if calls > 0 else 1.0
+
+    @property
+    def evals_in_time(self) -> list[Eval]:
+        budget_sec = (self.record and self.record.budget_sec) or math.inf
+        return [row for row in self.log.evals if row.time_sec < budget_sec]
+
+    @functools.cached_property
+    def hit(self) -> Eval | None:
+        """The first eval that met the target in time."""
+        return _first_hit(self.evals_in_time, self.target)
+
+    @property
+    def last_miss(self) -> Eval | None:
+        rows = self.evals_in_time
+        misses = rows[: rows.index(self.hit)] if self.hit else rows
+        return misses[-1] if misses else None
+
+    @functools.cached_property
+    def outcome(self) -> str:
+        return "reached" if self.hit else _why_missed(self.record, self.target, self.log)
 
     @property
     def time_sec(self) -> float:
@@ -155,7 +182,11 @@ def load_trials(
         elif started:  # Its entry has no record at all, so it joins the others' column.
             alike = (r for r in records if (r.workload, r.target) == (workload, started))
             facts |= next((record.problem for record in alike), {})
-        trials.append(_judge(place, record, workload, metric, target, facts))
+        finished = record is not None and record.status in trial_facts.FINAL_STATUSES
+        log = eval_log.read_eval_log(place.folder, metric, finished) if has_log else EvalLog()
+        trials.append(Trial(place, record, workload, metric, target, facts, log))
+        if record and finished:
+            _check_agreement(trials[-1], record)
     if not trials:
         raise UsageError(f"no trial can be scored. {warnings[0]}")
     return trials, warnings
@@ -180,42 +211,6 @@ def _sibling_record(
     return min(siblings, key=lambda s: s[0].study != place.study)[1] if siblings else None
 
 
-def _judge(
-    place: TrialFolder,
-    record: Record | None,
-    workload: str,
-    metric: Metric,
-    target: Target | None,
-    facts: dict[str, str],
-) -> Trial:
-    finished = record is not None and record.status in trial_facts.FINAL_STATUSES
-    log = EvalLog()
-    if EVAL_LOG in place.file_names:
-        log = eval_log.read_eval_log(place.folder, metric, finished)
-    budget_sec = record.budget_sec if record and record.budget_sec else math.inf
-    calls, log = log.evals, _in_batches(log, record)
-    in_time = [row for row in log.evals if row.time_sec < budget_sec]
-    if record and finished:
-        _check_agreement(place, record, metric, calls, in_time)
-    hit = _first_hit(in_time, target)
-    misses = in_time[: in_time.index(hit)] if hit else in_time
-    outcome = "reached" if hit else _why_missed(record, target, log)
-    last_miss = misses[-1] if misses else None
-    per_call = log.evals[-1].step / calls[-1].step if calls and calls[-1].step > 0 else 1.0
-    return Trial(
-        place, record, workload, metric, target, facts, log, outcome, hit, last_miss, per_call
-    )
-
-
-def _in_batches(log: EvalLog, record: Record | None) -> EvalLog:
-    """The log's `global_step` counts calls. One that draws no batch is a step all the same."""
-    size = record.tokens_per_batch if record else None
-    if not size or any(row.tokens % size for row in log.evals):  # No tokens, or no single size.
-        return log
-    rows = (dataclasses.replace(row, step=max(row.step, row.tokens / size)) for row in log.evals)
-    return dataclasses.replace(log, evals=tuple(rows))
-
-
 def _first_hit(evals: Sequence[Eval], target: Target | None) -> Eval | None:
     return next((row for row in evals if target and target.shortfall(row.value) <= 0), None)
 
@@ -238,23 +233,18 @@ def _why_missed(record: Record | None, target: Target | None, log: EvalLog) -> s
     return record.status.replace("_", " ")
 
 
-def _check_agreement(
-    place: TrialFolder,
-    record: Record,
-    metric: Metric,
-    evals: Sequence[Eval],
-    in_time: Sequence[Eval],
-) -> None:
+def _check_agreement(trial: Trial, record: Record) -> None:
     """A log that was rounded, edited or lost must not quietly change a recorded result."""
+    place, evals = trial.place, trial.raw_log.evals
     if record.final_step is not None and all(row.step != record.final_step for row in evals):
         raise UsageError(
             f"{place.folder}: result.json has an eval at step {record.final_step:.0f}, but "
             f"{EVAL_LOG} doesn't.\nThe log was edited or lost. Restore it, or move the trial away."
         )
     own = record.target
-    if own is None or own.metric != metric:
+    if own is None or own.metric != trial.metric:
         return
-    hits = [_first_hit(rows, own) for rows in (in_time, evals)]
+    hits = [_first_hit(rows, own) for rows in (trial.evals_in_time, evals)]
     logged = [hit.time_sec if hit else math.inf for hit in hits]
     recorded = math.inf if record.time_to_target_sec is None else record.time_to_target_sec
     if not any(math.isclose(recorded, time_sec, rel_tol=1e-6) for time_sec in logged):

@@ -25,9 +25,8 @@ def value(measure: Measure, number: float) -> str:
 def median(sample: Sample) -> str:
     if math.isfinite(sample.median) or sample.measure.key in measures.TO_TARGET:
         return value(sample.measure, sample.median)
-    if not sample.is_complete:
-        return "unknown"
-    return "diverged" if sample.result.has_divergence else "unknown"
+    diverged = any(trial.diverged for trial in sample.result.trials)
+    return "diverged" if diverged and sample.is_complete else "unknown"
 
 
 def marked_median(sample: Sample) -> str:
@@ -135,7 +134,7 @@ def score(findings: Findings, name: str) -> str:
 
 def score_range(findings: Findings, name: str) -> str:
     if not (interval := findings.score_intervals.get(name)):
-        is_biased = name in findings.profiles and findings.is_tuned_unequally
+        is_biased = name in findings.profiles and findings.board.is_tuned_unequally
         return comparisons.UNEQUAL_TUNING * is_biased
     low, high = text.outwards(interval.low, interval.high, 2)
     return f"{low:.2f} to {high:.2f} ({text.confidence(interval)})"

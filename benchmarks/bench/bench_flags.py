@@ -83,6 +83,10 @@ class Request:
     profile: bool | None
     ours_only: dict[str, Any]
 
+    @property
+    def rounds(self) -> int:
+        return self.repeats or (6 if self.other_python else 3)
+
 
 def parse(argv: Sequence[str]) -> Request:
     values, shared = flags.FlagValues(), flags.FlagValues()

@@ -1,9 +1,7 @@
 """Turns the flags into rows, with the defaults that suit this machine."""
 
-import dataclasses
 import itertools
 import sys
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 from timetrial.benchmarks import result_files
@@ -22,25 +20,21 @@ from timetrial.workloads.execution import FRAMEWORKS
 from timetrial.workloads.task import Task
 
 
-@dataclasses.dataclass(frozen=True)
-class Matrix:
-    platform: str
-    #: Each case's rows are neighbours: this Python's, then the other's.
-    rows: list[Row]
-    #: One for each Python.
-    folders: list[Folder]
-
-
-def build(request: Request) -> Matrix:
+def build(request: Request) -> list[Row]:
+    """Each case's rows are neighbours: this Python's, then the other's."""
     named = registry.find_task(request.workload) if request.workload else None
     frameworks = _frameworks(request, named)
     pythons = [sys.executable, *filter(None, [request.other_python])]
     supports = [{name: environments.inspect(p, name) for name in frameworks} for p in pythons]
-    platform, best = _best_device(supports[0])
+    # One table has one device: a framework that misses the accelerator isn't run on the CPU.
+    best = max(supports[0].values(), key=lambda each: (not each.problem, each.platform != "cpu"))
+    platform = best.platform
     task = named or environments.default_task(platform)
     _check_idle_gpus(request, task, platform, supports)
     if request.layers:
-        task = _with_layers(task, request.layers)
+        if "layers" not in task.record()["model"]:
+            raise UsageError(f"{task.name} has no setting `layers`. Drop --layers.")
+        task = task.with_config(layers=request.layers)
     devices = _devices(request.devices, best)
     batch_size = _batch_size(request.batch_size, task, devices)
     location = _data_location(request.data_dir, task, batch_size)
@@ -56,34 +50,28 @@ def build(request: Request) -> Matrix:
             case.contender, task, flags, devices, location, request.steps, evaluates
         )
         for python, folder, support in zip(pythons, folders, supports, strict=True):
-            rows.append(Row(case, measurement, python, folder, call))
+            rows.append(Row(case, measurement, python, platform, folder, call))
             if reason := _obstacle(case, task, support[case.framework], platform):
                 rows[-1].status, rows[-1].reason = "skipped", reason
     for python, folder in zip(pythons, folders, strict=True):
         own = [row for row in rows if row.folder == folder]
         if not any(row.can_run for row in own):
             raise UsageError(f"{python} can measure nothing: {own[0].reason}.")
-    return Matrix(platform, rows, folders)
+    return rows
 
 
 def _frameworks(request: Request, named: Task | None) -> list[str]:
-    offered = named.frameworks() if named else FRAMEWORKS
-    problems = {}
-    for framework in request.framework or offered:
+    asked = request.framework or (named.frameworks() if named else FRAMEWORKS)
+    installed, problems = [], []
+    for framework in asked:
         try:
             registry.check_framework(framework)
+            installed.append(framework)
         except UsageError as error:
-            problems[framework] = error
-    installed = [name for name in request.framework or offered if name not in problems]
+            problems.append(error)
     if not installed:
-        raise next(iter(problems.values()))
+        raise problems[0]
     return request.framework or installed
-
-
-def _best_device(supports: Mapping[str, Support]) -> tuple[str, Support]:
-    """One table has one device: a framework that misses the accelerator isn't run on the CPU."""
-    best = max(supports.values(), key=lambda each: (not each.problem, each.platform != "cpu"))
-    return best.platform, best
 
 
 def _check_idle_gpus(
@@ -124,23 +112,16 @@ def _data_location(data_dir: str | None, task: Task, batch_size: int) -> str | N
     return location
 
 
-def _with_layers(task: Task, layers: int) -> Task:
-    if "layers" not in task.record()["model"]:
-        raise UsageError(f"{task.name} has no setting `layers`. Drop --layers.")
-    return task.with_config(layers=layers)
-
-
 def _cases(request: Request, task: Task, frameworks: list[str], support: Support) -> list[Case]:
-    others = [
-        name
-        for name in ("plain", "peer")
-        if _has_model(task, "pytorch", name) and not request.other_python
-    ]
-    contenders = request.contenders or ["ours", *others]
+    others = [name for name in ("plain", "peer") if _has_model(task, "pytorch", name)]
+    contenders = request.contenders or (["ours"] if request.other_python else ["ours", *others])
     precisions = ["bf16", "tf32" if support.has_tf32 else "fp32"]
     if contenders == ["empty"]:  # It multiplies nothing, so one mode tells all.
         precisions = ["fp32"]
-    return _in_table_order(frameworks, request.precision or precisions, contenders)
+    in_table_order = itertools.product(frameworks, request.precision or precisions, contenders)
+    cases = [Case(*parts) for parts in in_table_order]
+    # transformers has no JAX models, so JAX has a peer only on demand.
+    return [case for case in cases if (case.framework, case.contender) != ("jax", "peer")] or cases
 
 
 def _run_flags(request: Request, case: Case) -> dict[str, Any]:
@@ -156,22 +137,11 @@ def _run_flags(request: Request, case: Case) -> dict[str, Any]:
     }
 
 
-def _in_table_order(
-    frameworks: Sequence[str], precisions: Sequence[str], contenders: Sequence[str]
-) -> list[Case]:
-    """In the table's order. transformers has no JAX models, so JAX has a peer only on demand."""
-    cases = [Case(*parts) for parts in itertools.product(frameworks, precisions, contenders)]
-    usual = [case for case in cases if (case.framework, case.contender) != ("jax", "peer")]
-    return usual or cases
-
-
 def _has_model(task: Task, framework: str, contender: str) -> bool:
     """Without a module of its own, a built-in's plain model is ours under `Execution.plain`."""
-    return (
-        not task.file
-        if contender == "plain"
-        else task.family.has_module(f"{framework}_{contender}")
-    )
+    if contender == "plain":
+        return not task.file
+    return task.family.has_module(f"{framework}_{contender}")
 
 
 def _obstacle(case: Case, task: Task, support: Support, platform: str) -> str | None:

@@ -79,6 +79,7 @@ class Row:
     case: Case
     measurement: Measurement
     python: str
+    platform: str
     folder: Folder
     #: Names this call of `bench`. The samples of one round of one call were taken back to back.
     call: str
@@ -114,15 +115,12 @@ class Row:
             self.status, self.reason = "ok", None
 
     def record(self) -> dict[str, Any]:
-        measurement, model = (
-            self.measurement,
-            self.measurement.task.record()["model"],
-        )
+        measurement = self.measurement
         block = self.provenance or provenance.of_machine()
         dimensions = {
             "workload": measurement.task.name,
             **dataclasses.asdict(self.case),
-            "layers": model.get("layers"),
+            "layers": measurement.task.record()["model"].get("layers"),
             "batch_size": measurement.flags["batch_size"],
             "devices": measurement.devices,
             "device_kind": block.get("devices", {}).get("kind"),

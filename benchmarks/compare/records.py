@@ -121,7 +121,7 @@ def _pool(side: Sequence[Record], label: str) -> dict[tuple[str, ...], Series]:
 def _unlike(one: Series, other: Series) -> list[str]:
     unlike = differences(one.size, other.size)
     if one.speeds and other.speeds and not unlike:
-        return changed_conditions(one.record, other.record)
+        return _where_recorded(conditions(one.record), conditions(other.record))
     return unlike
 
 
@@ -133,10 +133,6 @@ def conditions(record: Record) -> dict[str, Any]:
     parts = {"hardware": block["devices"], "workload file": file, "model": workload["model"]}
     structure = block.get("model_structure")
     return dict(_flat(parts | ({"model structure": structure[:12]} if structure else {})))
-
-
-def changed_conditions(a: Record, b: Record) -> list[str]:
-    return _where_recorded(conditions(a), conditions(b))
 
 
 def settings(record: Record) -> dict[str, Any]:

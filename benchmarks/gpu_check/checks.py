@@ -173,13 +173,8 @@ def kill_and_resume(harness: Harness, framework: str) -> Outcome:
     if ours != theirs:
         return Outcome("failed", f"its losses are {ours}, and an unbroken run's {theirs}")
     detail = "killed after step 5, it has an unbroken run's losses bit for bit"
-    trial_folder = Folder.at(
-        harness.folder / home / "resumed" / f"synthetic_{framework}" / "trial_1"
-    )
-    if (
-        trial_folder.read_json("result.json")["provenance"]["devices"]["platform"]
-        != harness.platform
-    ):
+    result = comparison.result(harness.folder / home / f"resumed/synthetic_{framework}/trial_1")
+    if result["provenance"]["devices"]["platform"] != harness.platform:
         return Outcome("failed", f"{detail}, but on the CPU")
     return Outcome("passed", detail)
 

@@ -63,10 +63,8 @@ class Decoder(Protocol):
         """Adds a token to each of the first B slots, which sees nothing past its position."""
 
 
-class Listener(Protocol):
-    def started(self, ids: list[int], first_tokens_B: np.ndarray) -> None: ...
-
-    def finished(self, ids: list[int], replies_BR: np.ndarray) -> None: ...
+#: Is given the ids of requests that have just started, and their first tokens.
+OnStart = Callable[[list[int], np.ndarray], object]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,31 +116,31 @@ class Engine:
             for rows in self._step_rows:
                 self._step(rows)
 
-    def advance(self, listener: Listener) -> None:
-        """Starts what fits, then adds a token to every reply in progress."""
-        self._admit(listener)
+    def advance(self, on_start: OnStart = lambda ids, tokens: None) -> tuple[list[int], np.ndarray]:
+        """Starts what fits and adds a token to each reply. Returns the finished ids and replies."""
+        self._admit(on_start)
         busy = np.flatnonzero(self._produced_B)
         if not len(busy):
-            return
+            return [], self._replies_BR[:0]
         rows = self._step_rows[bisect.bisect_right(self._step_rows, busy[-1])]
         tokens = self._step(rows)[busy]
         self._tokens_B[busy] = self._replies_BR[busy, self._produced_B[busy]] = tokens
         self._produced_B[busy] += 1
         self._positions_B[busy] += 1
         done = busy[self._produced_B[busy] == self.lengths.reply]
-        if len(done):
-            listener.finished(self._ids[done].tolist(), self._replies_BR[done])
-            self._produced_B[done] = self._positions_B[done] = 0
+        self._produced_B[done] = self._positions_B[done] = 0
+        return self._ids[done].tolist(), self._replies_BR[done]
 
     def generate(self, prompts: Sequence[np.ndarray]) -> np.ndarray:
         """The replies to `prompts`, in their order."""
-        collector = _Collector(np.zeros((len(prompts), self.lengths.reply), np.int32))
+        replies = np.zeros((len(prompts), self.lengths.reply), np.int32)
         self.waiting.extend(Request(number, prompt) for number, prompt in enumerate(prompts))
         while not self.is_idle:
-            self.advance(collector)
-        return collector.replies
+            ids, finished = self.advance()
+            replies[ids] = finished
+        return replies
 
-    def _admit(self, listener: Listener) -> None:
+    def _admit(self, on_start: OnStart) -> None:
         # The lowest slots first, so that a light load needs few rows.
         free = np.flatnonzero(self._produced_B == 0)[: len(self.waiting)]
         # Prompts of like length are prefilled together, which wastes the least on padding.
@@ -152,7 +150,7 @@ class Engine:
             group, requests, slots, free = requests[:rows], requests[rows:], *np.split(free, [rows])
             ids = [request.id for request in group]
             first_tokens = self._prefill(slots, [request.prompt for request in group])
-            listener.started(ids, first_tokens)
+            on_start(ids, first_tokens)
             self._ids[slots] = ids
             self._tokens_B[slots] = self._replies_BR[slots, 0] = first_tokens
             self._produced_B[slots] = 1
@@ -172,14 +170,3 @@ class Engine:
         tokens_B = self._decoder.step(self._tokens_B[:rows], self._positions_B[:rows])
         self._on_call()
         return tokens_B
-
-
-@dataclasses.dataclass
-class _Collector:
-    replies: np.ndarray
-
-    def started(self, ids: list[int], first_tokens_B: np.ndarray) -> None:
-        """The whole reply holds its first token too."""
-
-    def finished(self, ids: list[int], replies_BR: np.ndarray) -> None:
-        self.replies[ids] = replies_BR

@@ -5,7 +5,7 @@ callbacks only fill a queue, and the model runs on the calling thread, where it 
 """
 
 import concurrent.futures
-import contextlib
+import dataclasses
 import gc
 import math
 import queue
@@ -40,27 +40,19 @@ def samples_per_sec(engine: Engine, pool: Sequence[np.ndarray]) -> float:
     return samples / (time.perf_counter() - start)
 
 
-class Test:
-    """`logged_replies` is about how many replies, drawn at random, go to the accuracy log."""
-
-    __test__ = False  # Not one of pytest's.
-
-    def __init__(
-        self,
-        engine: Engine,
-        pool: Sequence[np.ndarray],
-        folder: Path,
-        min_duration_sec: float,
-        logged_replies: int,
-        report: Callable[[str], None] = lambda status: None,
-    ) -> None:
-        self._engine, self._pool, self._folder = engine, pool, folder
-        self._min_duration_ms = math.ceil(1000 * min_duration_sec)
-        self._logged_replies, self._report = logged_replies, report
+@dataclasses.dataclass(frozen=True)
+class TimedTest:
+    engine: Engine
+    pool: Sequence[np.ndarray]
+    folder: Path
+    min_duration_ms: int
+    #: About how many replies, drawn at random, go to the accuracy log.
+    logged_replies: int
+    report: Callable[[str], None]
 
     def offline(self, expected_rate: float) -> loadgen_logs.Logs:
         """A query that ends too soon is invalid, so a larger one follows, sized by its rate."""
-        duration_sec, slots = self._min_duration_ms / 1000, self._engine.slots
+        duration_sec, slots = self.min_duration_ms / 1000, self.engine.slots
         for margin in _OFFLINE_MARGINS:
             settings = self._settings(lg.TestScenario.Offline)
             # Whole batches, since a last one that is nearly empty would lower a short run's rate.
@@ -81,28 +73,28 @@ class Test:
         settings.tpot_latency = round(load.tpot_limit_ms * 1e6)
         # With a backlog like this the test has failed, and working through more could take hours.
         backlog = math.ceil(4 * load.target_qps * load.ttft_limit_ms / 1000)
-        settings.server_max_async_queries = self._engine.slots + MIN_SERVER_QUERIES + backlog
+        settings.server_max_async_queries = self.engine.slots + MIN_SERVER_QUERIES + backlog
         return self._run(settings)
 
-    def _settings(self, scenario: Any) -> Any:
+    def _settings(self, scenario: lg.TestScenario) -> lg.TestSettings:
         settings = lg.TestSettings()
         settings.scenario, settings.mode = scenario, lg.TestMode.PerformanceOnly
         settings.use_token_latencies = True
-        settings.min_duration_ms = self._min_duration_ms
-        settings.accuracy_log_sampling_target = self._logged_replies
+        settings.min_duration_ms = self.min_duration_ms
+        settings.accuracy_log_sampling_target = self.logged_replies
         # Distinct, so that which replies are logged doesn't follow the prompts or the arrivals.
         settings.sample_index_rng_seed, settings.schedule_rng_seed = 1, 2
         settings.accuracy_log_rng_seed = 3
         return settings
 
-    def _run(self, settings: Any) -> loadgen_logs.Logs:
-        self._folder.mkdir(parents=True, exist_ok=True)
+    def _run(self, settings: lg.TestSettings) -> loadgen_logs.Logs:
+        self.folder.mkdir(parents=True, exist_ok=True)
         log_settings = lg.LogSettings()
-        log_settings.log_output.outdir = str(self._folder)
+        log_settings.log_output.outdir = str(self.folder)
         log_settings.enable_trace = False
-        system = _System(self._engine, self._pool, self._report)
-        sut = lg.ConstructSUT(system.arrivals.put, lambda: None)
-        qsl = lg.ConstructQSL(len(self._pool), len(self._pool), lambda _: None, lambda _: None)
+        arrivals: queue.SimpleQueue[list[lg.QuerySample] | None] = queue.SimpleQueue()
+        sut = lg.ConstructSUT(arrivals.put, lambda: None)
+        qsl = lg.ConstructQSL(len(self.pool), len(self.pool), lambda _: None, lambda _: None)
         outcome: concurrent.futures.Future[None] = concurrent.futures.Future()
 
         def test() -> None:
@@ -113,57 +105,41 @@ class Test:
                 )
             except Exception as error:
                 outcome.set_exception(error)
-            system.arrivals.put(None)
+            arrivals.put(None)
 
         # A full collection over a framework's objects would stall replies for a tenth of a second.
         gc.freeze()
         try:
             # A daemon, since after an error in the model LoadGen waits for ever.
             threading.Thread(target=test, daemon=True).start()
-            system.serve()
+            self._serve(arrivals)
         finally:
             gc.unfreeze()
         outcome.result()
         lg.DestroyQSL(qsl)
         lg.DestroySUT(sut)
-        return loadgen_logs.read(self._folder)
+        return loadgen_logs.read(self.folder)
+
+    def _serve(self, arrivals: "queue.SimpleQueue[list[lg.QuerySample] | None]") -> None:
+        """Answers LoadGen's samples until None arrives. It waits only while the engine is idle."""
+        issued = answered = 0
+        while True:
+            if arrivals.empty() and not self.engine.is_idle:
+                ids, replies_BR = self.engine.advance(_send_first_tokens)
+                if not ids:
+                    continue
+                answered += _send(lg.QuerySamplesComplete, ids, replies_BR)
+            elif (samples := arrivals.get()) is not None:
+                self.engine.waiting.extend(Request(s.id, self.pool[s.index]) for s in samples)
+                issued += len(samples)
+            else:
+                return
+            left = issued - answered
+            self.report(f"the timed test, with {left:,} of {issued:,} samples unanswered")
 
 
-class _System:
-    """LoadGen's system under test."""
-
-    def __init__(
-        self, engine: Engine, pool: Sequence[np.ndarray], report: Callable[[str], None]
-    ) -> None:
-        #: Lists of LoadGen's samples, and None once the test has ended.
-        self.arrivals: queue.SimpleQueue[Any] = queue.SimpleQueue()
-        self._engine, self._pool, self._report = engine, pool, report
-        self._issued = self._answered = 0
-
-    def serve(self) -> None:
-        while self._take_arrivals():
-            self._engine.advance(self)
-
-    def _take_arrivals(self) -> bool:
-        """Waits only if there is nothing else to do. Returns whether the test goes on."""
-        with contextlib.suppress(queue.Empty):
-            while (samples := self.arrivals.get(block=self._engine.is_idle)) is not None:
-                self._engine.waiting.extend(Request(s.id, self._pool[s.index]) for s in samples)
-                self._issued += len(samples)
-                self._report_count()
-            return False
-        return True
-
-    def started(self, ids: list[int], first_tokens_B: np.ndarray) -> None:
-        _send(lg.FirstTokenComplete, ids, first_tokens_B[:, None])
-
-    def finished(self, ids: list[int], replies_BR: np.ndarray) -> None:
-        self._answered += _send(lg.QuerySamplesComplete, ids, replies_BR)
-        self._report_count()
-
-    def _report_count(self) -> None:
-        left = self._issued - self._answered
-        self._report(f"the timed test, with {left:,} of {self._issued:,} samples unanswered")
+def _send_first_tokens(ids: list[int], first_tokens_B: np.ndarray) -> None:
+    _send(lg.FirstTokenComplete, ids, first_tokens_B[:, None])
 
 
 def _send(complete: Callable[[list[Any]], None], ids: list[int], tokens: np.ndarray) -> int:

@@ -4,6 +4,7 @@ import dataclasses
 import gc
 import importlib
 import itertools
+import math
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -32,11 +33,11 @@ def measure(
 ) -> Measurement:
     """LoadGen's logs go to `folder`."""
     task, lengths = trial.task, Lengths.of(trial.task.config.context)
-    _begin(pulse, "the loading of the checkpoint")
+    pulse.begin("the loading of the checkpoint")
     weights = trained.read_weights(trial)
     options = Options(submission_path="", workload=task.name, framework=settings.framework)
     with session.open_backend(options) as backend:
-        _begin(pulse, "the building of the model")
+        pulse.begin("the building of the model")
         decoding = importlib.import_module(f"{task.family.package}.{settings.framework}_decoding")
         execution = Execution(settings.precision, eval_precision="fp32", torch_compile=False)
         workload = decoding.workload_on_one_device(task, execution)
@@ -57,13 +58,13 @@ def measure(
 
         uncached_rate = None
         if settings.uncached_baseline:
-            _begin(pulse, "the uncached baseline")
+            pulse.begin("the uncached baseline")
             next_token = _pulsing(pulse, decoding.Uncached(workload, weights).next_token)
             uncached_rate = uncached_tokens_per_sec(
                 next_token, lengths, pool, settings.min_duration_sec
             )
 
-        _begin(pulse, "the accuracy check")
+        pulse.begin("the accuracy check")
         reference = decoding.Uncached(decoding.workload_on_one_device(task, _REFERENCE), weights)
         judged = accuracy.judge(
             logs, pool, lengths.reply, settings.precision, _pulsing(pulse, reference.logits)
@@ -80,7 +81,7 @@ def timed_test(
     pool: Sequence[np.ndarray],
     folder: Path,
 ) -> Logs:
-    _begin(pulse, "the warm-up")
+    pulse.begin("the warm-up")
     load = settings.load
     engine = Engine(decoder, lengths, settings.batch_size, load is None, pulse.beat)
     engine.warm_up()
@@ -90,9 +91,10 @@ def timed_test(
             f"in the warm-up the model answered {capacity:.3g} queries a second, and "
             f"--target_qps is {load.target_qps:g}. Expect it to fall behind."
         )
-    _begin(pulse, "the timed test")
+    pulse.begin("the timed test")
     replies = accuracy.replies_to_judge(lengths.reply)
-    test = loadgen.Test(engine, pool, folder, settings.min_duration_sec, replies, pulse.report)
+    duration_ms = math.ceil(1000 * settings.min_duration_sec)
+    test = loadgen.TimedTest(engine, pool, folder, duration_ms, replies, pulse.report)
     return test.server(load) if load else test.offline(capacity)
 
 
@@ -113,11 +115,6 @@ def uncached_tokens_per_sec(
         if time.perf_counter() - start >= min_duration_sec:
             break
     return tokens / (time.perf_counter() - start)
-
-
-def _begin(pulse: Pulse, stage: str) -> None:
-    pulse.report(stage)
-    pulse.beat()
 
 
 def _pulsing(pulse: Pulse, function: Callable[[np.ndarray], Any]) -> Callable[[np.ndarray], Any]:

@@ -47,10 +47,7 @@ def defaults_for(task: Task) -> Defaults:
     """Those of the built-in workload whose model is nearest in size."""
 
     def distance(name: str) -> float:
-        return abs(
-            math.log(
-                families.built_in()[name].config.param_spec().size / task.config.param_spec().size
-            )
-        )
+        size = families.built_in()[name].config.param_spec().size
+        return abs(math.log(size / task.config.param_spec().size))
 
     return _DEFAULTS[min(_DEFAULTS, key=distance)]

@@ -39,6 +39,10 @@ class Pulse:
     def beat(self) -> None:
         self._beats.value += 1
 
+    def begin(self, stage: str) -> None:
+        self.report(stage)
+        self.beat()
+
     def report(self, status: str) -> None:
         self._status.value = status.encode("ascii")[: _STATUS_BYTES - 1]
 

@@ -135,22 +135,18 @@ def _describe(folder: Folder, checkpoint: store.Checkpoint) -> Trial:
         for name, entry in files.items()
         if name.startswith(_WEIGHTS_FILES)
     ]
+    flags = f"flags_{checkpoint.attempt}.json"
     return Trial(
         folder=folder,
         task=task,
         framework=provenance["framework"],
         precision=provenance["precision"]["mode"],
         data_fingerprint=provenance["data"]["fingerprint"],
-        data_dir=_data_dir(folder, checkpoint.attempt),
+        data_dir=folder.read_json(flags)["data_dir"] if folder.has(flags) else Options.data_dir,
         checkpoint=checkpoint,
         weights_sha256=hashlib.sha256(json.dumps(checksums).encode()).hexdigest(),
         provenance=provenance,
     )
-
-
-def _data_dir(folder: Folder, attempt: int) -> str:
-    name = f"flags_{attempt}.json"
-    return folder.read_json(name)["data_dir"] if folder.has(name) else Options.data_dir
 
 
 def _in_shared_layout(

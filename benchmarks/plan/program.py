@@ -85,17 +85,14 @@ def _memory(compiled: jax.stages.Compiled) -> dict[str, int]:
 
 
 def _tpu_details(text: str) -> dict[str, Any]:
+    """`matmuls` are counted by precision. On a TPU a matmul is a convolution."""
+    found = (_TPU_PRECISION.search(line) for line in text.splitlines() if " convolution(" in line)
+    matmuls = collections.Counter(match[1] if match else "default" for match in found)
     return {
         "estimated_cycles": sum(int(cycles) for cycles in _CYCLES.findall(text)),
-        "matmuls": _matmuls(text),
+        "matmuls": dict(sorted(matmuls.items())),
         "kernels": sorted(set(_TPU_KERNEL.findall(text))),
     }
-
-
-def _matmuls(text: str) -> dict[str, int]:
-    """How many there are at each precision. On a TPU a matmul is a convolution."""
-    found = (_TPU_PRECISION.search(line) for line in text.splitlines() if " convolution(" in line)
-    return dict(sorted(collections.Counter(f[1] if f else "default" for f in found).items()))
 
 
 def describe_on_gpu(

@@ -5,6 +5,7 @@ import dataclasses
 import importlib
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from timetrial.benchmarks import result_files
@@ -105,7 +106,7 @@ def size(
     )
 
 
-def _attached(topology: Topology, framework: str) -> Any:
+def _attached(topology: Topology, framework: str) -> AbstractContextManager[object]:
     if framework == "jax":
         return topology.attached()
     from timetrial.benchmarks.plan import meta_gpus

@@ -19,13 +19,9 @@ def render(record: Mapping[str, Any]) -> str:
         f"{asked['framework']} on {asked['topology']}, {asked['sharding']} sharding{how}.",
         f"Figures are estimates for one {_unit(record)}.",
     ]
-    for title, step in (
-        (
-            f"Training step, {asked['precision']}" + f", {kernel} attention" * bool(kernel),
-            record["train"],
-        ),
-        (f"Eval step, {asked['eval_precision']}", record["eval"]),
-    ):
+    training = f"Training step, {asked['precision']}" + f", {kernel} attention" * bool(kernel)
+    steps = {training: record["train"], f"Eval step, {asked['eval_precision']}": record["eval"]}
+    for title, step in steps.items():
         lines += ["", f"{title}, batch {step['batch_size']}"]
         lines += [f"  {label:<13}{value}" for label, value in _rows(step)]
     if (resume := record["resume"])["memory_bytes"]:
@@ -54,22 +50,13 @@ def _gpu_rows(step: Mapping[str, Any]) -> list[_Row]:
     backends = {name: each for name, each in step["backends"].items() if "memory" in each}
     kernels = sorted({kernel for each in backends.values() for kernel in each["kernels"]})
     count = step["recomputed"]
-    return [
-        ("Recomputed", f"{count} operations, to fit in memory" if count else "none"),
-        *(
-            (
-                f"With {_BACKENDS[name]}",
-                f"{_gib(each['memory_bytes'])} GiB, matmuls: {_matmuls(each)}",
-            )
-            for name, each in backends.items()
-        ),
-        *(
-            (f"With {title}", "not compiled: its default tiling doesn't fit a matmul")
-            for name, title in _BACKENDS.items()
-            if name not in step["backends"]
-        ),
-        ("Kernels", ", ".join(kernels) or "none"),
-    ]
+    rows = [("Recomputed", f"{count} operations, to fit in memory" if count else "none")]
+    for name, each in backends.items():
+        figures = f"{_gib(each['memory_bytes'])} GiB, matmuls: {_matmuls(each)}"
+        rows.append((f"With {_BACKENDS[name]}", figures))
+    if "triton" not in step["backends"]:
+        rows.append(("With Triton", "not compiled: its default tiling doesn't fit a matmul"))
+    return [*rows, ("Kernels", ", ".join(kernels) or "none")]
 
 
 def _tpu_rows(step: Mapping[str, Any]) -> list[_Row]:
@@ -108,9 +95,8 @@ def _advice(record: Mapping[str, Any]) -> str:
         flag = f"--{smaller['flag']}={smaller['value']}"
         found = f"With {flag} the step does, in {_gib(smaller['memory_bytes'])} GiB."
     elif not record["train"]["fits"]:
-        ideas += (
-            [] if asked["remat"] or record["provenance"]["workload"].get("file") else ["--remat"]
-        )
+        if not (asked["remat"] or record["provenance"]["workload"].get("file")):
+            ideas += ["--remat"]
         if on_gpu:
             found = "Nor does one example at a time."
         else:

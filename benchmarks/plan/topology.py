@@ -86,14 +86,12 @@ class _Chip:
     #: Cloud TPU names a slice by this prefix and its number of cores.
     accelerator: str
     cores: int
-    #: Two cores that a TPU VM shows as one device.
-    megacore: bool = False
 
 
 _CHIPS = {
-    "v4": _Chip(axes=3, accelerator="v4", cores=2, megacore=True),
+    "v4": _Chip(axes=3, accelerator="v4", cores=2),
     "v5e": _Chip(axes=2, accelerator="v5litepod", cores=1),
-    "v5p": _Chip(axes=3, accelerator="v5p", cores=2, megacore=True),
+    "v5p": _Chip(axes=3, accelerator="v5p", cores=2),
     "v6e": _Chip(axes=2, accelerator="v6e", cores=1),
 }
 _MAX_CHIPS = 8960  # A v5p pod, the largest of these.
@@ -230,7 +228,7 @@ class Slice(Topology):
         from jax.experimental import topologies
 
         options: dict[str, Any] = {}
-        if _CHIPS[self.chip].megacore:
+        if _CHIPS[self.chip].cores == 2:  # A TPU VM shows the two as one device.
             options["chip_config_name"] = "megacore"
         if self.chips == 1:
             options["chips_per_host_bounds"] = (1, 1, 1)

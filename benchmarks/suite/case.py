@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -67,7 +66,7 @@ class Case:
         """By the command's own parser, so that a typo shows now and not after a night's work."""
         arguments = self.arguments("output", "trial" if self.command == "infer" else None)
         with contextlib.chdir(folder):
-            _CHECKS[self.command](arguments)
+            _check_arguments(self.command, arguments)
 
 
 def as_text(value: Any) -> str:
@@ -77,26 +76,16 @@ def as_text(value: Any) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def _check_run(arguments: list[str]) -> None:
-    # Not whether the framework is installed: the case may have a Python of its own.
-    for options in entries.expand(run_flags.parse(arguments)):
-        registry.find_task(options.workload)
-        plugin_source.locate(options.submission_path, options.framework)
-        request.read_search_space(options)
-
-
-def _check_bench(arguments: list[str]) -> None:
-    if workload := bench_flags.parse(arguments).workload:
+def _check_arguments(command: str, arguments: list[str]) -> None:
+    if command == "run":
+        # Not whether the framework is installed: the case may have a Python of its own.
+        for options in entries.expand(run_flags.parse(arguments)):
+            registry.find_task(options.workload)
+            plugin_source.locate(options.submission_path, options.framework)
+            request.read_search_space(options)
+    elif command == "plan":
+        registry.find_task(plan_command.parse(arguments)[0].workload)
+    elif command == "infer":
+        infer_command.parse(arguments)
+    elif workload := bench_flags.parse(arguments).workload:
         registry.find_task(workload)
-
-
-def _check_plan(arguments: list[str]) -> None:
-    registry.find_task(plan_command.parse(arguments)[0].workload)
-
-
-_CHECKS: dict[str, Callable[[list[str]], object]] = {
-    "run": _check_run,
-    "bench": _check_bench,
-    "plan": _check_plan,
-    "infer": infer_command.parse,
-}

@@ -152,11 +152,8 @@ def _check_case(entry: dict[str, Any]) -> None:
             if not re.fullmatch(r"\w+", name, re.ASCII):
                 raise UsageError(f"a key of `{key}` has only letters, digits and _, not {name!r}.")
             _check_value(f"{key}.{name}", value, rule)
-    command, flags, matrix = (
-        entry["command"].lower(),
-        entry.get("flags", {}),
-        entry.get("matrix", {}),
-    )
+    command = entry["command"].lower()
+    flags, matrix = entry.get("flags", {}), entry.get("matrix", {})
     for name in (*flags, *matrix):
         if name in RESERVED_FLAGS:
             raise UsageError(f"a case can't set --{name}. Its files go under the suite's output.")

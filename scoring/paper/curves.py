@@ -55,12 +55,7 @@ def validation_figure(workload: Workload, axis: str, pens: Mapping[str, Pen]) ->
     field, metric = ("loss", LOSS) if workload.key == "loss" else ("value", first.metric)
     target = first.target if first.metric == metric else None
     window = _window([trial for trials in best.values() for trial in trials], field, metric, target)
-    standard = {
-        name: one.result.is_standard
-        if axis == "time_sec"
-        else one.result.is_standard_but_for_seconds
-        for name, one in samples.items()
-    }
+    standard = {n: one.result.is_standard_in(axis == "time_sec") for n, one in samples.items()}
     found = drawing.new_figure(drawing.keys_of(drawing.marked(pens, standard)))
     axes = found.subplots()
     for name, trials in best.items():

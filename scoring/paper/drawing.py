@@ -1,11 +1,11 @@
 """What all figures share: a column's width, each entry's pen, a legend and the file formats."""
 
-import contextlib
 import dataclasses
 import functools
 import io
 import textwrap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import matplotlib.style
@@ -119,11 +119,9 @@ def marked(pens: Mapping[str, Pen], is_standard: Mapping[str, bool]) -> dict[str
     return {n + mark * (not is_standard[n]): pen for n, pen in pens.items() if n in is_standard}
 
 
-@contextlib.contextmanager
-def theme() -> Iterator[None]:
+def theme() -> AbstractContextManager[None]:
     """Figures are made and saved inside this, whatever the user's matplotlibrc says."""
-    with matplotlib.style.context(["default", _THEME]):
-        yield
+    return matplotlib.style.context(["default", _THEME])
 
 
 def new_figure(keys: Sequence[Key], height_inches: float = 2.0) -> Figure:
@@ -167,7 +165,7 @@ def round_ticks(axis: Axis) -> None:
         axis.set_major_formatter(EngFormatter(sep=""))
 
 
-def finish(figure: Figure, name: str, caption: str) -> Drawing:
+def render(figure: Figure, name: str, caption: str) -> Drawing:
     svg, pdf = io.StringIO(), io.BytesIO()
     figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     if name:

@@ -62,48 +62,35 @@ def draw(findings: Findings) -> Figures:
         workloads = [_of_workload(workload, pens, taken) for workload in findings.workloads]
         profile = []
         if len(findings.board.timed.columns) > 1 and findings.profiles:
-            profile = [drawing.finish(_profile(findings, pens), "profile", _PROFILE)]
+            profile = [drawing.render(_profile(findings, pens), "profile", _PROFILE)]
     return Figures(pens, workloads, profile)
 
 
 def _of_workload(workload: Workload, pens: Mapping[str, Pen], taken: set[str]) -> WorkloadFigures:
-    def finish(figure: Figure, kind: str, caption: str) -> Drawing:
+    def render(figure: Figure, kind: str, caption: str) -> Drawing:
         name = f"{_file_name(workload.column.name)}_{_file_name(kind)}"
         while name.lower() in taken:  # Some disks ignore case.
             name += "_"
         taken.add(name.lower())
-        return drawing.finish(figure, name, caption)
+        return drawing.render(figure, name, caption)
 
+    drawn = WorkloadFigures([], [], [], [], [])
     if not workload.samples[workload.key]:
-        return WorkloadFigures([], [], [], [], [])
-    has_modes = bool(workload.effects)
+        return drawn
+    for name, axis in curves.axes_of(workload).items():
+        figure = curves.validation_figure(workload, axis, pens)
+        drawn.curves.append(render(figure, f"curves_{name}", curves.VALIDATION_CAPTION))
+    for name in _tuned_names(workload):
+        drawn.sweeps.append(render(_tuning(workload, name, pens), f"tuning_{name}", _TUNING))
+    if workload.effects:
+        drawn.precision.append(render(_precision(workload, pens), "precision", _PRECISION))
     series, notes = curves.read_logged(workload)
+    for name in list(series)[: curves.MOST_LOGGED_FIGURES]:
+        figure = curves.logged_figure(name, series[name], pens)
+        drawn.logged.append(drawing.render(figure, "", curves.LOGGED_CAPTION))
     if left_out := list(series)[curves.MOST_LOGGED_FIGURES :]:
         notes.append(f"Logged, but not shown: {', '.join(left_out)}.")
-    return WorkloadFigures(
-        curves=[
-            finish(
-                curves.validation_figure(workload, axis, pens),
-                f"curves_{name}",
-                curves.VALIDATION_CAPTION,
-            )
-            for name, axis in curves.axes_of(workload).items()
-        ],
-        sweeps=[
-            finish(_tuning(workload, name, pens), f"tuning_{name}", _TUNING)
-            for name in _tuned_names(workload)
-        ],
-        precision=[finish(_precision(workload, pens), "precision", _PRECISION)]
-        if has_modes
-        else [],
-        logged=[
-            drawing.finish(
-                curves.logged_figure(name, series[name], pens), "", curves.LOGGED_CAPTION
-            )
-            for name in list(series)[: curves.MOST_LOGGED_FIGURES]
-        ],
-        notes=notes,
-    )
+    return dataclasses.replace(drawn, notes=notes)
 
 
 def _file_name(name: str) -> str:

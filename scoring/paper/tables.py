@@ -205,7 +205,9 @@ def _precision_table(
     shown = [found[key] for _, found in rows for key in keys if key in found]
     levels = {wording.level(one) for one in shown if not one.doubt}
     header: list[Cell] = ["optimizer", "mode"]
-    body: list[list[Cell]] = [[one.optimizer.name, _mode(one)] for one, _ in rows]
+    body: list[list[Cell]] = [
+        [one.optimizer.name, f"{one.mode} vs {one.reference.fact('precision')}"] for one, _ in rows
+    ]
     for key in keys:
         measures = {found[key].measure for _, found in rows if key in found}
         measure = next(iter(measures))
@@ -229,10 +231,6 @@ def _precision_table(
         if any(mark in wording.marks(sample) for sample in samples):
             notes.append(f"This rests on {mark} runs.")
     return Table(title, header, body if keys else [], notes)
-
-
-def _mode(effect: Effect) -> str:
-    return f"{effect.mode} vs {effect.reference.fact('precision')}"
 
 
 def _change_cell(found: Comparison | None, with_level: bool, is_interaction: bool) -> Cell:

@@ -94,14 +94,11 @@ def judge(
         margin = RATIO_MARGIN if measure.is_ratio else LOSS_MARGIN
     size = abs(size) if math.isfinite(size) else 0.0
     if pairs is not None and len(pairs) >= rank_tests.MIN_PAIRS:
-        is_paired, (effect, interval) = True, rank_tests.paired(pairs)
+        effect, interval = rank_tests.paired(pairs)
+        effect, is_paired = unless_open(effect, interval), True
     else:
-        is_paired, (effect, interval) = (
-            False,
-            rank_tests.unpaired(costs, reference, measure.is_ratio),
-        )
-    if is_paired:
-        effect = unless_open(effect, interval)
+        effect, interval = rank_tests.unpaired(costs, reference, measure.is_ratio)
+        is_paired = False
     reach = max(abs(interval.low), abs(interval.high))
     within = math.expm1(reach) if measure.is_ratio else reach / size if size else math.inf
     verdict, advice = OPEN, ""

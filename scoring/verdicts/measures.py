@@ -120,9 +120,7 @@ class Sample:
 
     @property
     def is_standard(self) -> bool:
-        if self.measure.depends_on_clock:
-            return self.result.is_standard
-        return self.result.is_standard_but_for_seconds
+        return self.result.is_standard_in(seconds=self.measure.depends_on_clock)
 
     @property
     def is_complete(self) -> bool:

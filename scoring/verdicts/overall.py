@@ -6,7 +6,6 @@ what other seeds would show, and nothing of other workloads.
 
 import dataclasses
 import math
-import warnings
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -99,20 +98,8 @@ def score_intervals(
 
 def _medians(studies: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Resampled medians of the studies' lower ends, and of their upper ends."""
-    from scipy import stats  # Slow to import, and a first run has no use for it.
-
-    if len(studies) == 1:
-        return np.repeat(studies[:, 1:].T, _RESAMPLES, axis=1)
-    with warnings.catch_warnings(action="ignore"):  # SciPy's own interval is NaN with a miss.
-        found = stats.bootstrap(
-            (studies[:, 1:].T,),
-            np.median,
-            axis=-1,
-            n_resamples=_RESAMPLES,
-            method="percentile",
-            rng=rng,
-        )
-    return found.bootstrap_distribution
+    drawn = rng.integers(len(studies), size=(_RESAMPLES, len(studies)))
+    return np.median(studies[drawn, 1:], axis=1).T
 
 
 def _percentiles(lows: np.ndarray, highs: np.ndarray, estimate: float, fewest: int) -> Interval:

@@ -44,9 +44,8 @@ class Point:
 def to_target(trial: Trial, axis: str, wary: bool = False) -> Reading:
     """Where a field of `Eval` was when the target was crossed. Only seconds have a time budget."""
     assert trial.target
-    rows, record = trial.log.evals, trial.record
-    budget = record.budget_sec if axis == "time_sec" and record else None
-    rows = tuple(row for row in rows if row.time_sec < (budget or math.inf))
+    budget = trial.record.budget_sec if axis == "time_sec" and trial.record else None
+    rows = trial.evals_in_time if budget else trial.log.evals
     x, behind = [getattr(row, axis) for row in rows], _shortfalls(trial)[: len(rows)]
     hit = next((index for index, gap in enumerate(behind) if gap <= 0), len(rows))
     if hit == len(rows) and trial.diverged:

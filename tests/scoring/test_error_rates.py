@@ -94,7 +94,7 @@ def evaluated(templates, curves, every):
             rows.append(Eval(step / 10, step, step, math.exp(loss), loss, loss))
             if rows[-1].value <= runs.TARGET:
                 break
-        found.append(Study((dataclasses.replace(trial, log=EvalLog(tuple(rows)), hit=rows[-1]),)))
+        found.append(Study((dataclasses.replace(trial, raw_log=EvalLog(tuple(rows))),)))
     return Result(found, {})
 
 

@@ -22,7 +22,7 @@ PROGRAMS = """
 import dataclasses, json, sys
 from timetrial.benchmarks.plan.topology import Topology
 with Topology.parse("a100-40gb:4").attached():
-    from timetrial.benchmarks.plan import steps
+    from timetrial.benchmarks.plan import sizer_jax
     from timetrial.runners.plugins import plugin_source, loading
     from timetrial.workloads import registry
     from timetrial.workloads.execution import Execution
@@ -31,7 +31,8 @@ with Topology.parse("a100-40gb:4").attached():
     shape = LmConfig(int(sys.argv[2]), width=256, heads=2, layers=1, mlp_width=256, context=512)
     task = dataclasses.replace(SOTU_LM, config=shape)
     workload = registry.build(task, "jax", Execution(sys.argv[1]))
-    lowered = steps.Training(workload, loading.load(plugin_source.locate("adamw", "jax"))).lower(12)
+    plugin = loading.load(plugin_source.locate("adamw", "jax"))
+    lowered = sizer_jax.Training(workload, plugin).lower(12)
     options = [{"xla_gpu_enable_triton_gemm": triton} for triton in (True, False)]
     print(json.dumps([lowered.compile(each).as_text() for each in options]))
 """
@@ -41,7 +42,7 @@ import sys
 from timetrial.benchmarks.plan.topology import Topology
 with Topology.parse("a100-40gb:1").attached():
     import jax
-    from timetrial.benchmarks.plan import gpu_program
+    from timetrial.benchmarks.plan import program
     from timetrial.workloads import jax_devices, registry
     from timetrial.workloads.families.lm.jax import matmul
     workload = registry.get_workload("sotu_lm", "jax", sys.argv[1])
@@ -50,7 +51,7 @@ with Topology.parse("a100-40gb:1").attached():
     def plugin(a, b): return a @ b
     def high(a, b): return jax.numpy.matmul(a, b, precision="high")
     for function in (model, plugin, high):
-        print(*gpu_program.details(jax.jit(function).lower(x, x).compile().as_text())["matmuls"])
+        print(*program.gpu_details(jax.jit(function).lower(x, x).compile().as_text())["matmuls"])
 """
 
 

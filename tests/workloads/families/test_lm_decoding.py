@@ -55,26 +55,23 @@ def passes(shortfalls, mode):
     return np.mean(shortfalls <= threshold.tolerance) >= threshold.agreement
 
 
-class Replies(dict):
-    def started(self, ids, first_tokens):
-        pass
-
-    def finished(self, ids, replies):
-        self.update(zip(ids, replies.tolist(), strict=True))
+def advance(engine):
+    ids, replies = engine.advance()
+    return dict(zip(ids, replies.tolist(), strict=True))
 
 
 def check_cached_equals_uncached(framework):
     served = Served(framework)
     sizes = (12, 1, 7, 2, 11, 3, 12, 1, 5)
     prompts = [np.random.RandomState(n).randint(0, 251, size) for n, size in enumerate(sizes)]
-    engine, replies = Engine(served.cached("fp32", slots=3), served.lengths, 3), Replies()
+    engine, replies = Engine(served.cached("fp32", slots=3), served.lengths, 3), {}
     # Two start together. The rest join replies in progress, and take over slots that were used.
     engine.waiting.extend(Request(n, prompts[n]) for n in (0, 1))
     for _ in range(5):
-        engine.advance(replies)
+        replies |= advance(engine)
     engine.waiting.extend(Request(n, prompts[n]) for n in range(2, len(prompts)))
     while not engine.is_idle:
-        engine.advance(replies)
+        replies |= advance(engine)
     together = engine.generate(prompts[:3]).tolist()  # In one prefill, at lengths 12, 1 and 7.
 
     reference, expected = served.reference(), {}
