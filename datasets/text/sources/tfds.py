@@ -7,11 +7,8 @@ from typing import Any
 
 from timetrial.common.errors import UsageError, require
 from timetrial.datasets import host, tfrecords
-from timetrial.datasets.text.sources import columnar
+from timetrial.datasets.text.sources import columnar, tfds_guard
 from timetrial.datasets.text.sources.source import Part, Source, bad_input, checked_text, find_field
-
-#: TFDS needs TensorFlow to sort a larger split.
-_IN_MEMORY_BYTES = 1000 * 2**20
 
 
 def is_prepared(folder: Path) -> bool:
@@ -54,17 +51,8 @@ def _named(tfds: Any, name: str, field: str) -> Any:
 
 def _build(tfds: Any, builder: Any) -> None:
     lacks_tensorflow = importlib.util.find_spec("tensorflow") is None
-    needs_tensorflow = UsageError(
-        f"tfds:{builder.name} needs TensorFlow to be built: pip install tensorflow-cpu. "
-        "Or build it elsewhere, and name its folder."
-    )
     if lacks_tensorflow:
-        if any(split.num_bytes > _IN_MEMORY_BYTES for split in builder.info.splits.values()):
-            raise needs_tensorflow
-        host.notify(
-            "TensorFlow is not installed. TFDS needs it to open archives and to build splits over "
-            "1,000 MiB, and some data sets' own code uses it: pip install tensorflow-cpu."
-        )
+        tfds_guard.install(builder)
     try:
         # The ready-made copies in TFDS's bucket would need Google credentials or TensorFlow.
         builder.download_and_prepare(
@@ -73,7 +61,7 @@ def _build(tfds: Any, builder: Any) -> None:
         )
     except Exception as error:
         if lacks_tensorflow and "No module named 'tensorflow'" in str(error):
-            raise needs_tensorflow from None
+            raise tfds_guard.needs_tensorflow(builder, "be built") from None
         raise
 
 

@@ -158,20 +158,33 @@ def site(tmp_path, monkeypatch):
 
 
 @without_tensorflow
-@pytest.mark.parametrize("name", ["unpacked", "streamed", "importing"])
-def test_the_need_for_tensorflow_is_told(site, tmp_path, name):
-    with pytest.raises(UsageError, match="needs TensorFlow to be built: pip install"):
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("unpacked", "open the archive notes.zip"),
+        ("streamed", "open the archive notes.zip"),
+        ("importing", "be built"),
+    ],
+)
+def test_the_need_for_tensorflow_is_told_before_the_download(site, tmp_path, name, reason):
+    with pytest.raises(UsageError, match=f"needs TensorFlow to {reason}: pip install"):
         samples.run_prepare(f"tfds:timetrial_{name}", tmp_path / "data", "--text_field=body")
+    assert site.requests == []
 
 
 @without_tensorflow
-def test_a_split_over_what_tfds_sorts_in_memory_is_not_downloaded(site, tmp_path, monkeypatch):
-    size = importlib.import_module("tensorflow_datasets.core.shuffle").MAX_MEM_BUFFER_SIZE + 1
-    splits = tfds.core.SplitDict([tfds.core.SplitInfo("train", [1], size)])
-    monkeypatch.setattr(
-        tfds.core.DatasetInfo, "initialize_from_bucket", lambda info: info.set_splits(splits)
-    )
-    with pytest.raises(UsageError, match="needs TensorFlow to be built"):
+@pytest.mark.parametrize("known", ["split", "download"])
+def test_so_is_a_size_over_what_tfds_sorts_in_memory(site, tmp_path, monkeypatch, known):
+    size = tfds.core.shuffle.MAX_MEM_BUFFER_SIZE + 1
+    if known == "split":
+        splits = tfds.core.SplitDict([tfds.core.SplitInfo("train", [1], size)])
+        monkeypatch.setattr(
+            tfds.core.DatasetInfo, "initialize_from_bucket", lambda info: info.set_splits(splits)
+        )
+    else:
+        listed = tfds.download.checksums.UrlInfo(tfds.core.utils.Size(size), "0" * 64, "notes.zip")
+        monkeypatch.setattr(TimetrialFetched, "url_infos", {site.url: listed})
+    with pytest.raises(UsageError, match=r"needs TensorFlow to build .* over 1,000 MiB"):
         samples.run_prepare("tfds:timetrial_fetched", tmp_path / "data", "--text_field=body")
     assert site.requests == []
 

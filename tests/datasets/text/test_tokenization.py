@@ -10,8 +10,8 @@ from timetrial.datasets.text import tokenization
 tokenizers = pytest.importorskip("tokenizers")
 
 
-def saved(folder, task):
-    (folder / "tokenizer.json").write_text(json.dumps(task))
+def saved(folder, definition):
+    (folder / "tokenizer.json").write_text(json.dumps(definition))
     return str(folder / "tokenizer.json")
 
 
@@ -45,27 +45,27 @@ def test_gpt2_is_known_by_its_hub_name_and_when_saved_again(tmp_path):
 
 @pytest.mark.parametrize("change", ["prefix space", "one merge fewer"])
 def test_a_near_copy_is_not_gpt2(tmp_path, change):
-    task = json.loads(samples.gpt2_file().read_bytes())
+    definition = json.loads(samples.gpt2_file().read_bytes())
     if change == "prefix space":
-        task["pre_tokenizer"]["add_prefix_space"] = True
+        definition["pre_tokenizer"]["add_prefix_space"] = True
     else:
-        task["model"]["merges"].pop()
-    path = saved(tmp_path, task)
+        definition["model"]["merges"].pop()
+    path = saved(tmp_path, definition)
     assert tokenization.load(path).name == path
 
 
 def test_saved_truncation_padding_and_dropout_are_turned_off(tmp_path):
-    task = json.loads(samples.gpt2_file().read_bytes())
-    task["model"]["dropout"] = 0.9
-    task["truncation"] = {"max_length": 1, "strategy": "LongestFirst", "stride": 0}
-    task["padding"] = {
+    definition = json.loads(samples.gpt2_file().read_bytes())
+    definition["model"]["dropout"] = 0.9
+    definition["truncation"] = {"max_length": 1, "strategy": "LongestFirst", "stride": 0}
+    definition["padding"] = {
         "strategy": {"Fixed": 8},
         "direction": "Right",
         "pad_id": 0,
         "pad_type_id": 0,
         "pad_token": "!",
     }
-    (tokens,) = tokenization.load(saved(tmp_path, task)).encode(["Hello world"])
+    (tokens,) = tokenization.load(saved(tmp_path, definition)).encode(["Hello world"])
     assert np.frombuffer(tokens, "<u2").tolist() == [15496, 995, 50256]
 
 
