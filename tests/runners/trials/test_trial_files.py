@@ -120,7 +120,10 @@ def test_a_terminal_gets_a_progress_bar(monkeypatch):
         bar = console.ProgressBar(unit="tokens", leader=True)
         bar.show(step=1200, loss=2.5, tokens=100_000, training_sec=50, share_used=0.25)
         bar.close()
-        shown = os.read(screen, 10_000).decode()
+        print("END", file=stream, flush=True)
+        shown = ""
+        while "END" not in shown:  # One read may get only the first write.
+            shown += os.read(screen, 10_000).decode(errors="replace")
     os.close(screen)
     assert "step 1,200  loss 2.500  2,000 tokens/s" in shown
     assert "25% of budget" in shown
