@@ -172,20 +172,18 @@ def call(
             try:
                 while isinstance(reply := ours.recv(), _Question):
                     ours.send(answer(reply.content))
-                replies = [reply]
             except (EOFError, ConnectionError):
-                replies = []
+                child.join()
+                raise ChildFailed(name, child.exitcode or 0) from None
             child.join()
         finally:
             _children.discard(child)
             if child.is_alive():
                 child.kill()
                 child.join()
-    if not replies:
-        raise ChildFailed(name, child.exitcode or 0)
-    if isinstance(replies[0], CommandError):
-        raise replies[0]
-    return replies[0]
+    if isinstance(reply, CommandError):
+        raise reply
+    return reply
 
 
 def passing_signals_on(stop: interrupts.StopRequest) -> contextlib.AbstractContextManager[None]:

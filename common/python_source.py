@@ -11,7 +11,7 @@ NEVER_OWN = ("timetrial", "algoperf", "algorithmic_efficiency")
 
 def imported_files(path: Path, roots: Sequence[Path]) -> Iterator[Path]:
     """The files under `roots`, or relative to this one, that any import statement in it names."""
-    for statement in _imports(path.read_bytes()):
+    for statement in imports(parse(path.read_bytes())):
         level, package = getattr(statement, "level", 0), getattr(statement, "module", None)
         for alias in statement.names:
             parts = ".".join(filter(None, (package, alias.name))).split(".")
@@ -24,7 +24,7 @@ def imported_files(path: Path, roots: Sequence[Path]) -> Iterator[Path]:
 
 
 def names_bound_by_imports(source: bytes) -> set[str]:
-    return {alias.asname or alias.name for node in _imports(source) for alias in node.names}
+    return {alias.asname or alias.name for node in imports(parse(source)) for alias in node.names}
 
 
 @functools.lru_cache(maxsize=256)
@@ -36,5 +36,5 @@ def parse(source: bytes) -> ast.Module:
         return ast.Module([], [])
 
 
-def _imports(source: bytes) -> list[ast.Import | ast.ImportFrom]:
-    return [n for n in ast.walk(parse(source)) if isinstance(n, ast.Import | ast.ImportFrom)]
+def imports(tree: ast.AST) -> list[ast.Import | ast.ImportFrom]:
+    return [n for n in ast.walk(tree) if isinstance(n, ast.Import | ast.ImportFrom)]

@@ -30,8 +30,7 @@ def gradients(
     parameter has none. With `--micro_batch_size`, each device takes that many examples at a time,
     and the ranks exchange gradients once, after the last.
     """
-    options = (label_smoothing, dropout_rate)
-    loss = _backward(cast(Adapter, workload), params, batch, rng, *options)
+    loss = _backward(cast(Adapter, workload), params, batch, rng, label_smoothing, dropout_rate)
     named = ((name.removeprefix("module."), p.grad) for name, p in params.named_parameters())
     return loss, {name: gradient for name, gradient in named if gradient is not None}, model_state
 

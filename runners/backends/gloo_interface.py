@@ -9,20 +9,14 @@ import ipaddress
 import os
 import socket
 from collections.abc import Iterable
-from typing import Protocol
 
 import psutil
+from torch.distributed import Store
 
 _VARIABLE = "GLOO_SOCKET_IFNAME"
 
 
-class _Store(Protocol):
-    def set(self, key: str, value: str) -> None: ...
-
-    def get(self, key: str) -> bytes: ...
-
-
-def choose(store: _Store, rank: int, size: int) -> None:
+def choose(store: Store, rank: int, size: int) -> None:
     """Sets gloo's variable if it has to be set, and the user hasn't. Every rank must call it."""
     if os.environ.get("LOCAL_WORLD_SIZE") == str(size):
         return

@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import dataclasses
 import math
 import random
 import resource
@@ -9,7 +10,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -18,28 +19,28 @@ from timetrial.runners.base.ranks import Ranks
 from timetrial.runners.checkpoints.codec import Codec
 from timetrial.workloads import spec
 from timetrial.workloads.adapter import Adapter
-from timetrial.workloads.spec import ParameterContainer
+from timetrial.workloads.spec import ParameterContainer, RandomState
 
-#: Gives the reference workload, which no plug-in has touched, with the clock stopped.
-ReferenceContext = Callable[[], AbstractContextManager[Any]]
 #: The host may have this many unfinished steps queued on the device.
 STEPS_AHEAD = 2
 
 
+@dataclasses.dataclass(eq=False)
 class Inspector(abc.ABC):
     """What the referee needs from a framework."""
 
+    workload: Adapter
+    #: Gives the reference workload, which no plug-in has touched, with the clock stopped.
+    using_reference: Callable[[], AbstractContextManager[Adapter]]
+    judge: Callable[[float], None]
     #: The framework's modules and classes that the model calls into.
-    libraries: Sequence[Any]
-
-    def __init__(self, workload: Adapter) -> None:
-        self.workload = workload
+    libraries: ClassVar[Sequence[object]]
 
     @abc.abstractmethod
     def shapes(self, params: ParameterContainer) -> dict[str, tuple[int, ...]]: ...
 
     @abc.abstractmethod
-    def leaves(self, params: ParameterContainer) -> Iterable[Any]: ...
+    def leaves(self, params: ParameterContainer) -> Iterable[spec.Tensor]: ...
 
     def note(self, params: ParameterContainer) -> None:  # noqa: B027
         """Remembers what `init_model_fn` returned, for `is_altered`."""
@@ -52,7 +53,7 @@ class Inspector(abc.ABC):
         """Holds off what a plug-in may have installed for all models."""
         return contextlib.nullcontext()
 
-    def copy_to_reference(self, reference: Any, params: ParameterContainer) -> Any:
+    def copy_to_reference(self, reference: Adapter, params: ParameterContainer) -> Any:
         """The same weights, as parameters of the reference model."""
         return params
 
@@ -61,22 +62,17 @@ class Inspector(abc.ABC):
         """Of what the model has besides its parameters, such as batch statistics."""
 
     @abc.abstractmethod
-    def frozen_weights(self, model: spec.ModelInitState) -> list[Any]: ...
+    def frozen_weights(self, model: spec.ModelInitState) -> list[spec.Tensor]: ...
 
     @abc.abstractmethod
-    def compare_training(
-        self,
-        model: spec.ModelInitState,
-        using_reference: ReferenceContext,
-        judge: Callable[[float], None],
-    ) -> None:
+    def compare_training(self, model: spec.ModelInitState) -> None:
         """Gives `judge` the `distance` between `model_fn`'s outputs and the reference model's.
 
         It may wait for the next step to do so, and must not change the training.
         """
 
 
-def distance(found: Sequence[Any], expected: Sequence[Any]) -> float:
+def distance(found: Sequence[spec.Tensor], expected: Sequence[spec.Tensor]) -> float:
     """Relative, between two lists of fp32 arrays of either framework."""
     if [x.shape for x in found] != [x.shape for x in expected]:
         return math.inf
@@ -87,6 +83,7 @@ def distance(found: Sequence[Any], expected: Sequence[Any]) -> float:
 class Backend(abc.ABC):
     ranks: Ranks
     workload: Adapter
+    inspector_type: type[Inspector]
 
     @abc.abstractmethod
     def attach(self, workload: Adapter) -> None:
@@ -98,7 +95,7 @@ class Backend(abc.ABC):
         np.random.seed(seed % 2**32)
 
     @abc.abstractmethod
-    def keys(self, seeds: np.ndarray) -> list[Any]:
+    def keys(self, seeds: np.ndarray) -> list[RandomState]:
         """A plug-in's `rng` argument for each row of `seeds`, which is a pair of uint32."""
 
     def place_state(self, optimizer_state: Any, params: ParameterContainer) -> Any:
@@ -130,9 +127,6 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def is_fp32(self, params: ParameterContainer) -> bool: ...
-
-    @abc.abstractmethod
-    def inspector(self) -> Inspector: ...
 
     @abc.abstractmethod
     def timing_compilation(self) -> AbstractContextManager[list[tuple[float, float]]]:

@@ -26,13 +26,15 @@ from timetrial.workloads import jax_devices
 from timetrial.workloads.adapter import Adapter
 from timetrial.workloads.jax import internals
 from timetrial.workloads.jax.adapter import JaxWorkload
-from timetrial.workloads.spec import ParameterContainer
+from timetrial.workloads.spec import ParameterContainer, RandomState
 
 T = TypeVar("T")
 _CACHE = "~/.cache/jax"
 
 
 class Backend(interface.Backend):
+    inspector_type = jax_inspector.Inspector
+
     def __init__(self, options: Options) -> None:
         jax.config.update("jax_enable_compilation_cache", options.reuse_compile_cache)
         if options.reuse_compile_cache and not os.environ.get("JAX_COMPILATION_CACHE_DIR"):
@@ -71,7 +73,7 @@ class Backend(interface.Backend):
         jax.clear_caches()
         self.hold(jax_devices.replicate(np.float32(0)))  # Compiles the copy off the clock.
 
-    def keys(self, seeds: np.ndarray) -> list[Any]:
+    def keys(self, seeds: np.ndarray) -> list[RandomState]:
         return self._unstack(seeds)
 
     def place_state(self, optimizer_state: Any, params: ParameterContainer) -> Any:
@@ -123,9 +125,6 @@ class Backend(interface.Backend):
 
     def is_fp32(self, params: ParameterContainer) -> bool:
         return all(leaf.dtype == jnp.float32 for leaf in jax.tree.leaves(params))
-
-    def inspector(self) -> jax_inspector.Inspector:
-        return jax_inspector.Inspector(self.workload)
 
     @contextlib.contextmanager
     def timing_compilation(self) -> Iterator[list[tuple[float, float]]]:

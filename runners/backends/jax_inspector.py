@@ -1,7 +1,7 @@
 """The referee's view of a JAX model, whose parameters are only arrays."""
 
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, cast
 
 import jax
@@ -26,13 +26,13 @@ class Inspector(interface.Inspector):
         leaves = jax.tree.leaves_with_path(params)
         return {jax.tree_util.keystr(path): np.shape(leaf) for path, leaf in leaves}
 
-    def leaves(self, params: ParameterContainer) -> Iterable[Any]:
+    def leaves(self, params: ParameterContainer) -> Iterable[jax.Array]:
         return jax.tree.leaves(params)
 
     def state_checksum(self, model: spec.ModelInitState) -> str:
         return checksum(self._state(model))
 
-    def frozen_weights(self, model: spec.ModelInitState) -> list[Any]:
+    def frozen_weights(self, model: spec.ModelInitState) -> list[jax.Array]:
         return jax.tree.leaves(self._state(model).get(FROZEN))
 
     def _state(self, model: spec.ModelInitState) -> Mapping[str, Any]:
@@ -40,21 +40,15 @@ class Inspector(interface.Inspector):
         has_state = cast(JaxWorkload, self.workload).state_shapes is not None
         return model[1] if has_state and isinstance(model[1], Mapping) else {}
 
-    def compare_training(
-        self,
-        model: spec.ModelInitState,
-        using_reference: interface.ReferenceContext,
-        judge: Callable[[float], None],
-    ) -> None:
+    def compare_training(self, model: spec.ModelInitState) -> None:
         """At once: the model is a pure function, so running it changes nothing."""
         workload, model = self.workload, (model[0], self._state(model) or None)
         rows = workload.local_sample(workload.audited_rows * workload.device_count)
         with patching.attributes(workload, model_was_run=False):
             found = _outputs(workload, model, rows, workload.dropout_rate)
-        with using_reference() as reference:
-            judge(
-                interface.distance(found, _outputs(reference, model, rows, workload.dropout_rate))
-            )
+        with self.using_reference() as reference:
+            expected = _outputs(reference, model, rows, workload.dropout_rate)
+            self.judge(interface.distance(found, expected))
 
 
 def checksum(tree: Any) -> str:

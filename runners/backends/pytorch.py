@@ -23,12 +23,14 @@ from timetrial.runners.checkpoints.codec import Codec
 from timetrial.workloads import pytorch_devices
 from timetrial.workloads.adapter import Adapter
 from timetrial.workloads.pytorch import cpu, internals
-from timetrial.workloads.spec import ParameterContainer
+from timetrial.workloads.spec import ParameterContainer, RandomState
 
 T = TypeVar("T")
 
 
 class Backend(interface.Backend):
+    inspector_type = pytorch_inspector.Inspector
+
     def __init__(self, options: Options) -> None:
         self._device = pytorch_devices.device()
         self._on_gpu = self._device.type == "cuda"
@@ -58,7 +60,7 @@ class Backend(interface.Backend):
         super().seed(seed)
         torch.manual_seed(seed)
 
-    def keys(self, seeds: np.ndarray) -> list[Any]:
+    def keys(self, seeds: np.ndarray) -> list[RandomState]:
         return list(seeds)
 
     def pace(self, params: ParameterContainer) -> None:
@@ -87,9 +89,6 @@ class Backend(interface.Backend):
 
     def is_fp32(self, params: torch.nn.Module) -> bool:
         return all(p.dtype == torch.float32 for p in params.parameters() if p.requires_grad)
-
-    def inspector(self) -> pytorch_inspector.Inspector:
-        return pytorch_inspector.Inspector(self.workload)
 
     @contextlib.contextmanager
     def timing_compilation(self) -> Iterator[list[tuple[float, float]]]:

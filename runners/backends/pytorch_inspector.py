@@ -17,6 +17,7 @@ from timetrial.common.errors import UsageError
 from timetrial.datasets.examples import Batch
 from timetrial.runners.backends import interface
 from timetrial.workloads import spec
+from timetrial.workloads.adapter import Adapter
 from timetrial.workloads.pytorch import internals, modules, numerics
 from timetrial.workloads.pytorch.adapter import PyTorchWorkload
 from timetrial.workloads.pytorch.modules import unwrap
@@ -26,7 +27,7 @@ _SIGNATURE = inspect.signature(PyTorchWorkload.model_fn)
 
 class Inspector(interface.Inspector):
     libraries = (torch, F, torch.linalg)
-    _waiting: tuple[interface.ReferenceContext, Callable[[float], None]] | None = None
+    _is_waiting = False
     _witness: Callable[..., Any] | None = None
 
     def shapes(self, params: nn.Module) -> dict[str, tuple[int, ...]]:
@@ -38,7 +39,7 @@ class Inspector(interface.Inspector):
         around = {f"wrapper {n}": p for n, p in params.named_parameters() if id(p) not in inside}
         return {name: tuple(p.shape) for name, p in (own | around).items()}
 
-    def leaves(self, params: nn.Module) -> Iterable[Any]:
+    def leaves(self, params: nn.Module) -> Iterable[torch.Tensor]:
         return params.parameters()
 
     def note(self, params: nn.Module) -> None:
@@ -49,7 +50,7 @@ class Inspector(interface.Inspector):
         buffers = modules.buffers(unwrap(model[0])) if self.shapes(model[0]) else {}
         return " ".join(f"{zlib.crc32(_bytes(buffer)):x}" for buffer in buffers.values())
 
-    def frozen_weights(self, model: spec.ModelInitState) -> list[Any]:
+    def frozen_weights(self, model: spec.ModelInitState) -> list[torch.Tensor]:
         is_own = self._frozen and self.shapes(model[0]).keys() >= set(self._frozen)
         return [unwrap(model[0]).get_parameter(name) for name in self._frozen] if is_own else []
 
@@ -68,7 +69,7 @@ class Inspector(interface.Inspector):
                 hooks.clear()
             yield
 
-    def copy_to_reference(self, reference: PyTorchWorkload, params: nn.Module) -> nn.Module:
+    def copy_to_reference(self, reference: Adapter, params: nn.Module) -> nn.Module:
         model, source = reference.dummy_model()[0], unwrap(params)
         theirs = dict(source.named_parameters())
         for name, p in model.named_parameters():
@@ -77,14 +78,9 @@ class Inspector(interface.Inspector):
         modules.load_buffers(model, modules.buffers(source))
         return model
 
-    def compare_training(
-        self,
-        model: spec.ModelInitState,
-        using_reference: interface.ReferenceContext,
-        judge: Callable[[float], None],
-    ) -> None:
+    def compare_training(self, model: spec.ModelInitState) -> None:
         """In the plug-in's own next call, since one of ours would reach its hooks."""
-        self._waiting = using_reference, judge
+        self._is_waiting = True
         if self.workload.model_fn is not self._witness:
             self._witness = self._witnessed(self.workload.model_fn)
             vars(self.workload)["model_fn"] = self._witness
@@ -92,30 +88,21 @@ class Inspector(interface.Inspector):
     def _witnessed(self, model_fn: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(model_fn)
         def witness(*args: Any, **kwargs: Any) -> Any:
-            if modules.is_traced() or not self._waiting:
+            if modules.is_traced() or not self._is_waiting:
                 return model_fn(*args, **kwargs)
             _, params, batch, _, mode, *_ = _SIGNATURE.bind(None, *args, **kwargs).args
             if mode != spec.ForwardPassMode.TRAIN:
                 return model_fn(*args, **kwargs)
-            (using_reference, judge), self._waiting = self._waiting, None
+            self._is_waiting = False
             if self.shapes(params) != self.shapes(self._first):
-                with using_reference():
-                    judge(math.inf if isinstance(params, nn.Module) else 0)
+                with self.using_reference():
+                    self.judge(math.inf if isinstance(params, nn.Module) else 0)
                 return model_fn(*args, **kwargs)
-            return self._compare(
-                lambda: model_fn(*args, **kwargs), params, batch, using_reference, judge
-            )
+            return self._compare(lambda: model_fn(*args, **kwargs), params, batch)
 
         return witness
 
-    def _compare(
-        self,
-        call: Callable[[], Any],
-        params: nn.Module,
-        batch: Batch,
-        using_reference: interface.ReferenceContext,
-        judge: Callable[[float], None],
-    ) -> Any:
+    def _compare(self, call: Callable[[], Any], params: nn.Module, batch: Batch) -> Any:
         """Returns `call`'s result. The reference model gets the same buffers and random draws."""
         workload, model = self.workload, self.workload.model
         rows = slice(None) if model.is_random or model.has_batch_statistics else slice(1)
@@ -125,7 +112,7 @@ class Inspector(interface.Inspector):
         eager = torch.compiler.set_stance("force_eager") if model.is_random else None
         with eager or contextlib.nullcontext():
             result = call()
-        with using_reference() as reference, torch.no_grad(), generators.seeded(0):
+        with self.using_reference() as reference, torch.no_grad(), generators.seeded(0):
             module = self.copy_to_reference(reference, params)
             modules.load_buffers(module, before)
             for ours, theirs in zip(*map(modules.dropouts, (module, bare)), strict=False):
@@ -135,7 +122,7 @@ class Inspector(interface.Inspector):
             expected = reference.model_fn(
                 module, part, None, spec.ForwardPassMode.TRAIN, None, True
             )[0]
-            judge(interface.distance(_arrays(result[0], rows), _arrays(expected, rows)))
+            self.judge(interface.distance(_arrays(result[0], rows), _arrays(expected, rows)))
         return result
 
 

@@ -1,13 +1,8 @@
 """Every random choice, derived from one seed by hashing, so that none depends on another."""
 
 import hashlib
-import secrets
 
 import numpy as np
-
-
-def draw() -> int:
-    return secrets.randbelow(2**31)
 
 
 def derive(seed: int, *labels: object) -> int:
@@ -15,7 +10,7 @@ def derive(seed: int, *labels: object) -> int:
     return int.from_bytes(_digest(seed, labels, 6), "little")
 
 
-def key_words(seed: int, *labels: object, count: int) -> np.ndarray:
+def keys(seed: int, *labels: object, count: int) -> np.ndarray:
     """`count` keys, as a uint32 array of shape (count, 2)."""
     return np.frombuffer(_digest(seed, labels, 8 * count), "<u4").reshape(count, 2).copy()
 

@@ -2,9 +2,13 @@
 
 import csv
 import dataclasses
+import decimal
+import itertools
 import json
 import math
 import os
+import statistics
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +16,11 @@ from absl import flags
 
 from timetrial.common.errors import CommandError, UsageError
 from timetrial.common.flags import parse, require_flags
+from timetrial.common.metrics import PERPLEXITY, Metric
 from timetrial.common.storage import Folder
 from timetrial.runners.base import console
 from timetrial.runners.base.options import Options
-from timetrial.runners.commands import calibration, run_flags
+from timetrial.runners.commands import run_flags
 from timetrial.runners.records import documents, ownership
 from timetrial.runners.sweeps import sweep
 from timetrial.runners.sweeps.request import Request, read_search_space
@@ -40,6 +45,34 @@ _COMMON = (
     *("workload", "output", "submission_path", "framework", "hparams", "tuning_search_space"),
     *("num_seeds", "budget_factor", "data_dir", "overwrite"),
 )
+#: The runs are evaluated after each quarter of the step hint, and the third sets the target.
+QUARTERS = 4
+_TARGET_QUARTER = 3
+_UNLIMITED_SEC = 10**8
+_MOST_EVALS = 25
+_WIDEST_SPREAD = 0.1  # Of the median.
+# Evals then stay under a fifth of a run, even in a framework that takes twice as long for them.
+_TRAINING_SEC_PER_EVAL_SEC = 12
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """One seed's run over the whole step hint."""
+
+    #: The metric on the validation split, by step.
+    values: dict[int, float]
+    training_sec: float
+    eval_sec: float
+
+    @classmethod
+    def from_rows(cls, rows: Sequence[Mapping[str, str]], metric: Metric) -> "Run":
+        # Differences leave out the first eval, which compiles.
+        spent = itertools.pairwise(float(row["accumulated_eval_time"]) for row in rows)
+        return cls(
+            {int(row["global_step"]): float(row[metric.column]) for row in rows},
+            float(rows[-1]["score"]),
+            statistics.median(after - before for before, after in spent),
+        )
 
 
 def main(argv: list[str]) -> int:
@@ -53,18 +86,18 @@ def main(argv: list[str]) -> int:
     if settings.COUNT[1](point.get("batch_size")):
         task = dataclasses.replace(task, batch_size=point["batch_size"])
     steps = task.steps_hinted(task.batch_size)
-    if steps < 2 * calibration.QUARTERS:
-        raise UsageError(f"`step_hint` must be at least {2 * calibration.QUARTERS} to calibrate.")
+    if steps < 2 * QUARTERS:
+        raise UsageError(f"`step_hint` must be at least {2 * QUARTERS} to calibrate.")
     size = None if "batch_size" in point else task.batch_size
     options = dataclasses.replace(options, batch_size=size, max_global_steps=steps)
-    request = Request.of(options, calibration.open_ended(task, steps))
+    request = Request.of(options, open_ended(task, steps))
     output = _output_path(values)
     status = sweep.run(dataclasses.replace(request, is_calibration=True))
     if status or int(os.environ.get("RANK", 0)) or options.process_id:
         return status
 
     runs, provenance = _read_runs(options, task)
-    calibrated, note = calibration.derive(task, runs, values.budget_factor)
+    calibrated, note = derive(task, runs, values.budget_factor)
     calibrated = dataclasses.replace(
         calibrated,
         name=task.name + "_calibrated" * (task.name in families.built_in()),
@@ -139,7 +172,7 @@ def _output_path(values: flags.FlagValues) -> Path:
     return path
 
 
-def _read_runs(options: Options, task: Task) -> tuple[list[calibration.Run], dict[str, Any]]:
+def _read_runs(options: Options, task: Task) -> tuple[list[Run], dict[str, Any]]:
     runs = []
     for study in range(options.num_studies or 0):
         name = f"{options.experiment_name}/study_{study}/{task.name}_{options.framework}"
@@ -151,7 +184,7 @@ def _read_runs(options: Options, task: Task) -> tuple[list[calibration.Run], dic
                 "no target. The baseline must train for the whole step hint."
             )
         lines = trial.read_bytes("eval_measurements.csv").decode().splitlines()
-        runs.append(calibration.Run.from_rows(list(csv.DictReader(lines)), task.metric))
+        runs.append(Run.from_rows(list(csv.DictReader(lines)), task.metric))
     return runs, result["provenance"]
 
 
@@ -167,3 +200,78 @@ def _conditions(options: Options, provenance: dict[str, Any]) -> dict[str, Any]:
         "rng_seed": str(options.rng_seed),  # TOML's integers end at 64 bits.
         "timetrial": provenance["packages"]["timetrial"],
     }
+
+
+def open_ended(task: Task, steps: int) -> Task:
+    """The workload as the calibration runs it: only the step hint ends a run."""
+    return dataclasses.replace(
+        task,
+        target=None,
+        budget_sec=_UNLIMITED_SEC,
+        budget_steps=None,
+        budget_tokens=None,
+        step_hint=steps,
+        eval_every_steps=steps // QUARTERS,
+    )
+
+
+def derive(task: Task, runs: Sequence[Run], budget_factor: float) -> tuple[Task, dict[str, Any]]:
+    """The calibrated task, and the measurements and rules behind it."""
+    steps = max(runs[0].values)
+    target_step = steps // QUARTERS * _TARGET_QUARTER
+    metric = task.metric
+    at_target = [run.values[target_step] for run in runs]
+    at_end = [run.values[steps] for run in runs]
+    worst = max(at_target, key=lambda value: metric.shortfall(value, 0))
+    easier = "down" if metric.higher_is_better else "up"
+    target = -_round_up(-worst, digits=3) + 0 if metric.higher_is_better else _round_up(worst, 3)
+    if not math.isfinite(target) or any(metric.meets(run.values[1], target) for run in runs):
+        name = "perplexity" if metric == PERPLEXITY else metric.name
+        raise CommandError(
+            f"the baseline's {name} is {worst:.4g} at step {target_step:,}, no better than at step "
+            "1, so it sets no target. Try more data or another --submission_path."
+        )
+    if not all(metric.meets(value, target) for value in at_end):
+        console.warn(
+            "the baseline ends short of the target that it met earlier, so runs may miss it "
+            "between evals. It may be overfitting: add data, or lower `step_hint`."
+        )
+    if max(at_target) - min(at_target) > _WIDEST_SPREAD * abs(statistics.median(at_target)):
+        console.warn(
+            f"the seeds disagree: their {metric.name} at step {target_step:,} is "
+            f"{', '.join(f'{value:.4g}' for value in sorted(at_target))}. The worst sets the "
+            "target, which most runs will then meet early. Start from a tuned point, with "
+            "--hparams or --tuning_search_space=best.json."
+        )
+    training_sec = max(run.training_sec for run in runs)
+    eval_sec = statistics.median(run.eval_sec for run in runs)
+    period_sec = max(training_sec / _MOST_EVALS, eval_sec * _TRAINING_SEC_PER_EVAL_SEC)
+    if period_sec > training_sec / QUARTERS:
+        period_sec = training_sec / QUARTERS
+        console.warn("evals will take much of a run. Lower `num_validation_examples`.")
+    calibrated = dataclasses.replace(
+        task,
+        target=target,
+        budget_sec=_round_up(training_sec * budget_factor, digits=2),
+        eval_period_sec=_round_up(period_sec, digits=2),
+        eval_every_steps=None,
+    )
+    return calibrated, {
+        "target_rule": f"the worst of {metric.name}_at_target_step, rounded {easier} to 3 digits",
+        "budget_rule": "budget_factor x the slowest of training_sec, rounded up to 2 digits",
+        "eval_period_rule": (
+            f"{_TRAINING_SEC_PER_EVAL_SEC} x eval_sec, kept between 1/{_MOST_EVALS} and "
+            f"1/{QUARTERS} of the slowest of training_sec, rounded up to 2 digits"
+        ),
+        "target_step": target_step,
+        "budget_factor": budget_factor,
+        f"{metric.name}_at_target_step": [float(f"{value:.7g}") for value in at_target],
+        f"{metric.name}_at_step_hint": [float(f"{value:.7g}") for value in at_end],
+        "training_sec": [round(run.training_sec, 3) for run in runs],
+        "eval_sec": round(eval_sec, 4),
+    }
+
+
+def _round_up(value: float, digits: int) -> float:
+    context = decimal.Context(prec=digits, rounding=decimal.ROUND_CEILING)
+    return float(context.create_decimal(repr(value)))

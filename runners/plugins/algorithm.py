@@ -40,10 +40,9 @@ class Algorithm:
         self._takes_train_state = plugin.takes_train_state
         self._key_block, self._keys = 0, self._make_key_block(0)
 
-        init_words = seeds.key_words(seed, "model", count=1)[0]
         # As in AlgoPerf before 1.0, whose plug-ins leave it to the runner.
         workload.dropout_rate = (point or {}).get("dropout_rate")
-        params, model_state = workload.init_model_fn(init_words)
+        params, model_state = workload.init_model_fn(seeds.keys(seed, "model", count=1)[0])
         self.restore_params(params)
         self.model_state = self._hold_state(model_state)
         del params
@@ -121,11 +120,11 @@ class Algorithm:
         self.optimizer_state, self.held_params, self.model_state = returned
 
     def _key(self, *labels: object) -> spec.RandomState:
-        return self._backend.keys(seeds.key_words(self._seed, *labels, count=1))[0]
+        return self._backend.keys(seeds.keys(self._seed, *labels, count=1))[0]
 
     def _make_key_block(self, block: int) -> list[spec.RandomState]:
-        words = seeds.key_words(self._seed, "steps", block, count=2 * _STEPS_PER_KEY_BLOCK)
-        return self._backend.keys(words)
+        keys = seeds.keys(self._seed, "steps", block, count=2 * _STEPS_PER_KEY_BLOCK)
+        return self._backend.keys(keys)
 
 
 def as_namedtuple(point: Mapping[str, Any]) -> spec.Hyperparameters:

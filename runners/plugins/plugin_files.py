@@ -7,6 +7,7 @@ import sysconfig
 import types
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from timetrial.common import python_source
 
@@ -22,8 +23,7 @@ def roots_of(path: Path) -> tuple[Path, Path]:
 
 def own_file(module: object, roots: Sequence[Path]) -> Path | None:
     """The module's source, if it is the plug-in's own and not a library's."""
-    # Not getattr, which makes a lazy module load.
-    members = object.__getattribute__(module, "__dict__") if _is_module(module) else {}
+    members = members_of(module)
     origin = getattr(members.get("__spec__"), "origin", None)
     if not isinstance(origin, str) or not origin.endswith(".py"):
         return None
@@ -85,5 +85,7 @@ class Sources:
         return self._names[file]
 
 
-def _is_module(value: object) -> bool:
-    return issubclass(type(value), types.ModuleType)
+def members_of(module: object) -> dict[str, Any]:
+    """Not by getattr, which makes a lazy module load."""
+    is_module = issubclass(type(module), types.ModuleType)
+    return object.__getattribute__(module, "__dict__") if is_module else {}

@@ -53,16 +53,13 @@ def framework_of(file: str) -> str | None:
     own = _imported_names(path)
     helpers = (python_source.parse(source) for source in Sources(path).contents.values())
     everywhere = {name for tree in helpers for name in _names_in(tree)}
+    in_path = re.split(r"[\W_]", f"{path.parent.name} {path.stem}")
     clues = (
         _frameworks_among(own, _FRAMEWORK_MODULES),
         _frameworks_among(own, _OWN_MODULES),
         _frameworks_among(everywhere, _FRAMEWORK_MODULES),
         _frameworks_among(everywhere, _OWN_MODULES),
-        [
-            name
-            for name in _HELPERS
-            if name in re.split(r"[\W_]", f"{path.parent.name} {path.stem}")
-        ],
+        [name for name in _HELPERS if name in in_path],
     )
     return next((found[0] for found in clues if len(found) == 1), None)
 
@@ -105,7 +102,6 @@ def _imported_names(path: Path) -> set[str]:
 def _names_in(tree: ast.AST) -> set[str]:
     """Every part of every dotted name that is imported."""
     dotted: list[str] = []
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Import | ast.ImportFrom):
-            dotted += [getattr(node, "module", None) or "", *(alias.name for alias in node.names)]
+    for node in python_source.imports(tree):
+        dotted += [getattr(node, "module", None) or "", *(alias.name for alias in node.names)]
     return {part for name in dotted for part in name.split(".")}

@@ -2,7 +2,7 @@
 
 import csv
 import io
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import IO, Any
 
 from timetrial.common.storage import Folder
@@ -33,20 +33,16 @@ class Measurements:
         sizes: dict[str, int] | None = None,
     ) -> None:
         """`segments`, `evals` and `sizes` come from a checkpoint. Later rows are dropped."""
-        columns = [
-            *sorted({*_OF_EVERY_EVAL, *metric_columns}),
-            "tokens",
-        ]  # AlgoPerf's order, then ours.
+        # AlgoPerf's order, then ours.
+        columns = [*sorted({*_OF_EVERY_EVAL, *metric_columns}), "tokens"]
         self.segments = segments | {claim.tag: 0}
         self.sizes = dict(sizes or {})
         self._claim = claim
         self._log = claim.folder / "log"
         self._damaged: set[str] = set()
         self._evals = list(evals)
-        self._all_csv = _Csv(claim.folder, "measurements.csv", columns)
-        self._eval_csv = _Csv(claim.folder, "eval_measurements.csv", columns)
-        self._all_csv.replace(list(self._read_segments()))
-        self._eval_csv.replace(self._evals)
+        self._all_csv = _Csv(claim.folder, "measurements.csv", columns, self._read_segments)
+        self._eval_csv = _Csv(claim.folder, "eval_measurements.csv", columns, lambda: self._evals)
 
     def write(self, rows: Sequence[Row], is_eval: bool = False) -> None:
         name = _segment_name(self._claim.tag, self.segments[self._claim.tag])
@@ -54,23 +50,15 @@ class Measurements:
         self._log.write_bytes(name, content)
         self.sizes[name] = len(content)
         self.segments[self._claim.tag] += 1
-        self._evals += rows if is_eval else []
-        if not self._claim.folder.is_disk:
-            if is_eval:
-                self._eval_csv.replace(self._evals)
-            return
-        if is_eval and _columns(rows, self._eval_csv.columns) == self._eval_csv.columns:
-            self._eval_csv.append(rows)
-        elif is_eval:
-            self._eval_csv.replace(self._evals)
-        if _columns(rows, self._all_csv.columns) == self._all_csv.columns:
-            self._all_csv.append(rows)
-        else:  # A new column: rare, and the only time that old rows are written again.
-            self._all_csv.replace(list(self._read_segments()))
+        if is_eval:
+            self._evals += rows
+            self._eval_csv.add(rows)
+        if self._claim.folder.is_disk:
+            self._all_csv.add(rows)
 
     def close(self, assemble: bool) -> None:
         if assemble and not self._claim.folder.is_disk:
-            self._all_csv.replace(list(self._read_segments()))
+            self._all_csv.rewrite()
         self._all_csv.close()
         self._eval_csv.close()
 
@@ -105,24 +93,30 @@ class Measurements:
 
 
 class _Csv:
-    def __init__(self, folder: Folder, name: str, first_columns: list[str]) -> None:
-        self.columns = self._first_columns = first_columns
-        self._folder = folder
-        self._name = name
+    def __init__(
+        self, folder: Folder, name: str, columns: list[str], all_rows: Callable[[], Iterable[Row]]
+    ) -> None:
+        self._folder, self._name = folder, name
+        self._columns, self._all_rows = columns, all_rows
         self._file: IO[bytes] | None = None
+        self.rewrite()
 
-    def replace(self, rows: Sequence[Row]) -> None:
+    def add(self, rows: Sequence[Row]) -> None:
+        """Rows that `all_rows` has gained. On a disk, only a new column rewrites the old ones."""
+        if self._file and _columns(rows, self._columns) == self._columns:
+            self._file.write(_to_csv(rows, self._columns, header=False))
+            self._file.flush()
+        else:
+            self.rewrite()
+
+    def rewrite(self) -> None:
         self.close()
-        self.columns = _columns(rows, self._first_columns)
-        self._folder.write_bytes(self._name, _to_csv(rows, self.columns))
+        rows = list(self._all_rows())
+        self._columns = _columns(rows, self._columns)
+        self._folder.write_bytes(self._name, _to_csv(rows, self._columns))
         if self._folder.is_disk:
             # Kept open: a run that takes over replaces the file, and can't be written into.
             self._file = open(self._folder.file(self._name), "ab")  # noqa: SIM115
-
-    def append(self, rows: Sequence[Row]) -> None:
-        assert self._file is not None
-        self._file.write(_to_csv(rows, self.columns, header=False))
-        self._file.flush()
 
     def close(self) -> None:
         file, self._file = self._file, None

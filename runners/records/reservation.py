@@ -1,4 +1,8 @@
-"""Notes that a trial has begun, before it has any record, so that a score counts it if it dies."""
+"""Reserves a trial's folder, and clears what `--overwrite` replaces.
+
+A note says that a trial has begun before it has any record, so that a score counts it if it dies.
+Files that timetrial didn't write stay where they are.
+"""
 
 import contextlib
 import dataclasses
@@ -8,7 +12,8 @@ from collections.abc import Iterator
 from timetrial.common import strict_json
 from timetrial.common.errors import UsageError
 from timetrial.common.storage import Folder
-from timetrial.common.trial_folders import numbered
+from timetrial.common.trial_folders import OWN_FILE, RESULT, numbered
+from timetrial.runners.base import console
 from timetrial.runners.base.job import Job
 from timetrial.runners.records import ownership
 
@@ -63,14 +68,34 @@ def held(job: Job) -> Iterator[None]:
         with contextlib.suppress(Exception):  # The refusal is the error to report.
             if is_new and is_unused(job.folder):
                 job.workload_folder.remove(job.folder.name)
-                remove_if_empty(job.workload_folder, Folder.at(job.options.experiment_dir))
+                _remove_if_empty(job.workload_folder, Folder.at(job.options.experiment_dir))
         raise
 
 
-def remove_if_empty(folder: Folder, top: Folder) -> None:
+def _remove_if_empty(folder: Folder, top: Folder) -> None:
     """And then each folder above it, short of `top`."""
     path = folder.path
     with contextlib.suppress(OSError):  # Raised at the first that holds something.
         while folder.is_local and path != top.path:
             os.rmdir(path)
             path = os.path.dirname(path)
+
+
+def remove_replaced(job: Job) -> None:
+    top = Folder.at(job.options.experiment_dir)
+    with ownership.storage_errors(f"can't clear {top / job.experiment}", error_type=UsageError):
+        for name in job.replaces:
+            if name.endswith(".json"):
+                top.remove(name)
+                continue
+            empty(top / name)
+            if left := (top / name).names():
+                console.warn(f"{top / name} keeps what timetrial didn't write: {', '.join(left)}.")
+            _remove_if_empty(top / name, top)
+
+
+def empty(trial: Folder, but: str | None = None) -> None:
+    """The result goes first and the claims last, so that after a kill the rest is still ours."""
+    names = [name for name in trial.names() if OWN_FILE.fullmatch(name) and name != but]
+    for name in sorted(names, key=lambda n: (n != RESULT, n.startswith("owner_"))):
+        trial.remove(name)

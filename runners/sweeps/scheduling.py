@@ -1,9 +1,15 @@
 """Turns requests into the trials to run, each with its folder, seed and point."""
 
+import contextlib
 import dataclasses
+import fnmatch
 import re
+import secrets
 import time
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 
+from timetrial.common import trial_folders
 from timetrial.common.errors import UsageError
 from timetrial.common.storage import Folder
 from timetrial.runners.base import console, seeds
@@ -11,7 +17,7 @@ from timetrial.runners.base.job import Job
 from timetrial.runners.base.options import Options
 from timetrial.runners.plugins import plugin_source
 from timetrial.runners.records import documents, ownership, reservation
-from timetrial.runners.sweeps import earlier_trials, entries, seeding
+from timetrial.runners.sweeps import earlier_trials, entries
 from timetrial.runners.sweeps.request import Request
 from timetrial.runners.trials import cadence
 from timetrial.workloads import settings
@@ -34,11 +40,11 @@ def jobs_of(*requests: Request, may_exist: bool = False) -> list[Job]:
             )
         for job in () if may_exist else every:
             _check_folder(job)
-        seed = seeding.choose(requests, every)
+        seed = _choose_seed(requests, every)
         jobs = [
             job
             for request, group in zip(requests, groups, strict=True)
-            for job in _following_stored(request, _with_seed(request, group, seed))
+            for job in _settled(request, group, seed)
         ]
         if len(jobs) > 1 and requests[0].options.resume_last_run:
             jobs = earlier_trials.mark_finished(jobs)
@@ -49,24 +55,9 @@ def next_trial(request: Request) -> Job:
     """The request's only trial, added to those that its experiment has."""
     job = reservation.take_next(jobs_of(request, may_exist=True)[0])
     if request.options.rng_seed is None:  # Another call may have drawn a seed at the same moment.
-        job = dataclasses.replace(job, rng_seed=seeding.choose([request], [job]))
+        job = dataclasses.replace(job, rng_seed=_choose_seed([request], [job]))
         reservation.write(job)
     return job
-
-
-def _following_stored(request: Request, jobs: list[Job]) -> list[Job]:
-    """A sweep that is resumed keeps its cadence, so that its trials score as one entry."""
-    options = request.options
-    stored = (documents.read_provenance(job.folder) for job in jobs if options.resume_last_run)
-    if before := next(filter(None, stored), None):
-        close_in = before["rules"].get("evals_close_in", False)
-    else:
-        close_in = cadence.closes_in(request.task, options)
-    old = earlier_trials.to_overwrite(request, jobs) if options.overwrite and jobs else ()
-    return [
-        dataclasses.replace(job, evals_close_in=close_in, replaces=old if job is jobs[0] else ())
-        for job in jobs
-    ]
 
 
 def _placed(request: Request, now: str) -> list[Job]:
@@ -87,7 +78,15 @@ def _placed(request: Request, now: str) -> list[Job]:
     ]
 
 
-def _with_seed(request: Request, jobs: list[Job], seed: int) -> list[Job]:
+def _settled(request: Request, jobs: list[Job], seed: int) -> list[Job]:
+    """With their seed, points and cadence, and the old sweep that they replace."""
+    options = request.options
+    # A sweep that is resumed keeps its cadence, so that its trials score as one entry.
+    stored = (documents.read_provenance(job.folder) for job in jobs if options.resume_last_run)
+    if before := next(filter(None, stored), None):
+        close_in = before["rules"].get("evals_close_in", False)
+    else:
+        close_in = cadence.closes_in(request.task, options)
     points = {
         study: request.space.points(max(request.trials), seeds.derive(seed, "points", study))
         for study in {job.study for job in jobs}
@@ -99,6 +98,7 @@ def _with_seed(request: Request, jobs: list[Job], seed: int) -> list[Job]:
             rng_seed=seed,
             same_plugin=request.is_calibration,
             point=points[job.study][job.trial - 1] if points else None,
+            evals_close_in=close_in,
         )
         for job in jobs
     ]
@@ -108,6 +108,8 @@ def _with_seed(request: Request, jobs: list[Job], seed: int) -> list[Job]:
                 f"the hyperparameter batch_size must be a whole number above 0, not {size!r}. List "
                 "its values in a grid or in feasible_points."
             )
+    if options.overwrite and jobs:
+        jobs[0] = dataclasses.replace(jobs[0], replaces=earlier_trials.to_overwrite(request, jobs))
     return jobs
 
 
@@ -148,3 +150,64 @@ def _check_folder(job: Job) -> None:
         )
     if not ownership.attempts(job.folder):
         raise UsageError(f"can't resume {job.folder}: timetrial didn't write it.")
+
+
+def _choose_seed(requests: Sequence[Request], jobs: Sequence[Job]) -> int:
+    """One for all requests, to pair their trials. Never one that chose their point or target."""
+    options, is_calibration = requests[0].options, requests[0].is_calibration
+    own = (job.folder for job in jobs if options.resume_last_run)
+    resumed, given = next(_stored_seeds(own), None), options.rng_seed
+    if given is None and resumed is not None:
+        return resumed
+    if given is None:
+        given = _shared_or_drawn_seed(requests[0], jobs)
+    seed = seeds.derive(given, "calibration") if is_calibration else given
+    spent = {seed for request in requests for seed in _tuning_seeds(request)}
+    while seed in spent:
+        seed = seeds.derive(seed, "fresh")
+    if resumed in (given, seeds.derive(given, "fresh")):
+        return resumed
+    if seed != given and not is_calibration:
+        console.say(f"The seed {given} chose this point, so a fresh one judges it: {seed}.")
+    return seed
+
+
+def _shared_or_drawn_seed(request: Request, jobs: Sequence[Job]) -> int:
+    """Trials that join a sweep take the seed of those that are in it."""
+    options = request.options
+    joined = [] if options.overwrite and not request.is_slice else jobs
+    folders = {job.workload_folder.path: job.workload_folder for job in joined}
+    earlier = (trial for each in folders.values() for trial in reservation.trials(each).values())
+    if (seed := next(_stored_seeds(earlier), None)) is not None:
+        return seed
+    if request.is_slice and request.space and (request.space.dimensions or options.same_seed):
+        console.warn(
+            "without one --rng_seed, slices that start together each draw their own seed, and "
+            "sample from their own sequence."
+        )
+    return secrets.randbelow(2**31)
+
+
+def _tuning_seeds(request: Request) -> Iterable[int]:
+    """A `best.json` that doesn't name them is beside the trials that had them."""
+    if request.space and request.space.chosen_by:
+        return request.space.chosen_by
+    file = Path(request.options.tuning_search_space or "").expanduser()
+    if not fnmatch.fnmatch(file.name, "best*.json"):
+        return ()
+    workload = f"{request.task.name}_{request.options.framework}"
+    folders = (
+        Folder.at(each) for at in ("", "study_*/") for each in file.parent.glob(at + workload)
+    )
+    return _stored_seeds(one.folder for each in folders for one in trial_folders.under(each, 1))
+
+
+def _stored_seeds(trials: Iterable[Folder]) -> Iterator[int]:
+    for trial in trials:
+        # The note comes first, as it is removed once there is a record.
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError, ValueError, KeyError):
+            yield trial.read_json(reservation.FILE_NAME)["rng_seed"]
+            continue
+        with contextlib.suppress(UsageError):  # Another program's.
+            if provenance := documents.read_provenance(trial):
+                yield provenance["seed"]["rng_seed"]

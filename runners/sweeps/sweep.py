@@ -17,7 +17,7 @@ from timetrial.runners.base.clock import Clock
 from timetrial.runners.base.job import Job, Outcome
 from timetrial.runners.base.ranks import Ranks
 from timetrial.runners.plugins import plugin_source
-from timetrial.runners.records import documents, overwriting, reservation
+from timetrial.runners.records import documents, reservation
 from timetrial.runners.sweeps import report, scheduling, shares
 from timetrial.runners.sweeps.request import Request
 from timetrial.runners.trials import errors, trial
@@ -96,7 +96,7 @@ class Sweep:
                 console.warn(f"no trial could start, so {first.workload_folder} is not replaced.")
         for first in replacing if self.leads and not self.stop.signal else ():
             if _group(first) not in self.kept:
-                overwriting.remove_replaced(first)
+                reservation.remove_replaced(first)
         return [dataclasses.replace(j, replaces=()) for j in jobs if _group(j) not in self.kept]
 
     def end(self, requests: tuple[Request, ...], jobs: list[Job]) -> int:

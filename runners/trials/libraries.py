@@ -23,13 +23,13 @@ from pathlib import Path
 from typing import Any
 
 from timetrial.common import python_source
-from timetrial.runners.plugins import plugin_files
+from timetrial.runners.plugins.plugin_files import PACKAGE, members_of
 
 _IMPORT = re.compile(
     rb"(?:from +([\w.]+) +import +\(?\s*([\w ,]*)|import +([\w., ]+)"
     rb"|import_module\(['\"]([\w.]+)|__import__\(['\"]([\w.]+))"
 )
-_OURS = (*python_source.NEVER_OWN, plugin_files.PACKAGE, "timetrial_workload", "__main__")
+_OURS = (*python_source.NEVER_OWN, PACKAGE, "timetrial_workload", "__main__")
 #: timetrial's only modules that are a part of a plug-in.
 _RECIPES = "timetrial.submissions"
 #: timetrial loads these and NumPy for every plug-in, so what they import tells nothing of this one.
@@ -80,7 +80,7 @@ class Libraries:
         own = set()
         for name, module in list(sys.modules.items()):
             loaded[name.partition(".")[0]].append(name)
-            file = str(_members(module).get("__file__"))
+            file = str(members_of(module).get("__file__"))
             if os.path.basename(file) in names and os.path.realpath(file) in paths:
                 own.add(name)
                 left += [*_imports_of(module, is_own=True), *_held_by(module)]
@@ -93,7 +93,9 @@ class Libraries:
             if library.startswith(_RECIPES):
                 left += _imports_of(module, is_own=True)
                 continue
-            versions |= self._versions(library, Path(_members(module)["__file__"]), library in own)
+            versions |= self._versions(
+                library, Path(members_of(module)["__file__"]), library in own
+            )
             for part in loaded[top] if top not in (*_FRAMEWORKS, "numpy") else ():
                 if f"{part}.".startswith(f"{library}."):
                     left += _imports_of(sys.modules.get(part), is_own=False)
@@ -108,14 +110,14 @@ def _library_of(name: str) -> str | None:
     if parts[0] in _OURS:
         return name if name.startswith(f"{_RECIPES}.") else None
     for package in (".".join(parts[: n + 1]) for n in range(len(parts))):
-        members = _members(sys.modules.get(package))
+        members = members_of(sys.modules.get(package))
         if isinstance(members.get("__file__"), str) and members.get("__name__") == package:
             return package
     return None
 
 
 def _imports_of(module: object, is_own: bool) -> Iterator[str]:
-    members = _members(module)
+    members = members_of(module)
     file = str(members.get("__file__"))
     has_source = file.endswith(".py") and os.path.isfile(file)
     always, maybe = _statements(file, os.stat(file).st_mtime_ns) if has_source else ((), ())
@@ -144,17 +146,11 @@ def _statements(file: str, modified_ns: int) -> tuple[set[str], set[str]]:
 
 
 def _held_by(module: types.ModuleType) -> Iterator[str]:
-    for value in list(_members(module).values()):
+    for value in list(members_of(module).values()):
         if issubclass(type(value), types.ModuleType):
-            yield str(_members(value).get("__name__"))
+            yield str(members_of(value).get("__name__"))
         elif type(value) in (type, types.FunctionType):
             yield str(value.__module__)
-
-
-def _members(module: object) -> dict[str, Any]:
-    """Not by getattr, which makes a lazy module load."""
-    is_module = issubclass(type(module), types.ModuleType)
-    return object.__getattribute__(module, "__dict__") if is_module else {}
 
 
 def _is_standard(name: str) -> bool:

@@ -133,16 +133,18 @@ def of_model(workload: Adapter, point: Mapping[str, Any], batch_size: int) -> li
     # A built-in family ignores just what AlgoPerf's workload does, and one search space serves all.
     reasons = ignored(workload, point) if workload.task.file else []
     rows, micro = batch_size // workload.device_count, workload.execution.micro_batch_size
-    if micro and micro < rows and not workload.task.family.has_rows:
+    if not micro or micro >= rows:
+        return reasons
+    if not workload.task.family.has_rows:
         raise UsageError(
             f"a batch of {workload.task.name} can't be split. Drop --micro_batch_size."
         )
-    if micro and micro < rows and model.couples_examples:
+    if model.couples_examples:
         raise UsageError(
             "the objective couples a batch's examples, so micro-batches would change the loss. "
             "Drop --micro_batch_size."
         )
-    if model.has_batch_statistics and micro and micro < rows:
+    if model.has_batch_statistics:
         if rows % micro:
             raise UsageError(
                 f"--micro_batch_size={micro} must divide a device's {rows} examples, since the "

@@ -4,7 +4,7 @@ import dataclasses
 import json
 import math
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -166,12 +166,11 @@ class ModuleState:
         ]
 
     def _digests(self, codec: Codec) -> dict[str, str]:
-        own = {module.__name__ for module in self._sources.modules().values()}
-        return {name: introspection.digest(value, codec, own) for name, value in self._globals()}
-
-    def _globals(self) -> Iterator[tuple[str, Any]]:
-        for file, module in self._sources.modules().items():
+        modules, digests = self._sources.modules(), {}
+        own = {module.__name__ for module in modules.values()}
+        for file, module in modules.items():
             imported = python_source.names_bound_by_imports(self._sources.contents[file])
             for name, value in list(vars(module).items()):
                 if not name.startswith("__") and name not in imported:
-                    yield f"{file}:{name}", value
+                    digests[f"{file}:{name}"] = introspection.digest(value, codec, own)
+        return digests

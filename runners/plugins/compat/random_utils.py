@@ -36,7 +36,7 @@ def bits(seed: Any) -> Any:
 
 
 def _keys(seed: Any, label: object, count: int) -> np.ndarray:
-    return seeds.key_words(0, *np.asarray(seed).ravel().tolist(), label, count=count)
+    return seeds.keys(0, *np.asarray(seed).ravel().tolist(), label, count=count)
 
 
 def _jax_random() -> Any:

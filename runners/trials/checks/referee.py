@@ -48,7 +48,8 @@ class Referee:
         build_reference: Callable[[], Adapter],
     ) -> None:
         self._backend, self._data, self._clock = backend, data, clock
-        self._workload, self._inspector = backend.workload, backend.inspector()
+        self._workload = workload = backend.workload
+        self._inspector = backend.inspector_type(workload, self._using_reference, self._judge)
         self._build_reference = build_reference
         self._reference: Adapter | None = None
         self._originals = Originals([*self._inspector.libraries, *self._workload.model.layer_types])
@@ -90,8 +91,7 @@ class Referee:
             self._check("a copy of the weights was trained before the clock started", is_trained)
         self._check_pause()
         if self._is_suspect(params, unless=OTHER_MODEL):
-            model = self._algorithm.model
-            self._inspector.compare_training(model, self._using_reference, self._judge_logits)
+            self._inspector.compare_training(self._algorithm.model)
         return self._shared()
 
     def after_eval(
@@ -109,16 +109,10 @@ class Referee:
                 evaluate = Evaluator(reference, self._data, self._backend.ranks)
                 model = (self._inspector.copy_to_reference(reference, params), model_state)
                 expected = evaluate(model, between_passes)
-            tolerance = _LOSS_TOLERANCE[reference.eval_precision.mode]
-            differs = (
-                _differ(
-                    metrics.get(key, math.nan),
-                    value,
-                    tolerance if "/loss" in key else _METRIC_TOLERANCE,
-                )
-                for key, value in expected.items()
-            )
-            self._check(OTHER_EVAL, any(differs))
+            loss_tolerance = _LOSS_TOLERANCE[reference.eval_precision.mode]
+            for key, value in expected.items():
+                tolerance = loss_tolerance if "/loss" in key else _METRIC_TOLERANCE
+                self._check(OTHER_EVAL, _differ(metrics.get(key, math.nan), value, tolerance))
         self._check_pause()
         return self._shared()
 
@@ -159,7 +153,7 @@ class Referee:
             self._backend.drain()
             self._clock.switch(bucket)
 
-    def _judge_logits(self, distance: float) -> None:
+    def _judge(self, distance: float) -> None:
         assert self._reference is not None
         self._check(OTHER_MODEL, distance > _LOGITS_TOLERANCE[self._reference.precision.mode])
 

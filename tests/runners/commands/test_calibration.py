@@ -6,19 +6,19 @@ import pytest
 
 from timetrial.common.errors import CommandError
 from timetrial.runners import dispatch
-from timetrial.runners.commands import calibration
+from timetrial.runners.commands import calibrate
 from timetrial.workloads.families.lm.workload import SOTU_LM
 
 WORKLOAD = dataclasses.replace(SOTU_LM, step_hint=102)
 
 
 def run(at_target=7.0, at_end=6.0, training_sec=100.0, eval_sec=0.1):
-    return calibration.Run({1: 250.0, 75: at_target, 102: at_end}, training_sec, eval_sec)
+    return calibrate.Run({1: 250.0, 75: at_target, 102: at_end}, training_sec, eval_sec)
 
 
 def test_the_worst_seed_sets_the_target_and_the_slowest_the_budget():
     runs = [run(7.0, training_sec=101), run(7.1201), run(6.5)]
-    calibrated, note = calibration.derive(WORKLOAD, runs, budget_factor=1.5)
+    calibrated, note = calibrate.derive(WORKLOAD, runs, budget_factor=1.5)
     assert (calibrated.target, calibrated.budget_sec, calibrated.eval_period_sec) == (
         7.13,
         160,
@@ -29,18 +29,18 @@ def test_the_worst_seed_sets_the_target_and_the_slowest_the_budget():
 
 @pytest.mark.parametrize(("eval_sec", "period_sec", "warns"), [(1, 12, False), (10, 25, True)])
 def test_slow_evals_lengthen_the_period_up_to_a_quarter(eval_sec, period_sec, warns, capsys):
-    calibrated, _ = calibration.derive(WORKLOAD, [run(eval_sec=eval_sec)], 1.5)
+    calibrated, _ = calibrate.derive(WORKLOAD, [run(eval_sec=eval_sec)], 1.5)
     assert calibrated.eval_period_sec == period_sec
     assert ("num_validation_examples" in capsys.readouterr().err) == warns
 
 
 def test_a_baseline_that_learns_nothing_sets_no_target():
     with pytest.raises(CommandError, match="no better than at step 1"):
-        calibration.derive(WORKLOAD, [run(), run(300.0)], 1.5)
+        calibrate.derive(WORKLOAD, [run(), run(300.0)], 1.5)
 
 
 def test_a_baseline_that_overfits_gets_a_warning(capsys):
-    calibration.derive(WORKLOAD, [run(at_end=8.0)], 1.5)
+    calibrate.derive(WORKLOAD, [run(at_end=8.0)], 1.5)
     assert "overfitting" in capsys.readouterr().err
 
 
@@ -62,7 +62,7 @@ def test_a_mistake_is_refused_before_any_run(lab, monkeypatch, capsys, flag, mes
 
 
 def test_seeds_that_disagree_get_a_warning(capsys):
-    calibration.derive(WORKLOAD, [run(5.49, 5.0), run(5.60, 5.0)], 1.5)
+    calibrate.derive(WORKLOAD, [run(5.49, 5.0), run(5.60, 5.0)], 1.5)
     assert "disagree" not in capsys.readouterr().err
-    calibration.derive(WORKLOAD, [run(value, 5.0) for value in (19.6, 13.1, 16.9)], 1.5)
+    calibrate.derive(WORKLOAD, [run(value, 5.0) for value in (19.6, 13.1, 16.9)], 1.5)
     assert "the seeds disagree: their ppl at step 75 is 13.1, 16.9, 19.6" in capsys.readouterr().err
