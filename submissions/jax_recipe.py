@@ -10,13 +10,28 @@ import jax.numpy as jnp
 import optax
 
 from timetrial.common.errors import UsageError
-from timetrial.submissions import recipe
+from timetrial.submissions import jax_average, recipe
 from timetrial.submissions.jax_gradients import gradients
 from timetrial.submissions.optimizer_arguments import OptimizerArguments
-from timetrial.submissions.recipe import Batch, PluginFunctions, Settings
+from timetrial.submissions.recipe import (
+    BaselineSettings,
+    Batch,
+    PluginFunctions,
+    Schedule,
+    Settings,
+)
+from timetrial.submissions.weight_average import with_average
 from timetrial.workloads import spec
 
-__all__ = ["from_optimizer", "train_step", "warmup_and_cosine"]
+__all__ = ["from_optimizer", "schedule", "train_step", "warmup_and_cosine"]
+
+#: Each makes a schedule from the peak rate and the decay's length.
+_DECAYS: dict[str, Callable[[float, int], optax.Schedule]] = {
+    "cosine": optax.cosine_decay_schedule,
+    "linear": lambda peak, steps: optax.linear_schedule(peak, 0.0, steps),
+    "constant": lambda peak, steps: optax.constant_schedule(peak),
+    "wsd": lambda peak, steps: lambda step: peak * (1 - jnp.sqrt(jnp.clip(step / steps, 0, 1))),
+}
 
 
 def from_optimizer(
@@ -25,8 +40,8 @@ def from_optimizer(
 ) -> PluginFunctions:
     """Makes a whole plug-in of an optax optimizer, with the baselines' schedule and clipping.
 
-        get_batch_size, init_optimizer_state, data_selection, update_params = from_optimizer(
-            optax.sgd, momentum=0.9
+        get_batch_size, init_optimizer_state, data_selection, update_params, prepare_for_eval = (
+            from_optimizer(optax.sgd, momentum=0.9)
         )
 
     Args:
@@ -34,11 +49,12 @@ def from_optimizer(
             `lr`. Or a ready transformation without a learning rate, such as
             `optax.scale_by_adam()`, to which `weight_decay` (default 0) and the schedule are added.
         **fixed: values that no hyperparameter may change: the optimizer's keyword arguments, or
-            the fields of `recipe.Settings`.
+            the fields of `recipe.BaselineSettings`.
 
     Returns:
-        `get_batch_size`, `init_optimizer_state`, `data_selection` and `update_params`. Their
-        hyperparameters are the fields of `recipe.Settings` and the optimizer's keyword arguments.
+        `get_batch_size`, `init_optimizer_state`, `data_selection`, `update_params` and
+        `prepare_for_eval`. Their hyperparameters are the fields of `recipe.BaselineSettings` and
+        the optimizer's keyword arguments.
     """
     make = optimizer if callable(optimizer) else _with_learning_rate(optimizer)
     arguments = OptimizerArguments(make, fixed, takes_params=False)
@@ -53,14 +69,17 @@ def from_optimizer(
         settings = arguments.settings(hyperparameters)
         if not callable(optimizer):
             _check_has_no_learning_rate(optimizer, model_params)
-        schedule = warmup_and_cosine(workload, settings, settings.rate(workload))
-        made = arguments.call(hyperparameters, schedule)
+        rates = schedule(workload, settings, settings.rate(workload))
+        made = arguments.call(hyperparameters, rates)
         if not (hasattr(made, "init") and hasattr(made, "update")):
             raise UsageError(f"{arguments.name} must return an optax.GradientTransformation.")
         return made.init(model_params), made.update
 
     update_params = make_update_params(arguments.settings)
-    return arguments.get_batch_size, init_optimizer_state, recipe.data_selection, update_params
+    init, update, prepare_for_eval = with_average(
+        jax_average.OPERATIONS, arguments.settings, init_optimizer_state, update_params
+    )
+    return arguments.get_batch_size, init, recipe.data_selection, update, prepare_for_eval
 
 
 def make_update_params(
@@ -119,16 +138,26 @@ def _check_has_no_learning_rate(ready: optax.GradientTransformation, params: opt
         raise UsageError(f"the transformation has a learning rate or a schedule already. {advice}")
 
 
-def warmup_and_cosine(workload: spec.Workload, settings: Settings, peak: float) -> optax.Schedule:
-    """A linear warm-up and a cosine decay to zero.
+def schedule(workload: spec.Workload, settings: BaselineSettings, peak: float) -> optax.Schedule:
+    """A linear warm-up, and then `settings.schedule`.
 
     Args:
         workload: its `step_hint` is the schedule's length.
-        settings: gives `warmup_factor` and `step_hint_factor`.
+        settings: gives `schedule`, `warmup_factor`, `decay_factor` and `step_hint_factor`.
         peak: the learning rate at the end of the warm-up.
     """
-    warmup, steps = settings.steps(workload)
-    return optax.warmup_cosine_decay_schedule(0.0, peak, warmup, max(steps, warmup + 1))
+    return _rates(settings.schedule_for(workload), peak)
+
+
+def warmup_and_cosine(workload: spec.Workload, settings: Settings, peak: float) -> optax.Schedule:
+    """As `schedule`, for a plug-in whose rate always follows a cosine to zero."""
+    return _rates(Schedule.of(*settings.steps(workload)), peak)
+
+
+def _rates(planned: Schedule, peak: float) -> optax.Schedule:
+    name, warmup, start, end = planned
+    parts = [optax.linear_schedule(0.0, peak, warmup), _DECAYS[name](peak, end - start)]
+    return optax.join_schedules(parts, [start])
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=(3, 4, 5))

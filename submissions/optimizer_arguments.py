@@ -10,7 +10,7 @@ from typing import Any
 
 from timetrial.common.errors import UsageError, unknown
 from timetrial.submissions import recipe
-from timetrial.submissions.recipe import Settings
+from timetrial.submissions.recipe import BaselineSettings, Settings
 from timetrial.workloads import spec
 
 _REQUIRED = inspect.Parameter.empty
@@ -23,7 +23,7 @@ _SETTINGS_OF = {
     **dict.fromkeys(("eps", "epsilon"), ("epsilon",)),
     "weight_decay": ("weight_decay",),
 }
-_BASELINE = dataclasses.asdict(Settings())
+_BASELINE = dataclasses.asdict(BaselineSettings())
 #: Only the optimizer can apply these. The recipe applies the other settings itself.
 _OPTIMIZER_SETTINGS = {name for names in _SETTINGS_OF.values() for name in names}
 _RECIPE_SETTINGS = [name for name in _BASELINE if name not in _OPTIMIZER_SETTINGS]
@@ -56,6 +56,10 @@ class OptimizerArguments:
                 f"{self.name} has no argument named {usual_rate}, so it can't take the schedule. "
                 f"Give from_optimizer a function of {usual_rate} that makes the optimizer."
             )
+        # An argument named `schedule` gets the rates, but that hyperparameter names their shape.
+        self._rate_alias = usual_rate if self._rate == "schedule" else self._rate
+        if self._rate == "schedule":
+            del self._defaults["schedule"]
         # Adafactor's `eps` is a pair, and no Adam's epsilon.
         self._settings_of = {
             name: _SETTINGS_OF[name]
@@ -63,10 +67,12 @@ class OptimizerArguments:
             if name in _SETTINGS_OF and (name == "betas" or not isinstance(default, tuple))
         }
         taken = [name for names in self._settings_of.values() for name in names]
-        self._known = list(dict.fromkeys((*_RECIPE_SETTINGS, *taken, *self._defaults, self._rate)))
+        self._known = list(
+            dict.fromkeys((*_RECIPE_SETTINGS, *taken, *self._defaults, self._rate_alias))
+        )
         has_decay = self._defaults.get("weight_decay") not in (0, None)
         self._is_like_adamw = has_decay and {"one_minus_beta1", "beta2"} <= set(taken)
-        self._settings_of[self._rate] = ("learning_rate",)
+        self._settings_of[self._rate_alias] = ("learning_rate",)
         # `**kwargs` takes what the plug-in fixes, but no hyperparameter, since it might drop one.
         for name in [name for name in fixed if name not in self._known]:
             if not takes_any:
@@ -77,15 +83,15 @@ class OptimizerArguments:
     def get_batch_size(self, workload_name: str) -> int | None:
         return self._fixed.get("batch_size") or recipe.get_batch_size(workload_name)
 
-    def settings(self, hyperparameters: spec.Hyperparameters) -> Settings:
-        """What the recipe applies around the optimizer: the schedule, clipping and the loss."""
+    def settings(self, hyperparameters: spec.Hyperparameters) -> BaselineSettings:
+        """What the recipe applies around the optimizer, such as the schedule and clipping."""
         names = (name for name in _RECIPE_SETTINGS if name not in self._defaults)
         given = self._given(hyperparameters)
-        rate = given.get("learning_rate", given.get(self._rate))
+        rate = given.get("learning_rate", given.get(self._rate_alias))
         if not isinstance(rate, numbers.Real | None):
             raise UsageError(f"the learning rate is the schedule's peak: a number, not {rate!r}.")
         given["learning_rate"] = rate
-        return Settings(
+        return BaselineSettings(
             **{name: given[name] for name in (*names, "learning_rate") if name in given}
         )
 
@@ -99,6 +105,7 @@ class OptimizerArguments:
             is_required = self._defaults.get(name) is _REQUIRED
             if name not in keywords and (is_required or values.keys() & settings):
                 keywords[name] = self._argument(name, (_BASELINE if is_required else {}) | values)
+        keywords.pop(self._rate_alias, None)
         try:
             return self._make(*params, **keywords | {self._rate: rate})
         except (TypeError, ValueError) as error:

@@ -10,13 +10,28 @@ import torch
 from torch.optim.adamw import adamw
 
 from timetrial.common.errors import UsageError
-from timetrial.submissions import recipe
+from timetrial.submissions import pytorch_average, recipe
 from timetrial.submissions.optimizer_arguments import OptimizerArguments
 from timetrial.submissions.pytorch_gradients import gradients
-from timetrial.submissions.recipe import Batch, PluginFunctions, Settings
+from timetrial.submissions.recipe import (
+    BaselineSettings,
+    Batch,
+    PluginFunctions,
+    Schedule,
+    Settings,
+)
+from timetrial.submissions.weight_average import with_average
 from timetrial.workloads import spec
 
-__all__ = ["backward", "from_optimizer", "trainable", "warmup_and_cosine"]
+__all__ = ["backward", "from_optimizer", "scheduler", "trainable", "warmup_and_cosine"]
+
+#: The share of the peak rate, by the share of the decay that has passed.
+_DECAYS: dict[str, Callable[[float], float]] = {
+    "cosine": lambda passed: (1 + math.cos(math.pi * passed)) / 2,
+    "linear": lambda passed: 1 - passed,
+    "constant": lambda passed: 1,
+    "wsd": lambda passed: 1 - math.sqrt(passed),
+}
 
 
 def from_optimizer(
@@ -24,8 +39,8 @@ def from_optimizer(
 ) -> PluginFunctions:
     """Makes a whole plug-in of an optimizer, with the baselines' schedule and clipping.
 
-        get_batch_size, init_optimizer_state, data_selection, update_params = from_optimizer(
-            torch.optim.SGD, momentum=0.9
+        get_batch_size, init_optimizer_state, data_selection, update_params, prepare_for_eval = (
+            from_optimizer(torch.optim.SGD, momentum=0.9)
         )
 
     Args:
@@ -33,11 +48,12 @@ def from_optimizer(
             gets the trainable parameters, and the peak learning rate as `lr`. If its first
             argument is named `model`, it gets the module instead, to form parameter groups.
         **fixed: values that no hyperparameter may change: the optimizer's keyword arguments, or
-            the fields of `recipe.Settings`.
+            the fields of `recipe.BaselineSettings`.
 
     Returns:
-        `get_batch_size`, `init_optimizer_state`, `data_selection` and `update_params`. Their
-        hyperparameters are the fields of `recipe.Settings` and the optimizer's keyword arguments.
+        `get_batch_size`, `init_optimizer_state`, `data_selection`, `update_params` and
+        `prepare_for_eval`. Their hyperparameters are the fields of `recipe.BaselineSettings` and
+        the optimizer's keyword arguments.
     """
     if not callable(optimizer):
         raise UsageError(f"from_optimizer takes a class or a function, not {optimizer!r:.40}.")
@@ -59,7 +75,7 @@ def from_optimizer(
         made = arguments.call(hyperparameters, settings.rate(workload), params)
         if not isinstance(made, torch.optim.Optimizer):
             raise UsageError(f"{arguments.name} must return one torch.optim.Optimizer.")
-        return {"optimizer": made, "scheduler": warmup_and_cosine(workload, settings, made)}
+        return {"optimizer": made, "scheduler": scheduler(workload, settings, made)}
 
     def update_params(
         workload: spec.Workload,
@@ -89,7 +105,10 @@ def from_optimizer(
         recipe.log_loss(workload, losses[0], global_step)
         return optimizer_state, current_param_container, model_state
 
-    return arguments.get_batch_size, init_optimizer_state, recipe.data_selection, update_params
+    init, update, prepare_for_eval = with_average(
+        pytorch_average.OPERATIONS, arguments.settings, init_optimizer_state, update_params
+    )
+    return arguments.get_batch_size, init, recipe.data_selection, update, prepare_for_eval
 
 
 def _with_keywords(cls: Callable[..., torch.optim.Optimizer]) -> Callable[..., Any]:
@@ -114,24 +133,38 @@ def trainable(model: torch.nn.Module) -> list[torch.nn.Parameter]:
     return [p for p in model.parameters() if p.requires_grad]
 
 
-def warmup_and_cosine(
-    workload: spec.Workload, settings: Settings, optimizer: torch.optim.Optimizer
+def scheduler(
+    workload: spec.Workload, settings: BaselineSettings, optimizer: torch.optim.Optimizer
 ) -> torch.optim.lr_scheduler.LambdaLR:
-    """A linear warm-up and a cosine decay to zero. Step the scheduler after the optimizer.
+    """A linear warm-up, and then `settings.schedule`. Step the scheduler after the optimizer.
 
     Args:
         workload: its `step_hint` is the schedule's length.
-        settings: gives `warmup_factor` and `step_hint_factor`.
+        settings: gives `schedule`, `warmup_factor`, `decay_factor` and `step_hint_factor`.
         optimizer: each of its groups' `lr` is that group's peak rate.
     """
-    warmup, steps = settings.steps(workload)
+    shares = shares_of_peak(settings.schedule_for(workload))
+    return torch.optim.lr_scheduler.LambdaLR(optimizer, shares)
+
+
+def warmup_and_cosine(
+    workload: spec.Workload, settings: Settings, optimizer: torch.optim.Optimizer
+) -> torch.optim.lr_scheduler.LambdaLR:
+    """As `scheduler`, for a plug-in whose rate always follows a cosine to zero."""
+    shares = shares_of_peak(Schedule.of(*settings.steps(workload)))
+    return torch.optim.lr_scheduler.LambdaLR(optimizer, shares)
+
+
+def shares_of_peak(planned: Schedule) -> Callable[[int], float]:
+    """The schedule, as a function of the number of earlier steps."""
+    name, warmup, start, end = planned
 
     def share_of_peak(step: int) -> float:
-        if step < warmup:
-            return step / warmup
-        return (1 + math.cos(math.pi * min(1, (step - warmup) / max(1, steps - warmup)))) / 2
+        if step < start:
+            return min(1, step / warmup)
+        return _DECAYS[name](min(1, (step - start) / (end - start)))
 
-    return torch.optim.lr_scheduler.LambdaLR(optimizer, share_of_peak)
+    return share_of_peak
 
 
 def backward(

@@ -1,22 +1,39 @@
 """What the baselines share in both frameworks: their common settings, batches and logging."""
 
 import dataclasses
+import numbers
 from collections.abc import Callable, Iterator, Mapping
-from typing import Self
+from typing import NamedTuple, Self
 
 from timetrial.common.errors import UsageError, unknown
 from timetrial.workloads import families, spec
 
-__all__ = ["Settings", "data_selection", "get_batch_size", "log_loss"]
+__all__ = ["BaselineSettings", "Settings", "data_selection", "get_batch_size", "log_loss"]
 
 Batch = Mapping[str, spec.Tensor]
-#: `get_batch_size`, `init_optimizer_state`, `data_selection` and `update_params`.
+SCHEDULES = ("cosine", "linear", "constant", "wsd")
+#: In the order of `from_optimizer`.
 PluginFunctions = tuple[
     Callable[[str], int | None],
     Callable[..., spec.OptimizerState],
     Callable[..., Batch],
     Callable[..., spec.UpdateReturn],
+    Callable[..., spec.UpdateReturn],
 ]
+
+
+class Schedule(NamedTuple):
+    """The steps at which the warm-up ends, the decay starts, and the decay ends."""
+
+    name: str
+    warmup: int
+    decay_start: int
+    end: int
+
+    @classmethod
+    def of(cls, warmup: int, whole: int, name: str = "cosine", decay_factor: float = 1) -> Self:
+        start = whole - max(1, round(decay_factor * whole)) if name == "wsd" else 0
+        return cls(name, warmup, max(warmup, start), max(warmup + 1, whole))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +83,45 @@ class Settings:
         default = min(max(0.05, 100 / whole), 0.25)
         share = default if self.warmup_factor is None else self.warmup_factor
         return max(1, int(whole * share)), whole
+
+
+@dataclasses.dataclass(frozen=True)
+class BaselineSettings(Settings):
+    """With the choice of a schedule and of a weight average.
+
+    They aren't in `Settings`, or a plug-in that applies neither would accept and ignore them.
+    """
+
+    schedule: str = "cosine"  # One of `SCHEDULES`: how the rate falls after the warm-up.
+    decay_factor: float = 0.2  # The share of the schedule, at its end, in which `wsd` decays.
+    ema_decay: float | None = None  # Evals use this moving average of the weights. Default: none.
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.schedule not in SCHEDULES:
+            raise UsageError(unknown("schedule", self.schedule, SCHEDULES))
+        if not (isinstance(self.decay_factor, numbers.Real) and 0 < self.decay_factor <= 1):
+            raise UsageError(f"decay_factor must be above 0, up to 1, not {self.decay_factor!r}.")
+        if self.schedule != "wsd" and self.decay_factor != BaselineSettings.decay_factor:
+            raise UsageError(f"decay_factor is for the schedule wsd, not {self.schedule}.")
+        decay = self.ema_decay
+        if decay is not None and not (isinstance(decay, numbers.Real) and 0 <= decay < 1):
+            raise UsageError(f"ema_decay must be from 0 to below 1, or null, not {decay!r}.")
+
+    def schedule_for(self, workload: spec.Workload) -> Schedule:
+        return Schedule.of(*self.steps(workload), self.schedule, self.decay_factor)
+
+
+@dataclasses.dataclass(frozen=True)
+class ScheduleFreeSettings(BaselineSettings):
+    """For an optimizer that needs no decay, and is evaluated at an average of its own."""
+
+    schedule: str = "constant"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.ema_decay is not None:
+            raise UsageError("Schedule-Free is evaluated at its own average. Drop ema_decay.")
 
 
 def is_read_by_plugin(

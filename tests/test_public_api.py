@@ -43,6 +43,11 @@ SIGNATURES = {
         "Metric": "name higher_is_better",
     },
     "submissions.recipe": {
+        "BaselineSettings": (
+            "learning_rate=None one_minus_beta1=0.1 beta2=0.99 epsilon=1e-08 weight_decay=0.1 "
+            "warmup_factor=None step_hint_factor=1.0 grad_clip=None label_smoothing=0.0 "
+            "dropout_rate=None batch_size=None schedule='cosine' decay_factor=0.2 ema_decay=None"
+        ),
         "Settings": (
             "learning_rate=None one_minus_beta1=0.1 beta2=0.99 epsilon=1e-08 weight_decay=0.1 "
             "warmup_factor=None step_hint_factor=1.0 grad_clip=None label_smoothing=0.0 "
@@ -55,11 +60,13 @@ SIGNATURES = {
     "submissions.pytorch_recipe": {
         "backward": "workload settings model batch rng",
         "from_optimizer": "optimizer **fixed",
+        "scheduler": "workload settings optimizer",
         "trainable": "model",
         "warmup_and_cosine": "workload settings optimizer",
     },
     "submissions.jax_recipe": {
         "from_optimizer": "optimizer **fixed",
+        "schedule": "workload settings peak",
         "train_step": "workload settings update state params model_state batch rng",
         "warmup_and_cosine": "workload settings peak",
     },

@@ -1,6 +1,5 @@
 """The compiler's account of a JAX plug-in's jitted step, and a bare matmul to compare with."""
 
-import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -11,13 +10,17 @@ import jax.numpy as jnp
 from timetrial.benchmarks.plan import costs
 from timetrial.common import patching
 from timetrial.runners.trials.setup import Setup
+from timetrial.submissions import jax_recipe
 from timetrial.workloads.jax.adapter import JaxWorkload
 
 
 def of_step(setup: Setup, step: Callable[[], object]) -> dict[str, Any]:
-    module = sys.modules[setup.plugin.module.update_params.__module__]
-    jitted = {name: f for name, f in vars(module).items() if isinstance(f, jax.stages.Wrapped)}
-    ((name, function),) = jitted.items()
+    module, name, function = next(
+        (module, name, member)
+        for module in (setup.plugin.module, jax_recipe)
+        for name, member in vars(module).items()
+        if isinstance(member, jax.stages.Wrapped)
+    )
     programs = []
 
     def watched(*arguments: Any, **keywords: Any) -> Any:

@@ -118,11 +118,12 @@ def _check_functions(module: types.ModuleType, path: Path) -> None:
         raise UsageError(
             f"{path} doesn't define {', '.join(missing)}. docs/submissions.md has the signatures."
         )
+    names = (*_REQUIRED, "prepare_for_eval")
     for name in _REQUIRED:
-        if (own_name := getattr(getattr(module, name), "__name__", name)) in {*_REQUIRED} - {name}:
+        if (own_name := getattr(getattr(module, name), "__name__", name)) in {*names} - {name}:
             raise UsageError(
                 f"{name} in {path} is the function {own_name}. from_optimizer returns them in this "
-                f"order: {', '.join(_REQUIRED)}."
+                f"order: {', '.join(names)}."
             )
     for name, extra in (("update_params", ["batch"]), ("prepare_for_eval", [])):
         if (function := getattr(module, name, None)) is None:

@@ -21,7 +21,7 @@ def ours(workload, params):
 
 def optaxs(workload, params):
     optimizer = optax.contrib.muon(
-        MUON.warmup_and_cosine(workload, MUON.Settings.of(POINT), 0.1),
+        MUON.schedule(workload, MUON.Settings.of(POINT), 0.1),
         weight_decay=0.3,
         consistent_rms=0.2,
         muon_weight_dimension_numbers=lambda tree: jax.tree.map_with_path(

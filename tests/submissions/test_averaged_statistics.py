@@ -1,4 +1,4 @@
-"""Schedule-Free evaluates its average with that average's batch statistics."""
+"""An average of the weights is evaluated with that average's batch statistics."""
 
 import jax
 import numpy as np
@@ -47,10 +47,10 @@ class Net(nn.Module):
 }
 
 
-def trained(workload, framework, evals):
+def trained(workload, framework, evals, name="schedule_free_adamw", **point):
     """After six steps of 64 examples, and `prepare_for_eval` after those that are listed."""
-    plugin = loading.load(plugin_source.locate("schedule_free_adamw", framework)).module
-    point = as_namedtuple({"learning_rate": 0.3, "warmup_factor": 0.0})
+    plugin = loading.load(plugin_source.locate(name, framework)).module
+    point = as_namedtuple({"learning_rate": 0.3, "warmup_factor": 0.0} | point)
     params, state = workload.init_model_fn(KEY)
     held = (plugin.init_optimizer_state(workload, params, state, point, KEY), params, state)
 
@@ -71,13 +71,15 @@ def inputs():
     return np.random.default_rng(0).normal(size=(6, 64, 6)).astype(np.float32)
 
 
-@pytest.mark.parametrize("size", [None, 16])
+@pytest.mark.parametrize(
+    ("size", "plugin"), [(None, {}), (16, {}), (None, {"name": "adamw", "ema_decay": 0.7})]
+)
 @pytest.mark.parametrize("framework", trials.SLOW_IN_JAX)
 @pytest.mark.usefixtures("quick_compiles")
-def test_they_are_the_averages_on_the_last_batches(tmp_path, framework, size):
+def test_they_are_the_averages_on_the_last_batches(tmp_path, framework, size, plugin):
     path = own_workloads.write(tmp_path, framework, MODELS[framework])
     workload = own_workloads.build(path, framework, micro_batch_size=size)
-    params, state = trained(workload, framework, evals=[1, 5])
+    params, state = trained(workload, framework, evals=[1, 5], **plugin)
     x = inputs()[-4:].reshape(-1, size or 64, 6) - 1
     if framework == "jax":
         first, statistics = params["first"], state["batch_stats"]

@@ -20,7 +20,7 @@ from timetrial.common.errors import UsageError
 from timetrial.runners.plugins.algorithm import as_namedtuple
 from timetrial.submissions import jax_recipe, pytorch_recipe
 
-FUNCTIONS = "get_batch_size, init_optimizer_state, data_selection, update_params"
+FUNCTIONS = "get_batch_size, init_optimizer_state, data_selection, update_params, prepare_for_eval"
 
 
 class Workload:

@@ -37,7 +37,9 @@ def step(optimizer, seed):
     params = optimizer.param_groups[0]["params"]
     for p, gradient in zip(params, tensors(seed, [p.shape for p in params]), strict=True):
         p.grad = gradient
-    optimizer.step()
+    group = optimizer.param_groups[0]
+    warmed = {"share_of_peak": min(1, group["step"] / group["warmup"])} if "warmup" in group else {}
+    optimizer.step(**warmed)
 
 
 def adam_like(name, beta1=0.9, weight_decay=0.3):

@@ -1,9 +1,9 @@
-"""AdamW with a linear warm-up and a cosine decay to zero."""
+"""AdamW, by default with a linear warm-up and a cosine decay to zero."""
 
 import torch
 
 from timetrial.submissions.pytorch_recipe import from_optimizer
 
-get_batch_size, init_optimizer_state, data_selection, update_params = from_optimizer(
-    torch.optim.AdamW, fused=True
+get_batch_size, init_optimizer_state, data_selection, update_params, prepare_for_eval = (
+    from_optimizer(torch.optim.AdamW, fused=True)
 )

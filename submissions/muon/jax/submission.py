@@ -11,15 +11,16 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from timetrial.submissions import recipe
-from timetrial.submissions.jax_recipe import make_update_params, warmup_and_cosine
+from timetrial.submissions import jax_average, recipe
+from timetrial.submissions.jax_recipe import make_update_params, schedule
+from timetrial.submissions.weight_average import with_average
 from timetrial.workloads import spec
 
 get_batch_size, data_selection = recipe.get_batch_size, recipe.data_selection
 
 
 @dataclasses.dataclass(frozen=True)
-class Settings(recipe.Settings):
+class Settings(recipe.BaselineSettings):
     """Its default learning rate is twice AdamW's."""
 
     momentum: float = 0.95
@@ -87,7 +88,7 @@ def _newton_schulz(batch: jax.Array) -> jax.Array:
     return x.mT if is_tall else x
 
 
-def init_optimizer_state(
+def _init(
     workload: spec.Workload,
     model_params: spec.ParameterContainer,
     model_state: spec.ModelAuxiliaryState,
@@ -95,7 +96,7 @@ def init_optimizer_state(
     rng: spec.RandomState,
 ) -> spec.OptimizerState:
     settings = Settings.of(hyperparameters)
-    rate = warmup_and_cosine(workload, settings, settings.rate(workload, times_width=1))
+    rate = schedule(workload, settings, settings.rate(workload, times_width=1))
     on_matrices = optax.chain(
         # Only the momentum, at a norm of 1: optax would orthogonalise every matrix on every device.
         optax.contrib.scale_by_muon(
@@ -121,4 +122,6 @@ def init_optimizer_state(
     return optimizer.init(model_params), optimizer.update
 
 
-update_params = make_update_params(Settings.of)
+init_optimizer_state, update_params, prepare_for_eval = with_average(
+    jax_average.OPERATIONS, Settings.of, _init, make_update_params(Settings.of)
+)

@@ -9,8 +9,9 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 
-from timetrial.submissions import recipe
-from timetrial.submissions.pytorch_recipe import backward, warmup_and_cosine
+from timetrial.submissions import pytorch_average, recipe
+from timetrial.submissions.pytorch_recipe import backward, scheduler
+from timetrial.submissions.weight_average import with_average
 from timetrial.workloads import pytorch_devices, spec
 from timetrial.workloads.adapter import Adapter
 from timetrial.workloads.pytorch import cpu
@@ -19,7 +20,7 @@ get_batch_size, data_selection = recipe.get_batch_size, recipe.data_selection
 
 
 @dataclasses.dataclass(frozen=True)
-class Settings(recipe.Settings):
+class Settings(recipe.BaselineSettings):
     """Its default learning rate is twice AdamW's."""
 
     momentum: float = 0.95
@@ -132,7 +133,7 @@ def _has_bf16(device: torch.device) -> bool:
     return device.type != "cpu" or cpu.has_bf16()
 
 
-def init_optimizer_state(
+def _init(
     workload: spec.Workload,
     model_params: spec.ParameterContainer,
     model_state: spec.ModelAuxiliaryState,
@@ -155,11 +156,11 @@ def init_optimizer_state(
     adamw = torch.optim.AdamW(
         [{"params": rest}], betas=settings.betas, eps=settings.epsilon, fused=True, **shared
     )
-    schedulers = [warmup_and_cosine(workload, settings, each) for each in (muon, adamw)]
+    schedulers = [scheduler(workload, settings, each) for each in (muon, adamw)]
     return {"muon": muon, "adamw": adamw, "schedulers": schedulers}
 
 
-def update_params(
+def _update(
     workload: spec.Workload,
     current_param_container: spec.ParameterContainer,
     model_state: spec.ModelAuxiliaryState,
@@ -180,3 +181,8 @@ def update_params(
     muon.zero_grad()
     recipe.log_loss(workload, loss, global_step)
     return optimizer_state, current_param_container, model_state
+
+
+init_optimizer_state, update_params, prepare_for_eval = with_average(
+    pytorch_average.OPERATIONS, Settings.of, _init, _update
+)

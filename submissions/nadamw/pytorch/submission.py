@@ -1,4 +1,4 @@
-"""NAdamW with a linear warm-up and a cosine decay to zero."""
+"""NAdamW, by default with a linear warm-up and a cosine decay to zero."""
 
 from typing import Any
 
@@ -56,4 +56,6 @@ class NAdamW(torch.optim.Optimizer):
                 torch._foreach_lerp_(means, gradients, -of_gradient / of_mean)
 
 
-get_batch_size, init_optimizer_state, data_selection, update_params = from_optimizer(NAdamW)
+get_batch_size, init_optimizer_state, data_selection, update_params, prepare_for_eval = (
+    from_optimizer(NAdamW)
+)

@@ -10,8 +10,8 @@ import jax
 import optax
 
 from timetrial.submissions import jax_statistics, recent_batches, recipe
-from timetrial.submissions.jax_recipe import train_step
-from timetrial.submissions.recipe import Settings
+from timetrial.submissions.jax_recipe import schedule, train_step
+from timetrial.submissions.recipe import ScheduleFreeSettings as Settings
 from timetrial.workloads import spec
 
 get_batch_size, data_selection = recipe.get_batch_size, recipe.data_selection
@@ -26,8 +26,7 @@ def init_optimizer_state(
 ) -> spec.OptimizerState:
     settings = Settings.of(hyperparameters)
     optimizer = optax.contrib.schedule_free_adamw(
-        settings.rate(workload),
-        warmup_steps=settings.steps(workload)[0],
+        schedule(workload, settings, settings.rate(workload)),
         b1=1 - settings.one_minus_beta1,
         b2=settings.beta2,
         eps=settings.epsilon,

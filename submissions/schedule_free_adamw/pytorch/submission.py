@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from timetrial.submissions import pytorch_statistics, recent_batches, recipe
-from timetrial.submissions.pytorch_recipe import backward, fused_adamw, trainable
-from timetrial.submissions.recipe import Settings
+from timetrial.submissions.pytorch_recipe import backward, fused_adamw, shares_of_peak, trainable
+from timetrial.submissions.recipe import ScheduleFreeSettings as Settings
 from timetrial.workloads import pytorch_devices, spec
 
 get_batch_size, data_selection = recipe.get_batch_size, recipe.data_selection
@@ -29,14 +29,14 @@ class ScheduleFreeAdamW(torch.optim.Optimizer):
             torch._foreach_lerp_(group["params"], self._all("z"), weight)
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> Any:
+    def step(self, closure: Any = None, share_of_peak: float = 1.0) -> Any:
         (group,) = self.param_groups
         ys, (beta1, beta2) = group["params"], group["betas"]
         group["step"] = step = group["step"] + 1
         for y in ys if step == 1 else ():
             self.state[y] = {"z": y.detach().clone(), "square": torch.zeros_like(y)}
         zs, squares, gradients = self._all("z"), self._all("square"), [y.grad for y in ys]
-        rate = group["lr"] * min(1, (step - 1) / group["warmup"])
+        rate = group["lr"] * share_of_peak
         weight = min(1, step / group["warmup"]) ** 2
         group["weight_sum"] += weight
         share = weight / group["weight_sum"]
@@ -95,8 +95,10 @@ def update_params(
         optimizer_state["batches"] = recent_batches.extended(
             kept, copy, pytorch_devices.world_size()
         )
-    loss = backward(workload, Settings.of(hyperparameters), current_param_container, batch, rng)
-    optimizer_state["optimizer"].step()
+    settings = Settings.of(hyperparameters)
+    loss = backward(workload, settings, current_param_container, batch, rng)
+    shares = shares_of_peak(settings.schedule_for(workload))
+    optimizer_state["optimizer"].step(share_of_peak=shares(global_step))
     recipe.log_loss(workload, loss, global_step)
     return optimizer_state, current_param_container, model_state
 
