@@ -61,8 +61,8 @@ def test_several_trials_give_a_list(flags):
 def test_mistakes_and_failures_are_raised(lab, flags):
     with pytest.raises(timetrial.Error, match="Did you mean '--budget_steps'"):
         timetrial.run(budget_step=3, **flags)
-    with pytest.raises(timetrial.Error, match="unknown hyperparameter 'lr'"):
-        timetrial.run(hparams={"lr": 1}, **flags)
+    with pytest.raises(timetrial.Error, match="unknown hyperparameter 'rate'"):
+        timetrial.run(hparams={"rate": 1}, **flags)
     assert not list(lab.path.glob("runs/**/trial_*"))
     flags["submission_path"] = plugin_kit.write(lab.path, "pytorch", "def on_step(*unused): 1 / 0")
     with pytest.raises(timetrial.Error, match="ZeroDivisionError"):
