@@ -10,6 +10,7 @@ from timetrial.common.errors import CommandError, UsageError, drop_output, unkno
 
 _COMMANDS = {
     "run": ("runners.commands.run", "Timed trials of plug-ins on workloads"),
+    "paper": ("runners.commands.paper", "Tune, confirm and report a whole comparison from a file"),
     "prepare": ("runners.commands.prepare", "Turn text into token shards, or convert other data"),
     "calibrate": ("runners.commands.calibrate", "Set a workload's target and budget from runs"),
     "score": ("scoring.command", "Times to target, scores and the HTML report"),

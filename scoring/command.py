@@ -44,11 +44,7 @@ def main(argv: list[str]) -> int:
     from timetrial.scoring import outputs
 
     written = output_folder.write(output, outputs.files(found, warnings))
-    for name, other in written.items():
-        if other != name:
-            warnings.append(
-                f"{name} is not as score wrote it, so it is kept. The new results are in {other}."
-            )
+    warnings += output_folder.kept(written)
     print(outputs.printed(found), end="\n\n", flush=True)
     for warning in warnings:
         print(f"warning: {warning}", file=sys.stderr)

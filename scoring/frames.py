@@ -96,6 +96,12 @@ def of_board(board: Leaderboard) -> Runs:
         while column in trials or (column != name and column in points):
             column = f"hparam_{column}"
         trials[column] = points[name]
+    settings = pd.DataFrame([_settings(trial) for _, trial in found], index=trials.index)
+    for name in settings:  # A hyperparameter keeps its name.
+        column = name
+        while column in trials:
+            column = f"setting_{column}"
+        trials[column] = settings[name]
     evals = [
         key | {column: getattr(row, field) for column, field in _CURVE_COLUMNS.items()}
         for key, trial in found
@@ -151,6 +157,14 @@ def _row(trial: Trial) -> dict[str, Any]:
     elif evals and trial.ran_to_its_end:
         row |= {"final_validation_loss": evals[-1].loss, "final_validation_metric": evals[-1].value}
     return row
+
+
+def _settings(trial: Trial) -> dict[str, Any]:
+    record = trial.record
+    given = {**record.settings, "parameters": record.parameters} if record else {}
+    known = {name: math.nan if value is None else value for name, value in given.items()}
+    usual = dict.fromkeys(("parameters", "batch_size", "budget_steps", "budget_tokens"), math.nan)
+    return {"flops": trial.flops} | usual | known
 
 
 def _status(trial: Trial) -> str:

@@ -13,7 +13,7 @@ LIST = ".timetrial_score.sha256"
 
 _FIGURE = r"figures/[\w.]+\.pdf"
 _LINE = re.compile(rf"^([0-9a-f]{{64}})  ({_FIGURE}|\w[\w.]*)$", re.MULTILINE)
-_REPORT = "report.html"
+_REPORT, _PROBE = "report.html", ".timetrial_probe"
 # What each text file has in it, in a folder from before there was a list.
 _SIGNS = {
     _REPORT: rb"<!DOCTYPE html>.*<footer>Written by timetrial",
@@ -50,6 +50,24 @@ def write(folder: Folder, contents: Mapping[str, bytes]) -> dict[str, str]:
         where = error.filename or folder
         raise UsageError(f"can't write {where}: {error.strerror or error}.") from None
     return names
+
+
+def kept(written: Mapping[str, str]) -> list[str]:
+    """A warning for each of the user's files that `write` went around."""
+    return [
+        f"{name} is not as timetrial wrote it, so it is kept. The new results are in {other}."
+        for name, other in written.items()
+        if other != name
+    ]
+
+
+def check_writable(folder: Folder) -> None:
+    """For a command that has long work to do before it writes."""
+    try:
+        folder.write_bytes(_PROBE, b"")
+        folder.remove(_PROBE)
+    except OSError as error:
+        raise UsageError(f"can't write to {folder}: {error.strerror or error}.") from None
 
 
 def _free(folder: Folder, name: str, content: bytes, replaceable: set[str]) -> str:

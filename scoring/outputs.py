@@ -4,7 +4,7 @@ import csv
 import io
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import jinja2
@@ -16,6 +16,7 @@ from timetrial.scoring.findings import Findings, Workload
 from timetrial.scoring.leaderboard import Entry, Leaderboard
 from timetrial.scoring.optimizers import MODES
 from timetrial.scoring.paper import figures, formats, tables
+from timetrial.scoring.paper.drawing import Pen
 from timetrial.scoring.paper.figures import Figures
 from timetrial.scoring.verdicts import comparisons, measures
 
@@ -32,8 +33,8 @@ def files(findings: Findings, warnings: Sequence[str]) -> dict[str, bytes]:
     texts = {
         "scores.csv": _csv(["submission", "score"], scores),
         "time_to_targets.csv": _times_csv(findings.board.timed),
-        "trials.csv": _frame_csv(runs.trials),
-        "curves.csv": _frame_csv(runs.curves),
+        "trials.csv": frame_csv(runs.trials),
+        "curves.csv": frame_csv(runs.curves),
         "tables.tex": formats.latex(shown),
         "tables.md": formats.markdown(shown),
         "report.html": _report(findings, drawn, warnings),
@@ -54,7 +55,7 @@ def _times_csv(board: Leaderboard) -> str:
     return _csv(["submission", *names], rows)
 
 
-def _frame_csv(frame: pd.DataFrame) -> str:
+def frame_csv(frame: pd.DataFrame) -> str:
     return _csv(frame.columns, frame.to_numpy(object, na_value=None))
 
 
@@ -70,8 +71,8 @@ def _inert(cell: object) -> object:
     return f"'{cell}" if is_formula else cell
 
 
-def _report(findings: Findings, figures: Figures, warnings: Sequence[str]) -> str:
-    """One HTML file that needs no network and runs no script."""
+def template(name: str, pens: Mapping[str, Pen]) -> jinja2.Template:
+    """Of one HTML file that needs no network and runs no script."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -79,8 +80,12 @@ def _report(findings: Findings, figures: Figures, warnings: Sequence[str]) -> st
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(text=text, wording=wording, finite=math.isfinite, pens=figures.pens)
-    return environment.get_template("report.html").render(
+    environment.globals.update(text=text, wording=wording, finite=math.isfinite, pens=pens)
+    return environment.get_template(name)
+
+
+def _report(findings: Findings, figures: Figures, warnings: Sequence[str]) -> str:
+    return template("report.html", figures.pens).render(
         findings=findings,
         baseline=findings.baseline,
         entries={entry.name: entry for entry in findings.board.entries},

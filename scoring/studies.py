@@ -11,6 +11,7 @@ import numpy as np
 from timetrial.scoring.intervals import MIN_STUDIES
 from timetrial.scoring.trials import INCOMPLETE, PRUNED, Trial
 
+_Item = TypeVar("_Item")
 _Key = TypeVar("_Key", bound=Hashable)
 
 
@@ -38,10 +39,10 @@ class Study:
         return not any(trial.outcome in INCOMPLETE for trial in self.trials)
 
 
-def grouped(trials: Iterable[Trial], key: Callable[[Trial], _Key]) -> dict[_Key, list[Trial]]:
+def grouped(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key, list[_Item]]:
     groups = defaultdict(list)
-    for trial in trials:
-        groups[key(trial)].append(trial)
+    for item in items:
+        groups[key(item)].append(item)
     return groups
 
 

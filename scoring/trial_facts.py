@@ -65,6 +65,11 @@ class Record:
     rng_seed: str | None
     tokens_per_batch: float | None
     hyperparameters: dict[str, Any]
+    #: The model's settings, as `model.<key>`, and the batch size and the budgets.
+    settings: dict[str, Any]
+    parameters: float | None
+    #: Of the multiplications in a forward and a backward pass, for one of the `unit`.
+    flops_per_token: float | None
     final_step: float | None
     time_to_target_sec: float | None
     tokens_per_sec: float | None
@@ -155,6 +160,7 @@ def _record(status: str, content: dict[str, Any], provenance: dict[str, Any]) ->
     context = _number(provenance, "tokens_per_example") or (
         _number(workload["model"], "context") if in_tokens else 1
     )
+    flops = _number(provenance["precision"], "flops_per_example")
     return Record(
         status=status,
         hit_step_limit=cut_off and not by_caller,
@@ -191,6 +197,13 @@ def _record(status: str, content: dict[str, Any], provenance: dict[str, Any]) ->
         rng_seed=spelled(provenance["seed"].get("rng_seed", seed)),
         tokens_per_batch=batch_size and context and batch_size * context,
         hyperparameters={**(provenance.get("hyperparameters") or {})},
+        settings={
+            **{f"model.{key}": value for key, value in (workload["model"] or {}).items()},
+            **{key: rules.get(key) for key in ("budget_steps", "budget_tokens")},
+            "batch_size": provenance["execution"].get("batch_size"),
+        },
+        parameters=_number(provenance, "parameters"),
+        flops_per_token=flops and context and flops / context,
         final_step=_number(content.get("final") or {}, "global_step"),
         time_to_target_sec=_number(content, "time_to_target_sec"),
         tokens_per_sec=_number(content, "tokens_per_sec"),

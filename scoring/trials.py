@@ -95,6 +95,12 @@ class Trial:
         return (max if self.metric.higher_is_better else min)(values, default=math.nan)
 
     @property
+    def flops(self) -> float:
+        """Of the training up to the last eval, without the optimizer's own. NaN if unknown."""
+        each = self.record and self.record.flops_per_token
+        return each * self.log.evals[-1].tokens if each and self.log.evals else math.nan
+
+    @property
     def diverged(self) -> bool:
         """Also after a hit. Without a record, the sign is a loss that stopped being a number."""
         if self.record:

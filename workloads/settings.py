@@ -1,6 +1,7 @@
 """The values that each setting of a workload file may have, in TOML or in Python."""
 
 import dataclasses
+import json
 import math
 import numbers
 import re
@@ -18,6 +19,13 @@ def _is_number(value: Any, kind: type = numbers.Real) -> bool:
     return isinstance(value, kind) and not isinstance(value, bool) and abs(value) < math.inf  # type: ignore[arg-type]
 
 
+def _fits_json(value: Any) -> bool:
+    try:
+        return bool(json.dumps(value, allow_nan=False))
+    except (TypeError, ValueError):
+        return False
+
+
 def number_above(low: float) -> Rule:
     return f"a number above {low}", lambda v: _is_number(v) and v > low
 
@@ -28,6 +36,7 @@ def one_of(choices: Collection[str]) -> Rule:
 
 COUNT: Rule = ("a whole number above 0", lambda v: _is_number(v, numbers.Integral) and v > 0)
 TEXT: Rule = ("text in quotes", lambda v: isinstance(v, str) and v != "")
+JSON_VALUE: Rule = ("a value that JSON can hold", _fits_json)
 COLUMNS: Rule = (
     "a column's name in quotes, or a list of such names",
     lambda v: all(map(TEXT[1], v)) if isinstance(v, list) else TEXT[1](v),

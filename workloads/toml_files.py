@@ -1,7 +1,6 @@
 """Workload files in TOML, which name a base workload and override parts of it."""
 
 import dataclasses
-import json
 import os
 import tomllib
 from collections.abc import Callable, Mapping
@@ -80,7 +79,7 @@ def _from_table(table: dict[str, Any], path: Path, find_base: _Finder) -> Task:
     homes = {"the top, before any table": top, "[model]": model_rules, "[data]": data}
     _check(table, top, "", homes)
     given = table.get("model", {})
-    any_value = dict.fromkeys(given, ("a value that JSON can hold", _fits_json))
+    any_value = dict.fromkeys(given, settings.JSON_VALUE)
     _check(given, model_rules or any_value, "model.", homes)
     _check(table.get("data", {}), data, "data.", homes)
 
@@ -133,13 +132,6 @@ def _data_choice(table: dict[str, Any], base: DataChoice, path: Path) -> DataCho
 
 def _is_python(base: Any) -> bool:
     return isinstance(base, str) and base.lower().endswith(".py")
-
-
-def _fits_json(value: Any) -> bool:
-    try:
-        return bool(json.dumps(value, allow_nan=False))
-    except (TypeError, ValueError):
-        return False
 
 
 def _beside(file: Path, name: str) -> str:

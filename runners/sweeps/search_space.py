@@ -73,7 +73,7 @@ def read(
         _check_value(repr(_name(name)), value)
     axes = {name: {"grid": values} for name, values in (grid or {}).items()}
     if location is None:
-        space = _check(axes | fixed) if axes else SearchSpace(listed=[fixed])
+        space = checked(axes | fixed) if axes else SearchSpace(listed=[fixed])
         return dataclasses.replace(space, chosen_by=chosen_by)
     path = Path(location).expanduser()
     try:
@@ -90,7 +90,7 @@ def read(
             (given,) = given
         if isinstance(given, dict) and given:
             given |= axes | fixed
-        space = _check(given)
+        space = checked(given)
     except strict_json.RepeatedKey as error:
         raise UsageError(f"{path}: {error}.") from None
     except OSError as error:
@@ -123,7 +123,8 @@ def _sample(spec: dict[str, Any], u: float) -> Any:
     return float(min(max(value, low), high))
 
 
-def _check(space: Any) -> SearchSpace:
+def checked(space: Any) -> SearchSpace:
+    """The search space that a file's content describes."""
     if not space or not isinstance(space, list | dict):
         raise UsageError("a search space is a list of points or an object of ranges, not empty.")
     if isinstance(space, dict):

@@ -41,6 +41,7 @@ def of_run(
         "workload": workload.task.record() | {"step_hint": workload.step_hint},
         "unit": workload.task.family.unit,
         "tokens_per_example": workload.task.tokens_per_example,
+        "parameters": workload.parameter_count,
         "model_structure": workload.model.structure,
         "data": data and _of_data(data),
         "seed": seed,

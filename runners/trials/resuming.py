@@ -80,7 +80,7 @@ def finished_result(
     # A run can write its result just as another takes over, whose log then replaces its own.
     if result is None or trial.has(f"meta_data_{result['preemption_count'] + 1}.json"):
         return None
-    if _is_finished(result, max_steps):
+    if is_finished(result, max_steps):
         return result
     if result["status"] == "stopped" and not has_checkpoint:
         raise UsageError(f"{trial} has no checkpoint to go on from. --overwrite starts again.")
@@ -130,7 +130,7 @@ def _check_same_trial(before: dict[str, Any], now: dict[str, Any], trial: Folder
                 )
 
 
-def _is_finished(result: dict[str, Any], max_steps: int | None) -> bool:
+def is_finished(result: dict[str, Any], max_steps: int | None) -> bool:
     """A trial that only a lower --max_global_steps stopped can go on."""
     if result["status"] == "stopped":
         is_over = result["completed_by_plugin"] or result.get("stopped_by_caller", False)

@@ -4,7 +4,8 @@ import dataclasses
 import functools
 import io
 import textwrap
-from collections.abc import Mapping, Sequence
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -31,6 +32,8 @@ _COLORS = (
     *("#6b7280", "#b2182b", "#7f9c00", "#00a5b5", "#1f2937", "#f472b6", "#1e3a8a", "#b08d57"),
     *("#14532d", "#a78bfa", "#fb7185", "#86c99a"),
 )
+#: These have the first colours.
+_BASELINES = ("adamw", "muon", "nadamw", "schedule_free_adamw")
 _DASHES = dict(zip(MODES, ((), (5, 1.2, 1, 1.2), (3.5, 1.5), (1, 1.2)), strict=True))
 _MARKERS = dict(zip(MODES, "oDs^", strict=True))
 _LONGEST_LINE, _KEY_WIDTH = 48, 9  # In letters.
@@ -87,11 +90,27 @@ class Drawing:
     pdf: bytes
 
 
+def colors_of(names: Iterable[str]) -> dict[str, str]:
+    """A name has one colour in every report, unless an earlier name in the alphabet has it too."""
+    own = {name: _COLORS[_BASELINES.index(name)] for name in _BASELINES}
+    others, wanted = _COLORS[len(_BASELINES) :], sorted(set(names))
+    starts = {
+        n: zlib.crc32(n.encode(errors="replace")) % len(others) for n in wanted if n not in own
+    }
+    first_owners = {start: name for name, start in reversed(starts.items())}
+    own |= {name: others[start] for start, name in first_owners.items()}
+    for name in (name for name in starts if name not in own):
+        turns = (*others[starts[name] :], *others[: starts[name]])
+        own[name] = min(turns, key=list(own.values()).count)
+    return {name: own[name] for name in wanted}
+
+
 def pens_of(optimizers: Sequence[Optimizer]) -> dict[str, Pen]:
     pens: dict[str, Pen] = {}
-    for index, optimizer in enumerate(optimizers):
+    colors = colors_of(optimizer.name for optimizer in optimizers)
+    for optimizer in optimizers:
         for entry in optimizer.entries:
-            color = _COLORS[index % len(_COLORS)]
+            color = colors[optimizer.name]
             pens[entry.name] = Pen(len(pens), color, optimizer.name, entry.fact("precision"))
     return pens
 
@@ -157,6 +176,11 @@ def drawable(label: str) -> str:
 def side_label(label: str) -> str:
     """Broken into lines that fit a plot's height."""
     return textwrap.fill(drawable(label), 27, max_lines=3)
+
+
+def title(label: str) -> str:
+    """Broken into lines that fit a plot's width."""
+    return textwrap.fill(drawable(label), _LONGEST_LINE, max_lines=3)
 
 
 def round_ticks(axis: Axis) -> None:

@@ -3,7 +3,8 @@
 import dataclasses
 import math
 import re
-from collections.abc import Mapping
+import statistics
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -27,8 +28,8 @@ _PROFILE = (
     "entries present."
 )
 _TUNING = (
-    "A dot for each trial, whatever its other hyperparameters. A cross above the plot is a trial "
-    "with no figure: it missed, diverged or was cut short."
+    "A dot for each trial. A line joins points that differ in nothing else. A cross above the plot "
+    "is a trial with no figure: it missed, diverged or was cut short."
 )
 
 _ABOVE_THE_PLOT = 1.04
@@ -68,11 +69,7 @@ def draw(findings: Findings) -> Figures:
 
 def _of_workload(workload: Workload, pens: Mapping[str, Pen], taken: set[str]) -> WorkloadFigures:
     def render(figure: Figure, kind: str, caption: str) -> Drawing:
-        name = f"{_file_name(workload.column.name)}_{_file_name(kind)}"
-        while name.lower() in taken:  # Some disks ignore case.
-            name += "_"
-        taken.add(name.lower())
-        return drawing.render(figure, name, caption)
+        return drawing.render(figure, file_name(taken, workload.column.name, kind), caption)
 
     drawn = WorkloadFigures([], [], [], [], [])
     if not workload.samples[workload.key]:
@@ -93,9 +90,14 @@ def _of_workload(workload: Workload, pens: Mapping[str, Pen], taken: set[str]) -
     return dataclasses.replace(drawn, notes=notes)
 
 
-def _file_name(name: str) -> str:
-    """What any disk, and LaTeX's \\includegraphics, can take."""
-    return re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_")[:60] or "workload"
+def file_name(taken: set[str], *parts: str) -> str:
+    """A new one that any disk, and LaTeX's \\includegraphics, can take. It joins `taken`."""
+    plain = (re.sub(r"[^A-Za-z0-9]+", "_", part).strip("_")[:60] for part in parts)
+    name = "_".join(part or "workload" for part in plain)
+    while name.lower() in taken:  # Some disks ignore case.
+        name += "_"
+    taken.add(name.lower())
+    return name
 
 
 def _precision(workload: Workload, pens: Mapping[str, Pen]) -> Figure:
@@ -198,12 +200,15 @@ def _tuning(workload: Workload, name: str, pens: Mapping[str, Pen]) -> Figure:
         y = np.array([value for _, value in found])
         has_value = np.isfinite(y)
         axes.plot(x[has_value], y[has_value], alpha=0.75, **pens[entry].dots)
+        if is_number:
+            for curve in _curves_along(name, samples[entry]):
+                axes.plot(*curve, linewidth=0.7, alpha=0.75, **pens[entry].line)
         if len(missed := x[~has_value]):
             heights = np.full(len(missed), _ABOVE_THE_PLOT)
             (line,) = axes.plot(missed, heights, transform=axes.get_xaxis_transform())
             line.update(pens[entry].line | cross | {"clip_on": False})
     if is_number:
-        _number_axis(axes, sorted(set(settings)))
+        number_axis(axes, sorted(set(settings)))
     else:
         axes.set_xticks(range(len(names)), [drawing.drawable(each)[:20] for each in names])
         axes.set_xlim(-0.5, len(names) - 0.5)
@@ -215,7 +220,20 @@ def _tuning(workload: Workload, name: str, pens: Mapping[str, Pen]) -> Figure:
     return result
 
 
-def _number_axis(axes: Axes, settings: list[float]) -> None:
+def _curves_along(name: str, sample: measures.Sample) -> Iterator[tuple[list[float], list[float]]]:
+    """One for each set of points that differ only in this hyperparameter, through their medians."""
+    lines: dict[str, dict[float, list[float]]] = {}
+    for trial, reading in sample.by_trial.items():
+        if name in (others := dict(trial.hyperparameters)):
+            x = others.pop(name)
+            lines.setdefault(trial_facts.spelled(others), {}).setdefault(x, []).append(
+                reading.value
+            )
+    for line in (line for line in lines.values() if len(line) > 1):
+        yield sorted(line), [statistics.median(line[x]) for x in sorted(line)]
+
+
+def number_axis(axes: Axes, settings: list[float]) -> None:
     low, high = settings[0], settings[-1]
     is_lopsided = np.median(settings) < (low + high) / 3
     if low <= 0 or high < 8 * low or not (is_lopsided or high > 300 * low):

@@ -70,11 +70,12 @@ def _float(table: Table) -> str:
         return "\n".join(" & ".join(map(_tex, line)) + r" \\" for line in _lines(row))
 
     title = table.title if table.title.endswith("?") else f"{table.title}."
+    notes = [" ".join(table.notes)]
     is_tall = any(len(_lines(row)) > 1 for row in table.rows)
     lines = [
         r"\begin{table*}",
         r"\centering\small",
-        rf"\caption{{{_tex(' '.join([title, *table.notes]))}}}",
+        rf"\caption{{{_tex(title)}}}",
         r"\smallskip",
         r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
         rf"\begin{{tabular}}{{{'l' * len(table.header)}}}",
@@ -84,6 +85,7 @@ def _float(table: Table) -> str:
         ("\n\\addlinespace\n" if is_tall else "\n").join(map(rows, table.rows)),
         r"\bottomrule",
         r"\end{tabular}}",
+        *(rf"\par\smallskip\parbox{{\linewidth}}{{\footnotesize {_tex(n)}}}" for n in notes if n),
         r"\end{table*}",
     ]
     return "\n".join(lines) + "\n"

@@ -1,4 +1,5 @@
-"""Times training algorithms. `run` trains, and `load` reads the results as pandas frames.
+"""Times training algorithms. `run` trains, `paper` runs a whole comparison from a file, and `load`
+reads the results as pandas frames.
 
 Importing this loads no framework, and each name loads its own code when it is first used.
 """
@@ -8,14 +9,16 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from timetrial.common.errors import CommandError as Error
+    from timetrial.runners.commands.paper import paper
     from timetrial.runners.commands.run import run
     from timetrial.scoring.frames import load
 
-__all__ = ["Error", "load", "run"]
+__all__ = ["Error", "load", "paper", "run"]
 
 _HOMES = {
     "Error": ("common.errors", "CommandError"),
     "load": ("scoring.frames", "load"),
+    "paper": ("runners.commands.paper", "paper"),
     "run": ("runners.commands.run", "run"),
 }
 

@@ -18,9 +18,12 @@ FIRST_RELEASE = Path(__file__).parents[1] / "runners/resume/format_version_1"
 
 
 def test_the_columns_are_those_promised(tmp_path):
-    write_trial(tmp_path / "a", [*hit_at(20), (30, 9.9)], hyperparameters={"learning_rate": 0.1})
-    found = load(tmp_path)
-    assert found.trials.drop(columns="non_standard").to_dict("records") == [
+    sizes = {"parameters": 77, "tokens_per_example": 4, "precision__flops_per_example": 8}
+    sizes |= {"execution__batch_size": 16, "hyperparameters": {"learning_rate": 0.1}}
+    write_trial(tmp_path / "a", [*hit_at(20), (30, 9.9)], **sizes)
+    found, unset = load(tmp_path), ["non_standard", "budget_steps", "budget_tokens"]
+    assert found.trials[unset].isna().all(axis=None)
+    assert found.trials.drop(columns=unset).to_dict("records") == [
         {
             **{"entry": "a", "workload": "lm", "study": 0, "trial": 1, "optimizer": "a"},
             **{"precision": "fp32", "framework": "jax", "seed": "0-1", "status": "reached"},
@@ -33,6 +36,8 @@ def test_the_columns_are_those_promised(tmp_path):
             **{"final_validation_loss": math.log(9.9), "best_validation_loss": math.log(9.5)},
             **{"metric": "ppl", "final_validation_metric": 9.9, "best_validation_metric": 9.5},
             **{"folder": str(tmp_path / "a/study_0/lm_jax/trial_1"), "learning_rate": 0.1},
+            **{"model.width": 128, "model.layers": 2, "batch_size": 16},
+            **{"parameters": 77, "flops": 60_000},
         }
     ]
     values = ["step", "tokens", "time_sec", "train_loss", "validation_loss", "validation_metric"]

@@ -67,4 +67,4 @@ def test_a_folder_from_before_the_list_is_written_again_but_for_its_edits(tmp_pa
     assert [name for name, text in files.items() if "gone" in name + text or ".new" in name] == [
         "tables.new.tex"
     ]
-    assert "tables.tex is not as score wrote it, so it is kept" in capsys.readouterr().err
+    assert "tables.tex is not as timetrial wrote it, so it is kept" in capsys.readouterr().err

@@ -1,0 +1,1 @@
+"""`timetrial paper`: its file, its searches, and the trials that they call for."""

@@ -1,0 +1,1 @@
+"""What `timetrial paper` writes: its tables, its figures and its report."""

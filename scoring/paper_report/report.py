@@ -1,0 +1,88 @@
+"""Everything that `timetrial paper` prints and writes."""
+
+import dataclasses
+import math
+from typing import Any
+
+import pandas as pd
+
+from timetrial.scoring import outputs
+from timetrial.scoring.paper import formats
+from timetrial.scoring.paper_report import figures, results, tables
+from timetrial.scoring.paper_report.inputs import ReportInput
+from timetrial.scoring.paper_report.results import Row
+from timetrial.scoring.verdicts import comparisons
+
+_VERDICTS = {comparisons.OPEN: "not resolved"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Report:
+    printed: str
+    warnings: list[str]
+    results: pd.DataFrame
+    files: dict[str, bytes]
+
+
+def make(given: ReportInput) -> Report:
+    found = results.read(given)
+    main, scaling = list(tables.main(found)), list(tables.scaling(found))
+    tuning = [tables.search_spaces(found), *tables.chosen(found)]
+    ablations, drawn = list(tables.ablations(found)), figures.draw(found)
+    every = [*main, *scaling, *tuning, *ablations]
+    frame = pd.DataFrame([_key(row) | _result(row) for row in found.rows])
+    tried = [
+        _key(row)
+        | {"trial": number, "value": trial.value, "status": trial.status, "folder": trial.folder}
+        | {f"hparam_{name}": value for name, value in (row.tuned.fixed | trial.point).items()}
+        for row in found.rows
+        for number, trial in enumerate(row.tuned.tried, 1)
+    ]
+    page = outputs.template("paper.html", figures.pens_of(found)).render(
+        given=given,
+        warnings=found.warnings,
+        tables={"main": main, "scaling": scaling, "tuning": tuning, "ablations": ablations},
+        drawn=drawn,
+    )
+    texts = {
+        "results.csv": outputs.frame_csv(frame),
+        **({"tuning.csv": outputs.frame_csv(pd.DataFrame(tried))} if tried else {}),
+        "tables.tex": formats.latex(every),
+        "tables.md": formats.markdown(every),
+        "report.html": page,
+    }
+    files = {name: content.encode(errors="backslashreplace") for name, content in texts.items()}
+    files |= {f"figures/{one.name}.pdf": one.pdf for kind in drawn.values() for one in kind}
+    printed = "\n\n".join(map(formats.plain, (*main, *scaling)))
+    return Report(printed, found.warnings, frame, files)
+
+
+def _key(row: Row) -> dict[str, Any]:
+    names = {"optimizer": row.tuned.name, "label": row.tuned.label}
+    return {"workload": row.setting.workload, **row.setting.varied, **names}
+
+
+def _result(row: Row) -> dict[str, Any]:
+    tuned, found = row.tuned, row.comparison
+    effect = (math.nan,) * 3
+    speedup, interval = (row.fitted.ratio, row.fitted.interval) if row.fitted else (math.nan, None)
+    if found and found.measure.is_ratio:
+        speedup, interval = found.speedup, None if found.doubt else found.speedup_interval
+    elif found:
+        ends = (math.nan,) * 2 if found.doubt else (found.interval.low, found.interval.high)
+        effect = (found.effect, *ends)
+    return {
+        "parameters": row.parameters,
+        "tokens": row.tokens,
+        "flops": row.flops,
+        "median": row.sample.median if row.sample else math.nan,
+        **dict(zip(("difference", "difference_low", "difference_high"), effect, strict=True)),
+        "verdict": found and _VERDICTS.get(found.verdict, found.verdict),
+        "speedup": speedup,
+        "speedup_low": interval.low if interval else math.nan,
+        "speedup_high": interval.high if interval else math.nan,
+        "caution": ", ".join(tables.cautions(row)) if row.fitted else found and found.doubt,
+        "tuning_trials": len(tuned.tried),
+        "edges": ", ".join(tuned.edges),
+        **{f"hparam_{name}": value for name, value in (tuned.fixed | (tuned.best or {})).items()},
+    }
