@@ -35,6 +35,12 @@ RUN_KEYS: dict[str, Rule] = {
 }
 
 _MOST_BYTES = 2**20
+_LABELS = {
+    "adamw": "AdamW",
+    "nadamw": "NAdamW",
+    "muon": "Muon",
+    "schedule_free_adamw": "Schedule-Free AdamW",
+}
 _TABLE: Rule = ("a table", lambda v: isinstance(v, dict))
 _TOP: dict[str, Rule] = {
     "format_version": (f"{FORMAT_VERSION} in this release", lambda v: v == FORMAT_VERSION),
@@ -195,7 +201,7 @@ def _optimizer(name: str, table: dict[str, Any], home: Path, tuning: dict[str, A
             f"the grid of [{where}] has {size:,} points, and `tuning.trials` is {tuning['trials']}."
         )
     path = path if path in baselines else _beside(home, path)
-    return Optimizer(name, table.get("label", name), path, fixed, axes)
+    return Optimizer(name, table.get("label", _LABELS.get(name, name)), path, fixed, axes)
 
 
 def _settings(table: dict[str, Any], home: Path) -> Iterator[Setting]:

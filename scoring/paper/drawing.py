@@ -180,7 +180,7 @@ def side_label(label: str) -> str:
 
 def title(label: str) -> str:
     """Broken into lines that fit a plot's width."""
-    return textwrap.fill(drawable(label), _LONGEST_LINE, max_lines=3)
+    return textwrap.fill(drawable(label), _LONGEST_LINE - 6, max_lines=3)
 
 
 def round_ticks(axis: Axis) -> None:

@@ -10,7 +10,14 @@ import numpy as np
 from matplotlib import colormaps
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
-from matplotlib.ticker import EngFormatter, FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+from matplotlib.ticker import (
+    EngFormatter,
+    FixedLocator,
+    FuncFormatter,
+    LogLocator,
+    MaxNLocator,
+    NullLocator,
+)
 
 from timetrial.scoring import studies
 from timetrial.scoring.paper import curves, drawing
@@ -129,9 +136,15 @@ def _ticks(axis: Axis, values: Sequence[float]) -> None:
     span = high / low
     steps = (1,) if span > 500 else (1, 3) if span > 30 else (1, 2, 5)
     axis.set_major_locator(LogLocator(subs=steps) if span > 4 else MaxNLocator(4))
-    plain = FuncFormatter(lambda value, _: f"{value:.4g}")
-    axis.set_major_formatter(EngFormatter(sep="") if high >= 1e4 else plain)
-    axis.set_minor_formatter(NullFormatter())
+    if (
+        1 < len(places := sorted(set(values))) <= 5
+        and min(np.diff(np.log(places))) > math.log(span) / 7
+    ):
+        axis.set_major_locator(FixedLocator(places))
+    axis.set_minor_locator(NullLocator())
+    plain, large = FuncFormatter(lambda value, _: f"{value:.4g}"), EngFormatter(sep="")
+    short = FuncFormatter(lambda value, _: large(float(f"{value:.3g}")))
+    axis.set_major_formatter(short if high >= 1e4 else plain)
 
 
 def _style(pen: Pen, marker: str = "o") -> dict[str, Any]:

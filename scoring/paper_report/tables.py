@@ -36,7 +36,7 @@ def main(results: Results) -> Iterator[Table]:
         effect = "Difference" if given.metric == "loss" else "Speedup"
         notes = [
             f"The median and the range of {text.count(given.seeds, 'seed')}, none of which was "
-            f"used for tuning. Each setting is compared with its own {given.optimizers[0].label}."
+            f"used for tuning. Comparisons are with {given.optimizers[0].label} in the same setting."
         ]
         notes += [f"Intervals are those of a rank test, at {' or '.join(levels)}."] * bool(levels)
         notes += [f"No verdict: {d}." for d in dict.fromkeys(c.doubt for c in found if c.doubt)]
@@ -48,7 +48,8 @@ def main(results: Results) -> Iterator[Table]:
 
 
 def _result(row: Row) -> list[str]:
-    cells, sample, found = [text.whole(row.parameters), _label(row)], row.sample, row.comparison
+    size = text.whole(row.parameters) if row.is_baseline else ""
+    cells, sample, found = [size, _label(row)], row.sample, row.comparison
     cells += [wording.marked_median(sample), wording.spread(sample)] if sample else ["-", ""]
     if not found:
         return [*cells, "", "", ""]
@@ -63,7 +64,8 @@ def scaling(results: Results) -> Iterator[Table]:
         baseline = results.given.optimizers[0].label
         notes = [
             f"A speedup is the data that {baseline} would need for the same mean loss, over the "
-            "data used. It comes from the curve a D^-b + c through its losses at budgets of D. "
+            "data used. It comes from a fit to its losses: a power of the budget, with the "
+            "exponent -b, plus a floor c. "
             "Intervals are at 95%, and allow for the seeds' noise."
         ]
         if any(row.fitted and row.fitted.is_extrapolated for row in rivals):

@@ -132,7 +132,7 @@ def test_it_tunes_confirms_and_finds_the_true_speedup(simulation):
     assert (len(tuning), len(confirming), tuning & confirming) == (1, 4, set())
 
     out = simulation.folder / "out"
-    kinds = {re.sub("_(sotu|adamw|Muon).*", "", path.name) for path in (out / "figures").iterdir()}
+    kinds = {re.sub("_(sotu|AdamW|Muon).*", "", path.name) for path in (out / "figures").iterdir()}
     assert kinds == {"curves", *figures._KINDS} - {"steps_batch"}
     page = (out / "report.html").read_text()
     assert "Muon &amp; &lt;b&gt;ours" in page and "<b>ours" not in page
@@ -215,7 +215,7 @@ def test_a_failed_trial_is_reported_and_tried_again_by_the_next_command(quick):
     quick.fails = lambda job: job.point["learning_rate"] == 0.11 or job.study == 3
     assert len(quick.paper(SMALL)["failed"]) == 3
     page = (quick.folder / "out/report.html").read_text()
-    assert "failed with learning_rate 0.11" in page and "adamw lacks 1 confirming run" in page
+    assert "failed with learning_rate 0.11" in page and "AdamW lacks 1 confirming run" in page
     quick.fails = lambda job: False
     assert quick.paper(SMALL)["failed"] == [] and len(quick.ran) == 3
 
@@ -223,7 +223,7 @@ def test_a_failed_trial_is_reported_and_tried_again_by_the_next_command(quick):
 def test_a_paper_whose_trials_all_fail_still_says_so(simulation):
     simulation.fails = lambda job: True
     assert simulation.paper(FILE)["results"]["median"].isna().all()
-    assert "no tuning trial of adamw" in (simulation.folder / "out/report.html").read_text()
+    assert "no tuning trial of AdamW" in (simulation.folder / "out/report.html").read_text()
 
 
 def test_a_model_changes_in_several_keys_at_once(tmp_path):
@@ -255,7 +255,7 @@ def test_a_model_changes_in_several_keys_at_once(tmp_path):
         ("trials = 8", "trials = 2\nmethod = 'grid'", "has 3 points"),
         ("optimizers.muon", "optimizers.soap", "needs a `path`"),
         ("label = ", "path = 'soap.py'\n# ", "no plug-in file at"),
-        ("label = ", "label = 'adamw'\n# ", "the same `label`"),
+        ("label = ", "label = 'AdamW'\n# ", "the same `label`"),
         ("label = ", "set = { learning_rate = 1 }\n# ", "in both `set` and `tune`"),
         ("label = ", "set = { batch_size = 64 }\n# ", "other amounts of data"),
         ("[0.001, 0.003, 0.01]", "{ min = 1, max = 2 }", "A range needs `tuning.method` halton"),
