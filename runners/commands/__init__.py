@@ -1,1 +1,1 @@
-"""Private: `run` and `calibrate`, from their flags to their exit status."""
+"""Private: `run`, `paper` and `calibrate`, from their flags to their exit status."""

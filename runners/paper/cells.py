@@ -116,7 +116,8 @@ class Cell:
     def _job(self, stage: str, place: str, point: Point, **numbers: Any) -> Job:
         seed, name = seeds.derive(self.paper.rng_seed, stage), f"{stage}/{place}"
         options = dataclasses.replace(self.job.options, experiment_name=name)
-        changes: dict[str, Any] = {"options": options, "experiment": name, "point": point}
+        # Without any hyperparameter, a plug-in gets None, as under self-tuning.
+        changes: dict[str, Any] = {"options": options, "experiment": name, "point": point or None}
         return dataclasses.replace(self.job, rng_seed=seed, **changes, **numbers)
 
 

@@ -135,7 +135,7 @@ def read(location: str | os.PathLike[str]) -> Paper:
 def _paper(table: dict[str, Any], path: Path, text: str) -> Paper:
     settings.check(table, _TOP)
     for key in (key for key in ("workloads", "optimizers") if not table.get(key)):
-        raise UsageError(f"`{key}` is missing. docs/paper.md has an example.")
+        raise UsageError(f"`{key}` is missing. docs/comparison.md has an example.")
     settings.check(table.get("tuning", {}), _TUNING, "tuning.")
     tuning = {"method": "descent", "trials": 24} | table.get("tuning", {})
     settings.check(table["optimizers"], dict.fromkeys(table["optimizers"], _TABLE), "optimizers.")

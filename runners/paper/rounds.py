@@ -13,7 +13,7 @@ from timetrial.runners.paper.cells import Cell
 from timetrial.runners.sweeps import earlier_trials
 from timetrial.runners.sweeps.sweep import Sweep
 from timetrial.runners.trials import trial
-from timetrial.scoring.trial_facts import spelled
+from timetrial.scoring.paper_report.inputs import described
 
 
 def run(cells: Sequence[Cell]) -> Sweep:
@@ -82,7 +82,7 @@ def progress(cells: Sequence[Cell]) -> str:
         seconds[id(cell.setting)] += [result["wall_time_sec"] for result in results]
         stage = "tuning" if cell.tuning().pending else "confirming" if cell.most_left() else "done"
         rows.append(
-            {"workload": cell.job.task.name, "setting": spelled(cell.setting.varied)}
+            {"workload": cell.job.task.name, "setting": described("", cell.setting.varied)}
             | {"optimizer": cell.optimizer.label, "stage": stage}
             | {"finished": f"{len(results):,}", "left, at most": f"{cell.most_left():,}"}
         )

@@ -36,7 +36,7 @@ def main(results: Results) -> Iterator[Table]:
         effect = "Difference" if given.metric == "loss" else "Speedup"
         notes = [
             f"The median and the range of {text.count(given.seeds, 'seed')}, none of which was "
-            f"used for tuning. Comparisons are with {given.optimizers[0].label} in the same setting."
+            f"used for tuning. Each setting is compared with its {given.optimizers[0].label} runs."
         ]
         notes += [f"Intervals are those of a rank test, at {' or '.join(levels)}."] * bool(levels)
         notes += [f"No verdict: {d}." for d in dict.fromkeys(c.doubt for c in found if c.doubt)]

@@ -142,3 +142,19 @@ def test_any_mix_of_endings_gets_every_output(tmp_path, metric):
     score(tmp_path / "runs", tmp_path, f"--metric={metric}")
     assert not re.search(r"\b(nan|inf)\b", (tmp_path / "tables.md").read_text())
     assert not re.search(r">[^<]*\b(nan|inf)\b", (tmp_path / "report.html").read_text())
+
+
+def test_a_colour_follows_the_name_and_no_two_share_one():
+    alone = {name: drawing.colors_of([name])[name] for name in ("muon", "soap", "mine", "adamw")}
+    assert drawing.colors_of(alone) == alone
+    assert len(set(drawing.colors_of(f"name {n}" for n in range(16)).values())) == 16
+
+
+def test_a_line_joins_the_points_that_differ_in_one_hyperparameter(tmp_path):
+    points = [(rate, decay) for decay in (0, 1) for rate in (0.1, 0.3, 0.2)]
+    for trial, (rate, decay) in enumerate(points, 1):
+        own = {"hyperparameters": {"rate": rate, "decay": decay}, "trial": trial}
+        runs.write_trial(tmp_path / "a", runs.hit_at(100 * rate + decay, value=runs.TARGET), **own)
+    (sample,) = find(tmp_path).workloads[0].samples["seconds"].values()
+    lines = list(figures._curves_along("rate", sample))
+    assert lines == [([0.1, 0.2, 0.3], pytest.approx([10 + d, 20 + d, 30 + d])) for d in (0, 1)]

@@ -62,7 +62,9 @@ class Simulation:
             running.failures.append((job, ValueError()))
             return
         task, is_muon, batch = job.task, "muon" in str(job.plugin_path), job.batch_size or 16
-        off = math.log(job.point.get("learning_rate", 0.003) / (0.033 if is_muon else 0.003))
+        off = math.log(
+            (job.point or {}).get("learning_rate", 0.003) / (0.033 if is_muon else 0.003)
+        )
         floor = 1 + 20 / task.config.width + 0.02 * off**2
         floor += np.random.default_rng(job.trial_seed).normal(0, 0.001)
         steps = np.linspace(0, task.budget_steps or 2000, 11)[1:]
@@ -209,6 +211,7 @@ def test_an_edge_that_remains_reaches_the_tables(quick):
 def test_a_tuned_rival_gets_no_verdict_over_an_untuned_baseline(quick):
     results = quick.paper(re.sub("tune = .*", "", SMALL, count=1))["results"]
     assert (results.verdict[1], results.caution[1]) == ("not resolved", "unequal tuning")
+    assert {job.point for job in quick.ran if "adamw" in job.experiment} == {None}
 
 
 def test_a_failed_trial_is_reported_and_tried_again_by_the_next_command(quick):
@@ -314,3 +317,9 @@ def test_a_dry_run_finds_a_hyperparameter_that_the_plugin_refuses(lab, capfd):
     assert real_paper(lab, text.replace("wsd", "wds"), "--dry_run") == 2
     assert "adamw on tiny: unknown schedule 'wds'" in capfd.readouterr().err
     assert not (lab.path / "runs").exists()
+
+
+def test_the_docs_show_the_example_file_and_it_is_valid():
+    example = trials.ROOT / "examples" / "paper.toml"
+    assert example.read_text() in (trials.ROOT / "docs" / "comparison.md").read_text()
+    assert len(paper_file.read(example).settings) == 4
