@@ -8,6 +8,7 @@ import optax
 
 from timetrial.submissions.jax_gradients import gradients
 from timetrial.workloads import spec
+from timetrial.workloads.model import DeviceBatch
 
 
 def get_batch_size(workload_name: str) -> None:
@@ -27,8 +28,14 @@ def data_selection(workload: spec.Workload, input_queue: Any, *unused: Any) -> A
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnums=(2, 3, 4))
 def _train_step(
-    workload: Any, update: Any, state: Any, params: Any, model_state: Any, batch: Any, rng: Any
-) -> Any:
+    workload: spec.Workload,
+    update: optax.TransformUpdateFn,
+    state: optax.OptState,
+    params: spec.ParameterContainer,
+    model_state: spec.ModelAuxiliaryState,
+    batch: DeviceBatch,
+    rng: spec.RandomState,
+) -> tuple[optax.OptState, spec.ParameterContainer, spec.ModelAuxiliaryState, jax.Array]:
     loss, grads, model_state = gradients(workload, params, model_state, batch, rng)
     updates, state = update(grads, state, params)
     return state, optax.apply_updates(params, updates), model_state, loss

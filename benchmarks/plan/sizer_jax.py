@@ -18,8 +18,9 @@ from timetrial.common.errors import UsageError
 from timetrial.runners.base.options import Options
 from timetrial.runners.plugins.algorithm import as_namedtuple, train_state
 from timetrial.runners.plugins.loading import Plugin
-from timetrial.workloads import registry
+from timetrial.workloads import registry, spec
 from timetrial.workloads.jax.adapter import JaxWorkload
+from timetrial.workloads.model import DeviceBatch
 from timetrial.workloads.task import Task
 
 _NEEDS_VALUES = (
@@ -135,7 +136,12 @@ class Training:
         return jax.jit(train_step, donate_argnums=positions).lower(*leaves)
 
     def _update(
-        self, logs: bool, arrays: list[jax.Array], model: Any, batch: Any, rng: jax.Array
+        self,
+        logs: bool,
+        arrays: list[jax.Array],
+        model: spec.ModelInitState,
+        batch: DeviceBatch,
+        rng: jax.Array,
     ) -> list[jax.Array]:
         workload, module, hyperparameters = self.workload, self.plugin.module, self._point()
         workload.metrics_logger = logger = _Logger() if logs else None
@@ -164,7 +170,7 @@ class Training:
         )
         return _arrays((returned, logger and logger.values))
 
-    def _init(self, model: Any, rng: jax.Array) -> Any:
+    def _init(self, model: spec.ModelInitState, rng: jax.Array) -> spec.OptimizerState:
         init = self.plugin.module.init_optimizer_state
         return init(self.workload, *model, self._point(), rng)
 

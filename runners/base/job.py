@@ -26,6 +26,8 @@ class Job:
     point: dict[str, Any] | None = None
     #: Refuses to go on with, or to skip, a trial that another plug-in began.
     same_plugin: bool = False
+    #: Refuses a plug-in whose `Sources.digest` is another.
+    plugin_digest: str | None = None
     #: Each eval goes to the parent process, which may answer that the trial is to stop.
     reports_evals: bool = False
     #: This command has made its folder already.

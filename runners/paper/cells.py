@@ -129,7 +129,7 @@ def cells_of(paper: Paper, common: Options, failed: set[str]) -> list[Cell]:
 def _cells(paper: Paper, common: Options, failed: set[str]) -> Iterator[Cell]:
     top, framework = Folder.at(common.experiment_dir), common.framework
     plugins = {each.name: plugin_source.locate(each.path, framework) for each in paper.optimizers}
-    sources = {name: _source_digest(path) for name, path in plugins.items()}
+    sources = {name: Sources(path).digest for name, path in plugins.items()}
     with ownership.storage_errors(f"can't use {top}", error_type=UsageError):
         earlier = [name for stage in ("tuning", "confirming") for name in (top / stage).names()]
     for setting, task in zip(paper.settings, _tasks(paper, common), strict=True):
@@ -146,14 +146,16 @@ def _cells(paper: Paper, common: Options, failed: set[str]) -> Iterator[Cell]:
         place = next((name for name in earlier if name.endswith(f"-{digest}")), new)
         for optimizer in paper.optimizers:
             size = None if optimizer.has_batch_size else options.batch_size
+            plugin, source = plugins[optimizer.name], sources[optimizer.name]
             job = Job(
                 options=dataclasses.replace(
                     options, submission_path=optimizer.path, batch_size=size
                 ),
                 task=task,
-                plugin_path=plugins[optimizer.name],
+                plugin_path=plugin,
+                plugin_digest=source,
                 data_location=task.locate(options.data_dir),
-                experiment=f"{place}/{sources[optimizer.name]}",
+                experiment=f"{place}/{plugin_source.short_name(plugin)}-{source[:10]}",
                 rng_seed=0,
                 evals_close_in=cadence.closes_in(task, options),
             )
@@ -167,11 +169,6 @@ def _identity(task: Task, options: Options) -> dict[str, Any]:
     record["data"] |= {"dir": task.data.dir and Path(task.data.dir).name}
     execution = {name: value for name in RUN_KEYS if (value := getattr(options, name)) is not None}
     return {"workload": record, "execution": execution, "framework": options.framework}
-
-
-def _source_digest(plugin: Path) -> str:
-    contents = [hashlib.sha256(each).hexdigest() for each in Sources(plugin).contents.values()]
-    return f"{plugin_source.short_name(plugin)}-{_digest({'files': contents})}"
 
 
 def _digest(values: Mapping[str, Any]) -> str:

@@ -10,6 +10,7 @@ from timetrial.common.errors import CommandError, UsageError
 from timetrial.runners.base import console
 from timetrial.runners.base.job import Job
 from timetrial.runners.paper.cells import Cell
+from timetrial.runners.plugins.plugin_files import Sources
 from timetrial.runners.sweeps import earlier_trials
 from timetrial.runners.sweeps.sweep import Sweep
 from timetrial.runners.trials import trial
@@ -23,6 +24,8 @@ def run(cells: Sequence[Cell]) -> Sweep:
         left = sum(cell.most_left() for cell in cells)
         console.say(f"\nRunning {len(jobs):,} of at most {left:,} more trials.")
         sweep.run(jobs)
+        for plugin, digest in {job.plugin_path: job.plugin_digest for job in jobs}.items():
+            Sources(plugin).check_unedited(digest)  # Its trials' refusals are no results.
         cells[0].failed.update(job.folder.path for job, _ in sweep.failures)
     return sweep
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from timetrial.common import python_source
+from timetrial.common.errors import UsageError
 
 #: The stand-in package that a plug-in runs in.
 PACKAGE = "timetrial_plugin"
@@ -51,6 +52,18 @@ class Sources:
     @property
     def files(self) -> list[Path]:
         return list(self._names)
+
+    @property
+    def digest(self) -> str:
+        """Of the files that are known so far, whatever their names."""
+        parts = (hashlib.sha256(content).digest() for content in self.contents.values())
+        return hashlib.sha256(b"".join(parts)).hexdigest()
+
+    def check_unedited(self, digest: str | None) -> None:
+        if digest not in (None, self.digest):
+            raise UsageError(
+                f"{self._path} was edited after this command had started. Run the command again."
+            )
 
     def refresh(self) -> None:
         """Adds what has been imported in ways that the source doesn't spell out."""

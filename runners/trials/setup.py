@@ -77,6 +77,7 @@ class Setup:
         )
 
         self.sources = Sources(job.plugin_path)
+        self.sources.check_unedited(job.plugin_digest)
         #: `resuming.conditions` of the attempts before this one.
         self.earlier: dict[str, Any] = {}
         self._libraries, self._modules_seen = libraries.Libraries(), 0

@@ -85,7 +85,7 @@ def test_a_sweep_shows_every_trial_even_those_that_missed(tmp_path):
     for trial, (rate, seconds) in enumerate({1e-4: 30, 1e-3: 20, 1e-1: None}.items(), 1):
         runs.write_studies(tmp_path, [seconds], trial=trial, hyperparameters={"rate": rate})
     axes = axes_of(tmp_path, figures._tuning, "rate")
-    reached, missed = axes.lines
+    reached, _, missed = axes.lines
     assert reached.get_xydata().tolist() == [[1e-4, 30], [1e-3, 20]]
     assert (list(missed.get_xdata()), axes.get_xscale()) == ([0.1], "log")
     assert axes.get_xlim()[1] > 0.1

@@ -18,6 +18,7 @@ from timetrial.common.errors import UsageError
 from timetrial.runners import dispatch
 from timetrial.runners.paper import paper_file, rounds
 from timetrial.runners.sweeps import sweep
+from timetrial.runners.trials import trial
 from timetrial.scoring.paper_report import figures
 
 FILE = """
@@ -188,6 +189,17 @@ def test_an_edited_plugin_runs_again_and_keeps_its_old_trials(quick):
         quick.paper(text)
     assert [job.plugin_path.name for job in quick.ran] == ["mine.py"] * 4
     assert len(list(quick.folder.glob("runs/confirming/*/mine-*"))) == 2
+
+
+def test_an_edit_of_a_plugin_ends_a_running_command_and_reaches_no_trial(quick):
+    plugin = quick.folder / "mine.py"
+    plugin.write_text("import torch")
+    quick.fails = lambda job: not plugin.write_text("import torch  # Edited.")
+    with pytest.raises(UsageError, match="edited after this command had started"):
+        quick.paper(f"{SMALL}\n[optimizers.mine]\npath = 'mine.py'")
+    elsewhere = dataclasses.replace(quick.ran[-1], experiment="elsewhere")
+    with pytest.raises(UsageError, match="edited after this command had started"):
+        trial.run(elsewhere)
 
 
 def test_a_dry_run_counts_the_trials_and_then_the_time(quick, capsys):
