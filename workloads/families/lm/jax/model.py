@@ -12,7 +12,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from timetrial.workloads.families.lm.config import HEAD_MULTIPLE, NORM_EPSILON, LmConfig
-from timetrial.workloads.families.lm.jax import attention, matmul, tpu_norms
+from timetrial.workloads.families.lm.jax import attention, cpu, matmul, tpu_norms
 from timetrial.workloads.precision import Policy
 
 _KEPT = "kept"
@@ -36,8 +36,14 @@ class Context:
         """Whether this is bf16 on a TPU, which has its own arrangement of the layers."""
         return self.attention_kernel == "splash"
 
+    @property
+    def is_on_cpu(self) -> bool:
+        return not self.for_gpu and self.mesh.devices.flat[0].platform == "cpu"
+
     def dense(self, x: jax.Array, kernel: jax.Array, axes: int = 1) -> jax.Array:
         reference = self.attention_kernel == "reference"
+        if self.policy.mode == "fp32" and self.is_on_cpu:
+            return self.keep_batch_split(cpu.tensordot(x, kernel.astype(jnp.float32), axes))
         y = matmul.dense(x, kernel, self.policy, reference, axes, self.for_gpu)
         return self.keep_batch_split(y)
 
