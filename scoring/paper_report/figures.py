@@ -302,8 +302,8 @@ _CURVES = "The median over the seeds, with a band from the least to the most. Th
 _KINDS = {
     "speedup_size": (
         _speedup_against_size,
-        "The speedup against the model's size, with its interval. A hollow mark has a caution in "
-        "the table.",
+        "The speedup against the model's size, with its interval, which may run off the plot. A "
+        "hollow mark has a caution in the table.",
     ),
     "loss_compute": (
         _loss_against_compute,
