@@ -15,6 +15,7 @@ from timetrial.runners.plugins import plugin_source
 from timetrial.runners.sweeps import search_space
 from timetrial.runners.sweeps.request import MAX_TRIALS
 from timetrial.runners.sweeps.search_space import Point
+from timetrial.scoring.paper_report.inputs import BUDGETS
 from timetrial.scoring.verdicts.measures import CHOICES
 from timetrial.workloads import families, registry, settings
 from timetrial.workloads.execution import ATTENTIONS, FRAMEWORKS, SHARDINGS
@@ -23,7 +24,6 @@ from timetrial.workloads.settings import COUNT, TEXT, Rule, one_of
 from timetrial.workloads.task import Task
 
 FORMAT_VERSION = 1
-BUDGETS = ("budget_steps", "budget_tokens", "tokens_per_parameter")
 _SWITCH: Rule = ("true or false", lambda v: isinstance(v, bool))
 #: The keys of [set] and [vary] that are flags of `timetrial run`.
 RUN_KEYS: dict[str, Rule] = {

@@ -80,21 +80,22 @@ def _rehearse(jobs: Sequence[Job]) -> None:
 def progress(cells: Sequence[Cell]) -> str:
     """A row for each cell, and the time left at the pace of the finished trials."""
     rows, seconds = [], collections.defaultdict[int, list[float]](list)
-    for cell in cells:
+    lefts = [cell.most_left() for cell in cells]
+    for cell, left in zip(cells, lefts, strict=True):
         results = [result for job in cell.jobs() if (result := cell.result(job))]
         seconds[id(cell.setting)] += [result["wall_time_sec"] for result in results]
-        stage = "tuning" if cell.tuning().pending else "confirming" if cell.most_left() else "done"
+        stage = "tuning" if cell.tuning().pending else "confirming" if left else "done"
         rows.append(
             {"workload": cell.job.task.name, "setting": described("", cell.setting.varied)}
             | {"optimizer": cell.optimizer.label, "stage": stage}
-            | {"finished": f"{len(results):,}", "left, at most": f"{cell.most_left():,}"}
+            | {"finished": f"{len(results):,}", "left, at most": f"{left:,}"}
         )
     every = [each for own in seconds.values() for each in own]
-    left = sum(cell.most_left() for cell in cells)
+    left = sum(lefts)
     summary = f"{len(every):,} trials are finished, and at most {left:,} are left."
     if every and left:
         paces = (statistics.mean(seconds[id(cell.setting)] or every) for cell in cells)
-        total = sum(cell.most_left() * pace for cell, pace in zip(cells, paces, strict=True))
+        total = sum(count * pace for count, pace in zip(lefts, paces, strict=True))
         minutes = total / 60 / cells[0].job.options.parallel_trials
         time = f"{minutes / 60:,.1f} hours" if minutes >= 120 else f"{minutes:,.1f} minutes"
         summary += f" At the pace so far, they would take {time}."

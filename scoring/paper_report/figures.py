@@ -27,11 +27,11 @@ from timetrial.scoring.paper_report import tables
 from timetrial.scoring.paper_report.inputs import Tuned, described
 from timetrial.scoring.paper_report.results import Results, Row, is_budget, is_model
 from timetrial.scoring.trials import Trial
+from timetrial.scoring.verdicts.measures import AXES
 
 _MARKERS = "osD^vP*Xph"
 _RATES = ("learning_rate", "lr")
 _TARGETS = 40
-_AXES = {"seconds": "time_sec", "steps": "step"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,7 +80,7 @@ def draw(results: Results) -> dict[str, list[Drawing]]:
                 named = {pens[name].optimizer: sample for name, sample in owners.items()}
                 scored = dataclasses.replace(scored, samples=scored.samples | {scored.key: named})
                 by_label = {pen.optimizer: pen for pen in pens.values()}
-                axis = _AXES.get(scored.key, "tokens")
+                axis = AXES.get(scored.key, "tokens")
                 add(
                     "curves",
                     setting.name,
@@ -225,7 +225,7 @@ def _steps_against_batch_size(results: Results, pens: dict[str, Pen]) -> Iterato
 
 def _speedup_against_target(results: Results, pens: dict[str, Pen]) -> Iterator[Plot]:
     metric, label = results.given.metric, results.given.optimizers[0].label
-    field, axis = "loss" if metric == "loss" else "value", _AXES.get(metric, "tokens")
+    field, axis = "loss" if metric == "loss" else "value", AXES.get(metric, "tokens")
     for name, rows in results.groups(lambda key: False).items():
         rows = [row for row in rows if any(len(trial.log.evals) > 2 for trial in row.trials)]
         if len(rows) < 2 or not rows[0].is_baseline:

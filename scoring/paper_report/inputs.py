@@ -7,6 +7,8 @@ from timetrial.common.storage import Folder
 from timetrial.scoring.trial_facts import spelled
 
 Point = dict[str, Any]
+#: The keys of a setting that give a trial's length.
+BUDGETS = ("budget_steps", "budget_tokens", "tokens_per_parameter")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 from timetrial.scoring import caveats, discovery, findings, studies, targets, text, trials
 from timetrial.scoring.findings import Workload
 from timetrial.scoring.leaderboard import build_leaderboard
-from timetrial.scoring.paper_report.inputs import ReportInput, Setting, Tuned, described
+from timetrial.scoring.paper_report.inputs import BUDGETS, ReportInput, Setting, Tuned, described
 from timetrial.scoring.trials import Trial
 from timetrial.scoring.verdicts import comparisons, scaling_law
 from timetrial.scoring.verdicts.comparisons import Comparison
@@ -71,7 +71,7 @@ class Results:
 
 
 def is_budget(key: str) -> bool:
-    return key in ("budget_steps", "budget_tokens", "tokens_per_parameter")
+    return key in BUDGETS
 
 
 def is_model(key: str) -> bool:

@@ -23,7 +23,7 @@ CHOICES = (*TO_TARGET, "loss")
 #: and the seconds that the same amount of training took.
 METRIC, BEST, PACE = "metric", "best", "pace"
 
-_AXES = {"seconds": "time_sec", "steps": "step", "tokens": "tokens"}
+AXES = {"seconds": "time_sec", "steps": "step", "tokens": "tokens"}
 # One cadence in seconds gives two runs of one speed gaps that differ by less than this.
 _LIKE_GAPS = 1.25
 
@@ -171,7 +171,7 @@ def take(key: str, results: Mapping[str, Result], same_work: bool = False) -> di
 def _has_value(key: str, trials: Sequence[Trial]) -> bool:
     rows = [row for trial in trials for row in trial.log.evals]
     if key in TO_TARGET:
-        counted = all(math.isfinite(getattr(row, _AXES[key])) for row in rows)
+        counted = all(math.isfinite(getattr(row, AXES[key])) for row in rows)
         return bool(trials[0].target) and counted
     if key == "loss" and rows and not any(trial.diverged for trial in trials):
         return not all(math.isnan(row.loss) for row in rows)
@@ -182,10 +182,10 @@ def _reader(
     key: str, trials: Sequence[Trial], budget: Sequence[str], same_work: bool
 ) -> tuple[Measure, Callable[..., Reading]]:
     unit, metric = unit_of(trials), trials[0].metric
-    if key in _AXES:
+    if key in AXES:
         name = unit if key == "tokens" else key
         measure = Measure(key, name, "to target, interpolated", depends_on_clock=key == "seconds")
-        return measure, functools.partial(readings.to_target, axis=_AXES[key])
+        return measure, functools.partial(readings.to_target, axis=AXES[key])
     if key == PACE:
         work = readings.common_work(trials, unit)
         basis = f"for {work.at:,.0f} {'steps' if work.axis == 'step' else unit}"
