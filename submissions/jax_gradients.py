@@ -76,6 +76,11 @@ def gradients(
     return value, grads, state if has_state else model_state
 
 
+jitted_gradients = jax.jit(
+    gradients, static_argnums=0, static_argnames=("label_smoothing", "dropout_rate"), inline=True
+)
+
+
 def loss_and_gradients(
     workload: spec.Workload,
     params: spec.ParameterContainer,

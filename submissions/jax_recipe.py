@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ import optax
 
 from timetrial.common.errors import UsageError
 from timetrial.submissions import jax_average, recipe
-from timetrial.submissions.jax_gradients import gradients
+from timetrial.submissions.jax_gradients import jitted_gradients
 from timetrial.submissions.optimizer_arguments import OptimizerArguments
 from timetrial.submissions.recipe import (
     BaselineSettings,
@@ -22,6 +22,7 @@ from timetrial.submissions.recipe import (
 )
 from timetrial.submissions.weight_average import with_average
 from timetrial.workloads import spec
+from timetrial.workloads.jax.adapter import JaxWorkload
 
 __all__ = ["from_optimizer", "schedule", "train_step", "warmup_and_cosine"]
 
@@ -160,7 +161,6 @@ def _rates(planned: Schedule, peak: float) -> optax.Schedule:
     return optax.join_schedules(parts, [start])
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=(3, 4, 5))
 def train_step(
     workload: spec.Workload,
     settings: Settings,
@@ -179,19 +179,51 @@ def train_step(
         workload, params, model_state, batch, rng: as `update_params` gets them. `params` and
             `model_state` are donated.
     """
+    given = (workload, settings, update, state, params, model_state, batch, rng)
+    if cast(JaxWorkload, workload).platform != "cpu":
+        return _train_step(*given)
+    # The gradients are a program of their own, which a sweep compiles once for all its points.
+    loss, grads, new_model_state = _gradients(workload, settings, params, model_state, batch, rng)
+    return *_update(*given, loss, grads), new_model_state, loss
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=(3, 4, 5))
+def _train_step(
+    workload: spec.Workload, settings: Settings, update: Callable[..., Any], state: Any, *at: Any
+) -> tuple[optax.OptState, spec.ParameterContainer, spec.ModelAuxiliaryState, jax.Array]:
+    """As one program, an accelerator can free each gradient as soon as it is applied."""
+    loss, grads, model_state = _gradients(workload, settings, *at)
+    return *_update(workload, settings, update, state, *at, loss, grads), model_state, loss
+
+
+def _gradients(
+    workload: spec.Workload, settings: Settings, *at: Any
+) -> tuple[jax.Array, spec.ParameterContainer, spec.ModelAuxiliaryState]:
     smoothing, rate = settings.label_smoothing, settings.dropout_rate
+    return jitted_gradients(workload, *at, label_smoothing=smoothing, dropout_rate=rate)
 
-    def at(params: spec.ParameterContainer) -> tuple[jax.Array, Any, spec.ModelAuxiliaryState]:
-        return gradients(
-            workload, params, model_state, batch, rng, label_smoothing=smoothing, dropout_rate=rate
-        )
 
-    loss, grads, new_model_state = at(params)
+@functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=(3, 4))
+def _update(
+    workload: spec.Workload,
+    settings: Settings,
+    update: Callable[..., tuple[optax.Updates, optax.OptState]],
+    state: optax.OptState,
+    params: spec.ParameterContainer,
+    model_state: spec.ModelAuxiliaryState,
+    batch: Batch,
+    rng: spec.RandomState,
+    loss: jax.Array,
+    grads: spec.ParameterContainer,
+) -> tuple[optax.OptState, spec.ParameterContainer]:
+    def loss_at(params: spec.ParameterContainer) -> jax.Array:
+        return _gradients(workload, settings, params, model_state, batch, rng)[0]
+
     extra = {}
     if any(p.kind is p.VAR_KEYWORD for p in inspect.signature(update).parameters.values()):
         # Line searches and Polyak steps need these, and other optimizers ignore them.
-        extra = {"value": loss, "grad": grads, "value_fn": lambda params: at(params)[0]}
+        extra = {"value": loss, "grad": grads, "value_fn": loss_at}
     if settings.grad_clip is not None:
         grads, _ = optax.clip_by_global_norm(settings.grad_clip).update(grads, optax.EmptyState())
     updates, state = update(grads, state, params, **extra)
-    return state, optax.apply_updates(params, updates), new_model_state, loss
+    return state, optax.apply_updates(params, updates)

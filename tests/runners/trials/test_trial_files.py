@@ -108,7 +108,7 @@ def test_a_profile_is_a_chrome_trace_of_the_steps(lab, framework, flag):
     assert lab.run(framework, eval_every_steps=10, **{flag: True}) == 0
     trace = json.loads(gzip.decompress((lab.trial(framework) / "trace_rank0.json.gz").read_bytes()))
     names = [event.get("name", "") for event in trace["traceEvents"]]
-    assert any(("aten::mm" if framework == "pytorch" else "train_step") in name for name in names)
+    assert any(("aten::mm" if framework == "pytorch" else "gradients") in name for name in names)
     assert "steps were profiled" in trials.result(lab.trial(framework))["non_standard"]
 
 
