@@ -9,12 +9,13 @@ from timetrial.common.storage import Folder
 
 EVAL_LOG = "eval_measurements.csv"
 RESULT = "result.json"
+DIAGNOSTICS = "diagnostics.json"
 META_DATA = re.compile(r"meta_data_(\d+)\.json")
 #: What a trial writes into its folder.
 OWN_FILE = re.compile(
-    r"(result|hparams|started|(flags|meta_data|owner)_\d+)\.json|(eval_)?measurements\.csv"
-    r"|(checkpoint|source)_\d+|log|wandb|events\.out\.tfevents\..*|trace_rank\d+\.json\.gz"
-    r"|\..*\.partial"
+    r"(result|hparams|started|diagnostics|(flags|meta_data|owner)_\d+)\.json"
+    r"|(eval_)?measurements\.csv|(checkpoint|source)_\d+|log|wandb|events\.out\.tfevents\..*"
+    r"|trace_rank\d+\.json\.gz|\..*\.partial"
 )
 #: An experiment holds study_<k>/<workload>_<framework>/trial_<n>.
 EXPERIMENT_LEVELS = 3

@@ -1,16 +1,17 @@
 """A folder of runs as pandas frames. The column names are public: add to them, rename none."""
 
 import dataclasses
+import functools
 import math
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import pandas as pd
 
 from timetrial.common.storage import Folder
-from timetrial.scoring import discovery, targets
+from timetrial.scoring import diagnostics, discovery, targets
 from timetrial.scoring.leaderboard import Leaderboard, build_leaderboard
 from timetrial.scoring.optimizers import find_optimizers
 from timetrial.scoring.trials import Trial, load_trials
@@ -30,6 +31,7 @@ _TRIAL_COLUMNS = {
     "interpolated_time_sec": "float64",
     "replicate": "Int64",
     "emulated": "bool",
+    **diagnostics.COLUMNS,
 }
 # Each with its field of `Eval`.
 _CURVE_COLUMNS = {
@@ -58,6 +60,17 @@ class Runs:
 
     trials: pd.DataFrame
     curves: pd.DataFrame
+    _measured: Sequence[tuple[dict[str, Any], diagnostics.Diagnostics]] = dataclasses.field(
+        default=(), repr=False
+    )
+
+    @functools.cached_property
+    def layers(self) -> pd.DataFrame:
+        """A row for each layer at each measured step: `step`, `layer`, and the root mean squares
+        `weight_rms`, `gradient_rms` and `update_rms`."""
+        rows = [(*map(key.get, _KEYS), *row) for key, own in self._measured for row in own.rows]
+        measured = dict.fromkeys(diagnostics.QUANTITIES, "float64")
+        return _frame(rows, _KEYS | {"step": "float64", "layer": "string"} | measured)
 
 
 def load(
@@ -71,8 +84,8 @@ def load(
             metric and target. Without it, their metric is the loss and they have no target.
 
     Returns:
-        A `Runs` with two pandas frames: `trials` has a row for each trial, and `curves` has a row
-        for each eval.
+        A `Runs` with three pandas frames: `trials` has a row for each trial, `curves` for each
+        eval, and `layers` for each layer at each measured step.
 
     Raises:
         timetrial.Error: if the folder holds no trials.
@@ -107,10 +120,11 @@ def of_board(board: Leaderboard) -> Runs:
         for key, trial in found
         for row in trial.log.evals
     ]
-    return Runs(trials, _frame(evals, _KEYS | dict.fromkeys(_CURVE_COLUMNS, "float64")))
+    curves = _frame(evals, _KEYS | dict.fromkeys(_CURVE_COLUMNS, "float64"))
+    return Runs(trials, curves, [(key, trial.diagnostics) for key, trial in found])
 
 
-def _frame(rows: list[dict[str, Any]], types: dict[str, str]) -> pd.DataFrame:
+def _frame(rows: list[Any], types: dict[str, str]) -> pd.DataFrame:
     """Text is left to pandas, whose usual type compares with a missing value and doesn't raise."""
     numeric = {name: kind for name, kind in types.items() if kind != "string"}
     return pd.DataFrame(rows, columns=list(types)).astype(numeric)
@@ -141,6 +155,7 @@ def _row(trial: Trial) -> dict[str, Any]:
         "non_standard": "; ".join(trial.non_standard) or None,
         "folder": str(trial.place.folder),
         "emulated": trial.is_emulated,
+        **trial.diagnostics.columns(),
     }
     if evals:
         row |= {"time_sec": evals[-1].time_sec, "steps": evals[-1].step, "tokens": evals[-1].tokens}

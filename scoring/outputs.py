@@ -15,9 +15,10 @@ from timetrial.scoring import frames, text, wording
 from timetrial.scoring.findings import Findings, Workload
 from timetrial.scoring.leaderboard import Entry, Leaderboard
 from timetrial.scoring.optimizers import MODES
-from timetrial.scoring.paper import figures, formats, tables
+from timetrial.scoring.paper import figures, formats, layers, tables
 from timetrial.scoring.paper.drawing import Pen
 from timetrial.scoring.paper.figures import Figures
+from timetrial.scoring.trials import Trial
 from timetrial.scoring.verdicts import comparisons, measures
 
 
@@ -28,7 +29,14 @@ def printed(findings: Findings) -> str:
 
 def files(findings: Findings, warnings: Sequence[str]) -> dict[str, bytes]:
     runs, drawn = frames.of_board(findings.board), figures.draw(findings)
-    shown = (*tables.for_paper(findings), *_precision(findings))
+    taken = {name.removesuffix(".pdf").lower() for name in drawn.pdfs}
+    counted = {one.column.name: _counted_trials(one) for one in findings.workloads}
+    measured = {
+        name: (layers.costs(name, trials), layers.figures(name, trials, drawn.pens, taken))
+        for name, trials in counted.items()
+    }
+    costs = [table for own, _ in measured.values() for table in own]
+    shown = (*tables.for_paper(findings), *_precision(findings), *costs)
     scores = [(name, profile.score) for name, profile in findings.profiles.items()]
     texts = {
         "scores.csv": _csv(["submission", "score"], scores),
@@ -37,10 +45,15 @@ def files(findings: Findings, warnings: Sequence[str]) -> dict[str, bytes]:
         "curves.csv": frame_csv(runs.curves),
         "tables.tex": formats.latex(shown),
         "tables.md": formats.markdown(shown),
-        "report.html": _report(findings, drawn, warnings),
+        "report.html": _report(findings, drawn, warnings, measured),
     }
     encoded = {name: content.encode(errors="backslashreplace") for name, content in texts.items()}
-    return encoded | {f"figures/{name}": content for name, content in drawn.pdfs.items()}
+    pdfs = drawn.pdfs | {f"{one.name}.pdf": one.pdf for _, own in measured.values() for one in own}
+    return encoded | {f"figures/{name}": content for name, content in pdfs.items()}
+
+
+def _counted_trials(workload: Workload) -> dict[str, list[Trial]]:
+    return {entry.name: entry.results[workload.column.name].trials for entry in workload.entries}
 
 
 def _precision(findings: Findings) -> list[formats.Table]:
@@ -81,16 +94,20 @@ def template(name: str, pens: Mapping[str, Pen]) -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.globals.update(text=text, wording=wording, finite=math.isfinite, pens=pens)
+    environment.globals.update(in_brief=layers.in_brief)
     return environment.get_template(name)
 
 
-def _report(findings: Findings, figures: Figures, warnings: Sequence[str]) -> str:
+def _report(
+    findings: Findings, figures: Figures, warnings: Sequence[str], measured: Mapping[str, object]
+) -> str:
     return template("report.html", figures.pens).render(
         findings=findings,
         baseline=findings.baseline,
         entries={entry.name: entry for entry in findings.board.entries},
         figures=figures,
         warnings=warnings,
+        measured=measured,
         side_by_side=_side_by_side,
         notes_of=_notes,
         longest_sec=_longest_sec,

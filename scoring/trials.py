@@ -10,7 +10,8 @@ from typing import Any
 from timetrial.common.errors import UsageError, unknown
 from timetrial.common.metrics import Metric
 from timetrial.common.trial_folders import EVAL_LOG
-from timetrial.scoring import eval_log, files, pooling, trial_facts
+from timetrial.scoring import diagnostics, eval_log, files, pooling, trial_facts
+from timetrial.scoring.diagnostics import Diagnostics
 from timetrial.scoring.discovery import TrialFolder
 from timetrial.scoring.eval_log import Eval, EvalLog
 from timetrial.scoring.targets import Target, TargetsFile
@@ -55,6 +56,10 @@ class Trial:
             return log
         rows = (dataclasses.replace(r, step=max(r.step, r.tokens / size)) for r in log.evals)
         return dataclasses.replace(log, evals=tuple(rows))
+
+    @functools.cached_property
+    def diagnostics(self) -> Diagnostics:
+        return diagnostics.read(self.place.folder)
 
     @property
     def batches_per_call(self) -> float:

@@ -15,6 +15,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from timetrial.common import machine
+from timetrial.datasets.examples import Batch
 from timetrial.runners.base.ranks import Ranks
 from timetrial.runners.checkpoints.codec import Codec
 from timetrial.workloads import spec
@@ -80,10 +81,39 @@ def distance(found: Sequence[spec.Tensor], expected: Sequence[spec.Tensor]) -> f
     return math.sqrt(gap / (sum(float((x**2).sum()) for x in expected) or 1))
 
 
+#: This process's numbers of each layer, flat and in fp32. They are copies, on the host.
+Layers = dict[str, np.ndarray]
+
+
+@dataclasses.dataclass(eq=False)
+class Meter(abc.ABC):
+    """What the diagnostics need from a framework. Nothing here may change the training."""
+
+    inspector: Inspector
+    #: Whether the plug-in has touched any of the workload's code.
+    is_touched: Callable[[], bool]
+
+    @abc.abstractmethod
+    def weights(self, params: ParameterContainer) -> Layers:
+        """Of the layers that are trained."""
+
+    @abc.abstractmethod
+    def gradients(self, model: spec.ModelInitState, batch: Batch, smoothing: float) -> Layers:
+        """Of the global batch's loss, from a pass of the runner's own."""
+
+    def end_step(self) -> None:  # noqa: B027
+        """On the clock, after each step but a process's first."""
+
+    @abc.abstractmethod
+    def optimizer_sec(self, steps_sec: float, batches: int) -> float | None:
+        """The optimizer's part of the steps since the last call, which took that long in all."""
+
+
 class Backend(abc.ABC):
     ranks: Ranks
     workload: Adapter
     inspector_type: type[Inspector]
+    meter_type: type[Meter]
 
     @abc.abstractmethod
     def attach(self, workload: Adapter) -> None:
@@ -152,6 +182,10 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def accelerator_peak_bytes(self) -> int: ...
+
+    def uncounted_memory(self) -> AbstractContextManager[None]:
+        """What the block allocates is left out of `accelerator_peak_bytes`, where it can be."""
+        return contextlib.nullcontext()
 
     def devices(self) -> dict[str, Any]:
         on_cpu = self.workload.platform == "cpu"

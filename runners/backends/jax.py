@@ -16,7 +16,7 @@ import numpy as np
 from timetrial.common import machine
 from timetrial.common.errors import UsageError
 from timetrial.common.storage import Folder
-from timetrial.runners.backends import interface, jax_gpus, jax_inspector
+from timetrial.runners.backends import interface, jax_gpus, jax_inspector, jax_meter
 from timetrial.runners.base import console, ranks
 from timetrial.runners.base.options import Options
 from timetrial.runners.checkpoints import jax_files
@@ -34,6 +34,7 @@ _CACHE = "~/.cache/jax"
 
 class Backend(interface.Backend):
     inspector_type = jax_inspector.Inspector
+    meter_type = jax_meter.Meter
 
     def __init__(self, options: Options) -> None:
         jax.config.update("jax_enable_compilation_cache", options.reuse_compile_cache)

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from timetrial.common.errors import CommandError, UsageError
-from timetrial.runners.backends import gloo_interface, interface, pytorch_inspector
+from timetrial.runners.backends import gloo_interface, interface, pytorch_inspector, pytorch_meter
 from timetrial.runners.base import ranks
 from timetrial.runners.base.options import Options
 from timetrial.runners.checkpoints import pytorch_files
@@ -30,6 +30,8 @@ T = TypeVar("T")
 
 class Backend(interface.Backend):
     inspector_type = pytorch_inspector.Inspector
+    meter_type = pytorch_meter.Meter
+    _earlier_peak_bytes = 0
 
     def __init__(self, options: Options) -> None:
         self._device = pytorch_devices.device()
@@ -122,7 +124,15 @@ class Backend(interface.Backend):
         return torch.cuda.get_device_name(self._device)
 
     def accelerator_peak_bytes(self) -> int:
-        return torch.cuda.max_memory_allocated(self._device)
+        return max(self._earlier_peak_bytes, torch.cuda.max_memory_allocated(self._device))
+
+    @contextlib.contextmanager
+    def uncounted_memory(self) -> Iterator[None]:
+        if self._on_gpu:
+            self._earlier_peak_bytes = self.accelerator_peak_bytes()
+        yield
+        if self._on_gpu:
+            torch.cuda.reset_peak_memory_stats(self._device)
 
 
 class _Torchrun(ranks.Cluster):

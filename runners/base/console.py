@@ -166,6 +166,8 @@ def summary(result: Mapping[str, Any], unit: str, folder: str) -> str:
         lines.append(f"Final validation {', '.join(metrics)}, at step {final['global_step']:,}.")
     if result["status"] == "diverged" and result["time_to_target_sec"] is not None:
         lines.append("Then it diverged.")
+    if divergence := result.get("divergence"):
+        lines.append(divergence["description"])
     if result["status"] == "interrupted":
         lines.append("Add --resume_last_run to continue.")
     seconds = (result.get("data_stall_sec", 0), result["time_buckets_sec"]["training"])

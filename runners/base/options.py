@@ -27,6 +27,7 @@ class Options:
     save_checkpoints: bool = _flag("Save at each eval, at the end, and on SIGTERM or Ctrl-C.", True)
     save_intermediate_checkpoints: bool = _flag("Keep every checkpoint, not only the newest.", True)
     use_wandb: bool = _flag("Log to Weights & Biases.", False)
+    diagnostics: bool = _flag("Measure each layer at a few steps, off the clock.", True)
     profile: bool = _flag("Write a Perfetto trace of steps 2 to 6. Non-standard.", False)
     capture_jax_trace: bool = _flag("The same as --profile, but ignored in PyTorch.", False)
 

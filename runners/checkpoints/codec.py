@@ -35,6 +35,10 @@ class Codec(abc.ABC):
     def sample(self, array: Any) -> np.ndarray:
         """About SAMPLE_SIZE of this process's numbers, evenly spaced, in fp32. Or none at all."""
 
+    @abc.abstractmethod
+    def held_bytes(self, arrays: list[Any], params: ParameterContainer) -> int:
+        """What these take on one device, besides any memory that they share with the weights."""
+
     def data_addresses(self) -> dict[str, int]:
         """Where each parameter's numbers are in memory, which a plug-in may use as a key."""
         return {}

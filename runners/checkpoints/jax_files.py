@@ -50,6 +50,11 @@ class Codec(codec.Codec):
         flat = np.array(array.addressable_data(0)).ravel()
         return flat[:: 1 + flat.size // codec.SAMPLE_SIZE].real.astype(np.float32)
 
+    def held_bytes(self, arrays: list[jax.Array], params: ParameterContainer) -> int:
+        weights = set(map(id, jax.tree.leaves(params)))
+        own = (x for x in arrays if id(x) not in weights and not isinstance(x, jax.core.Tracer))
+        return sum(x.addressable_data(0).nbytes for x in own if not x.is_deleted())
+
     def begin_save(self, params: ParameterContainer) -> None:
         layout, shards = {}, {}
         for path, leaf in jax.tree.leaves_with_path(params):

@@ -62,6 +62,11 @@ class Codec(codec.Codec):
         picked = array.detach().reshape(-1)[:: 1 + array.numel() // codec.SAMPLE_SIZE]
         return (picked.abs() if picked.is_complex() else picked).float().cpu().numpy()
 
+    def held_bytes(self, arrays: list[Any], params: torch.nn.Module) -> int:
+        weights = {each for p in params.parameters() for each in _addresses(p)}
+        held = {each for array in filter(torch.is_tensor, arrays) for each in _addresses(array)}
+        return sum(size for _, _, size in held - weights)
+
     def data_addresses(self) -> dict[str, int]:
         return {name: p.data_ptr() for name, p in self._parameters.items() if not _is_wrapper(p)}
 
@@ -248,6 +253,12 @@ def _fills_storage(tensor: torch.Tensor) -> bool:
 def _address(tensor: torch.Tensor) -> tuple[Any, ...]:
     storage = tensor.untyped_storage()
     return tensor.device, storage.data_ptr(), storage.nbytes()
+
+
+def _addresses(tensor: torch.Tensor) -> list[tuple[Any, ...]]:
+    if _is_wrapper(tensor):
+        return [each for inner in _flatten(tensor)[0].values() for each in _addresses(inner)]
+    return [_address(tensor)] if tensor.layout == torch.strided and not tensor.is_meta else []
 
 
 def _to_bytes(value: Any) -> bytes:

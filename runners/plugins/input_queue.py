@@ -55,6 +55,8 @@ class InputQueue:
         half = min(max(MAX_QUEUED_BYTES // (2 * size), 1), _MOST_PER_READ)
         self._per_read, reads = (1, 2 * half) if self._overlaps else (half, 1)
         self._on_host = collections.deque[Batch]()
+        #: The batch at `position`, on the host. The plug-in's may share its memory.
+        self.upcoming = first
         self._placed, self._unread = self._send(first), position + 1
         for _ in range(reads if self._reads_ahead else 0):
             self._start_reading()
@@ -68,7 +70,8 @@ class InputQueue:
         start, self._drawer = time.perf_counter(), threading.current_thread()
         batch = self._receive(self._placed)
         self.position += 1
-        self._placed = self._place(self.position)
+        self.upcoming = self._fetch(self.position)
+        self._placed = self._send(self.upcoming)
         self.wait_sec += time.perf_counter() - start
         return batch
 
@@ -84,17 +87,17 @@ class InputQueue:
             self._drawer.join(_FAREWELL_SEC)
         self._reader.shutdown(cancel_futures=True)
 
-    def _place(self, position: int) -> Any:
+    def _fetch(self, position: int) -> Batch:
         if not self._reads_ahead:
             start, batch = time.perf_counter(), self._read(position)
             self._stall_sec += 0 if self._is_device_busy() else time.perf_counter() - start
-            return self._send(batch)
+            return batch
         if not self._on_host:
             self._wait_for(self._reading[0])
             self._on_host.extend(self._reading[0].result())
             self._reading.popleft()
             self._start_reading()
-        return self._send(self._on_host.popleft())
+        return self._on_host.popleft()
 
     def _wait_for(self, read: "concurrent.futures.Future[list[Batch]]") -> None:
         """The host runs ahead of the device, so its waiting costs nothing until that is idle."""

@@ -105,6 +105,9 @@ class Loop:
         at_limit = self.max_steps is not None and progress.step >= self.max_steps
         return at_limit or progress.complete or progress.stopped_by_caller or self._is_at_budget()
 
+    def may_step_again(self) -> bool:
+        return not (self.signal or self._is_ending())
+
     def eval_is_due(self) -> bool:
         progress = self.progress
         if progress.step == progress.last_eval_step:

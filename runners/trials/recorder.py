@@ -145,6 +145,11 @@ class TrialRecorder:
         elif setup.backend.ranks.is_leader:  # Stopping now would throw the training away.
             console.warn(f"step {progress.step:,} has no checkpoint: {problem}")
 
+    def write_json(self, name: str, content: dict[str, Any]) -> None:
+        if self.setup.backend.ranks.is_leader:
+            with self._writing():
+                self.claim.folder.write_bytes(name, strict_json.dumps(content, None).encode())
+
     def finish(self) -> None:
         """Waits for what is still being written."""
         self._end_trace()

@@ -4,12 +4,13 @@ import contextlib
 import dataclasses
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import psutil
 
+from timetrial.common import patching
 from timetrial.common.errors import UsageError
 from timetrial.datasets.examples import Batch, Data
 from timetrial.datasets.loader import TrainBatches
@@ -197,10 +198,26 @@ class Setup:
             self.metrics.take()
             self.workload.model_was_run = False
             self.backend.attach(self.workload)
-            for module in self.sources.modules().values():
-                sys.modules.pop(module.__name__, None)
-            self._load_plugin()
+            self._reload_plugin()
         return None
+
+    @contextlib.contextmanager
+    def starting_over(self) -> Iterator[Algorithm]:
+        """Once the trial is over: its algorithm as it was at first. The old one's state goes."""
+        old = self.algorithm
+        old.held_params = old.optimizer_state = old.model_state = None
+        self._reload_plugin()
+        new = self._new_algorithm(with_device_axis=type(old) is not Algorithm)
+        with contextlib.closing(new.queue), patching.attributes(self, algorithm=new):
+            try:
+                yield new
+            finally:
+                self.metrics.take()
+
+    def _reload_plugin(self) -> None:
+        for module in self.sources.modules().values():
+            sys.modules.pop(module.__name__, None)
+        self._load_plugin()
 
     def _build_workload(self, variant: str | None, before: dict[str, Any] | None) -> Adapter:
         options, task = self.job.options, self.job.task

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 from timetrial.common import interrupts, processes
 from timetrial.common.errors import CommandError, UsageError
+from timetrial.common.trial_folders import DIAGNOSTICS
 from timetrial.datasets.examples import Data
 from timetrial.runners.backends import session
 from timetrial.runners.backends.interface import Backend
@@ -19,7 +20,8 @@ from timetrial.runners.base.ranks import Ranks
 from timetrial.runners.checkpoints import store
 from timetrial.runners.plugins import compat
 from timetrial.runners.records import dashboards, documents, ownership, reservation
-from timetrial.runners.trials import errors, libraries, resuming, snapshot, watchdog
+from timetrial.runners.trials import divergence, errors, libraries, resuming, snapshot, watchdog
+from timetrial.runners.trials.diagnostics import Diagnostics
 from timetrial.runners.trials.loop import Loop
 from timetrial.runners.trials.recorder import TrialRecorder
 from timetrial.runners.trials.setup import Setup
@@ -118,6 +120,8 @@ class Attempt:
         self._progress = dataclasses.replace(self._saved.progress) if self._saved else Progress()
         for reason in setup.non_standard:
             self._progress.mark_non_standard(reason)
+        self._diagnostics = Diagnostics(setup, self._progress)
+        self._last_sound_checkpoint: dict[str, bytes] | None = None
         self._loop = Loop(
             setup.algorithm,
             setup.backend,
@@ -146,6 +150,8 @@ class Attempt:
                 with watchdog.watching(setup.clock, self._progress, *limits, self._give_up):
                     status = loop.run()
                 self._open().finish()
+                if status == "diverged":
+                    self._explain_divergence()
             except BaseException as error:
                 self._fail(error)
                 errors.explain_cast(error, setup.backend, setup.algorithm)
@@ -154,10 +160,13 @@ class Attempt:
         return Outcome(result, loop.signal)
 
     def after_step(self, progress: Progress) -> bool:
-        return self._recorder is None or self._recorder.after_step(progress)
+        is_measured = self._diagnostics.after_step(progress)
+        return self._recorder is None or self._recorder.after_step(progress) or is_measured
 
     def flush(self, progress: Progress) -> None:
         self._open().flush(progress)
+        if self._diagnostics.observe(progress, self._loop.may_step_again()):
+            self._open().write_json(DIAGNOSTICS, self._diagnostics.document())
 
     def add_eval(self, row: dict[str, Any]) -> None:
         self._open().add_eval(row)
@@ -166,7 +175,20 @@ class Attempt:
             self._progress.stopped_by_caller = processes.ask_parent(dict(row))
 
     def save(self, progress: Progress) -> None:
+        if progress.diverged and self._snapshots:  # The new checkpoint may replace it.
+            self._open().finish()
+            with contextlib.suppress(CommandError):
+                folder, ranks = self._setup.job.folder, self._setup.backend.ranks
+                self._last_sound_checkpoint = store.read_newest(folder, ranks)
         self._open().save(progress)
+
+    def _explain_divergence(self) -> None:
+        checkpoint, stop = self._last_sound_checkpoint, self._loop.stop_request
+        initial = self._diagnostics.first_weight_sizes()
+        with self._setup.backend.uncounted_memory():
+            found = divergence.find(self._setup, self._progress, initial, checkpoint, stop)
+        self._diagnostics.divergence = found
+        self._open().write_json(DIAGNOSTICS, self._diagnostics.document())
 
     def _open(self) -> TrialRecorder:
         if self._recorder is None:
@@ -218,6 +240,7 @@ class Attempt:
                     self._progress.mark_non_standard(f"the hyperparameter {name} was never read")
                 recorder = self._open()
                 result = _result(self._setup, self._progress, recorder.claim.attempt, status, error)
+                result |= self._diagnostics.summary()
                 recorder.close(result)
                 self._result = result
         return self._result

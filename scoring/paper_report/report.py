@@ -2,15 +2,20 @@
 
 import dataclasses
 import math
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import pandas as pd
 
-from timetrial.scoring import outputs
-from timetrial.scoring.paper import formats
+from timetrial.common.storage import Folder
+from timetrial.scoring import diagnostics, outputs
+from timetrial.scoring.diagnostics import Diagnostics
+from timetrial.scoring.paper import formats, layers
+from timetrial.scoring.paper.drawing import Drawing
 from timetrial.scoring.paper_report import figures, results, tables
 from timetrial.scoring.paper_report.inputs import ReportInput
 from timetrial.scoring.paper_report.results import Row
+from timetrial.scoring.trial_facts import spelled
 from timetrial.scoring.verdicts import comparisons
 
 _VERDICTS = {comparisons.OPEN: "not resolved"}
@@ -29,20 +34,28 @@ def make(given: ReportInput) -> Report:
     main, scaling = list(tables.main(found)), list(tables.scaling(found))
     tuning = [tables.search_spaces(found), *tables.chosen(found)]
     ablations, drawn = list(tables.ablations(found)), figures.draw(found)
-    every = [*main, *scaling, *tuning, *ablations]
+    costs, by_layer = _diagnostics(found)
+    every = [*main, *scaling, *tuning, *ablations, *costs]
+    measured = {
+        t.folder: diagnostics.read(Folder.at(t.folder)) for r in found.rows for t in r.tuned.tried
+    }
     frame = pd.DataFrame([_key(row) | _result(row) for row in found.rows])
     tried = [
         _key(row)
         | {"trial": number, "value": trial.value, "status": trial.status, "folder": trial.folder}
         | {f"hparam_{name}": value for name, value in (row.tuned.fixed | trial.point).items()}
+        | measured[trial.folder].columns()
         for row in found.rows
         for number, trial in enumerate(row.tuned.tried, 1)
     ]
     page = outputs.template("paper.html", figures.pens_of(found)).render(
         given=given,
         warnings=found.warnings,
-        tables={"main": main, "scaling": scaling, "tuning": tuning, "ablations": ablations},
+        tables={"main": main, "scaling": scaling, "tuning": tuning, "ablations": ablations}
+        | {"costs": costs},
         drawn=drawn,
+        layers=by_layer,
+        every_trial=[each for row in found.rows for each in _every_trial(row, measured)],
     )
     texts = {
         "results.csv": outputs.frame_csv(frame),
@@ -52,9 +65,29 @@ def make(given: ReportInput) -> Report:
         "report.html": page,
     }
     files = {name: content.encode(errors="backslashreplace") for name, content in texts.items()}
-    files |= {f"figures/{one.name}.pdf": one.pdf for kind in drawn.values() for one in kind}
+    kinds = (*drawn.values(), *by_layer.values())
+    files |= {f"figures/{one.name}.pdf": one.pdf for kind in kinds for one in kind}
     printed = "\n\n".join(map(formats.plain, (*main, *scaling)))
     return Report(printed, found.warnings, frame, files)
+
+
+def _diagnostics(found: results.Results) -> tuple[list[formats.Table], dict[str, list[Drawing]]]:
+    """Of the confirming runs. Each model's layers are shown at its largest budget."""
+    pens, costs, drawn, taken = figures.pens_of(found), [], {}, set[str]()
+    for rows in found.groups(results.is_budget).values():
+        setting = max(rows, key=lambda row: row.tokens if row.tokens > 0 else 0).setting
+        own = [row for row in rows if row.setting is setting]
+        trials = {row.tuned.label: row.trials for row in own}
+        by_label = {row.tuned.label: pens[row.tuned.name] for row in own}
+        costs += layers.costs(setting.name, trials)
+        drawn[setting.name] = layers.figures(setting.name, trials, by_label, taken)
+    return costs, drawn
+
+
+def _every_trial(row: Row, tuning: Mapping[str, Diagnostics]) -> Iterator[tuple[str, Diagnostics]]:
+    name = f"{row.setting.name}: {row.tuned.label}"
+    yield from ((f"{name}, {spelled(t.point)}", tuning[t.folder]) for t in row.tuned.tried)
+    yield from ((f"{name}, seed {trial.seed}", trial.diagnostics) for trial in row.trials)
 
 
 def _key(row: Row) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from timetrial.datasets.examples import Data
-from timetrial.runners.backends.interface import Backend
+from timetrial.runners.backends.interface import Backend, Meter
 from timetrial.runners.base.clock import Clock
 from timetrial.runners.checkpoints.origins import Origins
 from timetrial.runners.plugins.algorithm import Algorithm
@@ -129,15 +129,18 @@ class Referee:
         """Whether anything has been touched that could change what the model computes."""
         if {OTHER_PARAMETERS, unless} & set(self._shared()):
             return False
-        members = self._workload_members()
-        is_touched = (
-            any(
-                members.get(name) is not self._members.get(name) for name in members | self._members
-            )
-            or bool(self._originals.replaced())
-            or self._inspector.is_altered(params)
+        return any(
+            self._backend.ranks.gather(self.is_touched() or self._inspector.is_altered(params))
         )
-        return any(self._backend.ranks.gather(is_touched))
+
+    def is_touched(self) -> bool:
+        """Whether any of the workload's members, or of the code that it calls, was replaced."""
+        now, before = self._workload_members(), self._members
+        is_changed = any(now.get(name) is not before.get(name) for name in now | before)
+        return is_changed or bool(self._originals.replaced())
+
+    def new_meter(self) -> Meter:
+        return self._backend.meter_type(self._inspector, self.is_touched)
 
     @contextlib.contextmanager
     def _using_reference(self) -> Iterator[Adapter]:
