@@ -1,6 +1,7 @@
 """This machine's cores and GPUs. It loads no framework, since one may have lost the GPUs."""
 
 import contextlib
+import importlib.util
 import math
 import os
 import platform
@@ -54,6 +55,10 @@ def count_gpus(env: Mapping[str, str] = os.environ) -> int:
     else:  # A container may be given the devices without the driver's programs.
         count = len(list(_DEVICES.glob("nvidia[0-9]*")))
     return count if visible is None else min(count, len(visible.split(",")))
+
+
+def may_have_tpu() -> bool:
+    return importlib.util.find_spec("libtpu") is not None
 
 
 def driver_version() -> str | None:

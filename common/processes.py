@@ -1,7 +1,10 @@
 """Child processes: `run` starts a program, and `call` a function. Neither leaves it running."""
 
+import atexit
 import contextlib
 import dataclasses
+import gc
+import io
 import math
 import multiprocessing
 import os
@@ -142,48 +145,96 @@ def call(
     function: Callable[..., T],
     *arguments: Any,
     name: str = "the child process",
-    stop: interrupts.StopRequest | None = None,
-    wait: Callable[[Connection], object] | None = None,
     abrupt: bool = False,
-    answer: Callable[[Any], Any] = lambda question: None,
+    **how: Any,
 ) -> T:
-    """Calls in a fresh process, and returns the value or raises the CommandError or ChildFailed.
+    """One `Child.call` in a fresh process."""
+    with contextlib.closing(Child(name, abrupt)) as child:
+        return child.call(function, *arguments, **how)
 
-    Signals reach both `stop` and the child. `wait` returns once the connection can be read, or
-    raises to have the child killed. An `abrupt` child runs no destructor once it has replied.
-    `answer` serves the child's calls of `ask_parent`.
+
+class Child:
+    """A process that serves calls, one at a time, from the first until it is closed.
+
+    An `abrupt` one runs no destructor at its end. One that is `forked` starts as a copy of this
+    process, which must not have started a framework's threads or devices.
     """
-    context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
-    child = context.Process(target=_serve, args=(theirs, function, abrupt))
-    # Not among the process's arguments: if it died before reading them, `start` would never return.
-    sender = threading.Thread(target=_send, args=(ours, pickle.dumps(arguments)), daemon=True)
 
-    with passing_signals_on(stop) if stop else contextlib.nullcontext():
-        try:
-            with theirs, _holding_back_ctrl_c(), _without_main(function):
-                child.start()
-                sender.start()
-            _children.add(child)
-            if stop and stop.signal > 0 and child.pid is not None:
-                os.kill(child.pid, stop.signal)
-            if wait:
-                wait(ours)
+    def __init__(self, name: str, abrupt: bool = False, forked: bool = False) -> None:
+        self._name, self._abrupt, self._forked = name, abrupt, forked
+        self._process: Any = None
+
+    def call(
+        self,
+        function: Callable[..., T],
+        *arguments: Any,
+        stop: interrupts.StopRequest | None = None,
+        wait: Callable[[Connection], object] | None = None,
+        answer: Callable[[Any], Any] = lambda question: None,
+    ) -> T:
+        """Returns the value, or raises the CommandError or ChildFailed.
+
+        Signals reach both `stop` and the child. `wait` returns once the connection can be read, or
+        raises to have the child killed. `answer` serves the child's calls of `ask_parent`.
+        """
+        request = pickle.dumps((function, arguments))
+        with passing_signals_on(stop) if stop else contextlib.nullcontext():
             try:
-                while isinstance(reply := ours.recv(), _Question):
-                    ours.send(answer(reply.content))
-            except (EOFError, ConnectionError):
-                child.join()
-                raise ChildFailed(name, child.exitcode or 0) from None
-            child.join()
-        finally:
-            _children.discard(child)
-            if child.is_alive():
-                child.kill()
-                child.join()
-    if isinstance(reply, CommandError):
-        raise reply
-    return reply
+                with _holding_back_ctrl_c():
+                    if self._process is None or not self._process.is_alive():
+                        self._start(function)
+                    # On a thread: if the child died before reading it, sending would never return.
+                    threading.Thread(target=_send, args=(self._pipe, request), daemon=True).start()
+                reply = self._reply(stop, wait, answer)
+            except BaseException:
+                if self._process is not None:
+                    self._process.kill()
+                    self.close()
+                raise
+            finally:
+                _children.discard(self._process)
+        if isinstance(reply, CommandError):
+            raise reply
+        return reply
+
+    def close(self) -> None:
+        """The next call starts a new process."""
+        process, self._process = self._process, None
+        if process is not None:
+            _children.discard(process)
+            try:
+                _send(self._pipe, pickle.dumps(None))
+                process.join()
+            finally:
+                process.kill()
+                self._pipe.close()
+
+    def _start(self, function: Callable[..., Any]) -> None:
+        context: Any = multiprocessing.get_context("fork" if self._forked else "spawn")
+        self._pipe, theirs = context.Pipe()
+        process = context.Process(target=_serve, args=(theirs, self._abrupt, self._forked))
+        with theirs, contextlib.nullcontext() if self._forked else _without_main(function):
+            process.start()
+        self._process = process
+
+    def _reply(
+        self,
+        stop: interrupts.StopRequest | None,
+        wait: Callable[[Connection], object] | None,
+        answer: Callable[[Any], Any],
+    ) -> Any:
+        _children.add(self._process)
+        if stop and stop.signal > 0:
+            os.kill(self._process.pid, stop.signal)
+        if wait:
+            wait(self._pipe)
+        try:
+            while isinstance(reply := self._pipe.recv(), _Question):
+                self._pipe.send(answer(reply.content))
+        except (EOFError, ConnectionError):
+            self._process.join()
+            raise ChildFailed(self._name, self._process.exitcode or 0) from None
+        return reply
 
 
 def passing_signals_on(stop: interrupts.StopRequest) -> contextlib.AbstractContextManager[None]:
@@ -263,25 +314,42 @@ def _send(connection: Connection, arguments: bytes) -> None:
         connection.send_bytes(arguments)
 
 
-def _serve(connection: Connection, function: Callable[..., Any], abrupt: bool) -> None:
+def _serve(connection: Connection, abrupt: bool, forked: bool) -> None:
     threading.Thread(target=_die_with_parent, daemon=True).start()
+    _to_parent[:] = [connection]
+    if forked:  # It has its parent's handlers.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
     try:
-        try:
-            arguments = connection.recv()
-            _to_parent.append(connection)
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
-            reply = function(*arguments)
-        except CommandError as error:
-            reply = error
-        finally:
-            signal.signal(signal.SIGINT, signal.SIG_IGN)
+        while request := connection.recv():
+            connection.send(_outcome(*request))
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     except Exception:
         sys.exit(traceback.format_exc().rstrip())
-    connection.send(reply)
+    finally:
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        if forked:
+            _finish_as_a_program()
     if abrupt:
         os._exit(0)
+
+
+def _outcome(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    try:
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+        return function(*arguments)
+    except CommandError as error:
+        return error
+
+
+def _finish_as_a_program() -> None:
+    """A forked child would skip this, and lose what a user's code has yet to write."""
+    atexit._run_exitfuncs()
+    for each in gc.get_objects():
+        if issubclass(type(each), io.TextIOWrapper | io.BufferedWriter | io.BufferedRandom):
+            with contextlib.suppress(OSError, ValueError):  # It is closed.
+                each.flush()
 
 
 def _die_with_parent() -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from timetrial.common import machine, processes
+from timetrial.common import machine
 
 # Before any framework or cloud client loads: nothing may look for a TPU, a bucket or credentials.
 os.environ.update(
@@ -122,13 +122,11 @@ def lab(request, tmp_path, quick_compiles):
 @pytest.fixture
 def started(monkeypatch):
     """Runs each trial of a sweep in this process, and lists them."""
+    from timetrial.runners.sweeps.worker import Worker
+    from timetrial.runners.trials import trial
+
     ran = []
-
-    def call(function, job, share, **unused):
-        ran.append(job)
-        return function(job, share)
-
-    monkeypatch.setattr(processes, "call", call)
+    monkeypatch.setattr(Worker, "run", lambda _, job, *unused: ran.append(job) or trial.run(job))
     return ran
 
 

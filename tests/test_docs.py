@@ -3,7 +3,6 @@ import os
 import re
 import subprocess
 import sys
-import tomllib
 from pathlib import Path
 
 import pytest
@@ -36,24 +35,18 @@ def test_the_walkthrough_runs_as_written(tmp_path, sotu_data):
     )
     assert ran.returncode == 0, ran.stdout + ran.stderr
 
-    written = tomllib.loads((tmp_path / "my_lm_calibrated.toml").read_text())
-    at_target = [
-        float(row["validation/ppl"])
-        for trial in sorted(tmp_path.glob("experiments/calibrate_my_lm/study_*/*/trial_1"))
-        for row in trials.rows(trial)
-        if row["global_step"] == "150"
-    ]
-    assert written["calibration"]["ppl_at_target_step"] == pytest.approx(at_target, abs=1e-4)
-    assert len(set(at_target)) == 3
-    assert max(at_target) <= written["target"] < 1.01 * max(at_target) < 30
-    assert written["data"]["dir"] == "my_tokens"
-    scored = trials.rows(tmp_path / "paper", "trials.csv")
-    assert collections.Counter(row["entry"] for row in scored) == {
-        f"{name}_{mode}": 6 for name in ("adamw", "signum") for mode in ("fp32", "bf16", "nudged")
+    report = tmp_path / "experiments" / "paper_report"
+    rows = trials.rows(report, "results.csv")
+    assert collections.Counter((row["label"], row["precision"]) for row in rows) == {
+        (label, mode): 4 for label in ("AdamW", "Signum (ours)") for mode in ("fp32", "bf16")
     }
-    assert not [row for row in scored if "shared" in row["non_standard"]]
-    assert {float(row["steps"]) for row in scored} == {200}
-    assert "signum" in (tmp_path / "paper" / "tables.tex").read_text()
+    assert all(1 < float(row["median"]) < 4 for row in rows)
+    assert all(float(row["speedup"]) > 0 for row in rows if row["optimizer"] == "signum")
+    stored = [*tmp_path.glob("experiments/paper/**/result.json")]
+    assert ran.stdout.count("Trained to the budget") == len(stored) >= 16 * 7
+    assert "Signum (ours)" in (report / "tables.tex").read_text()
+    assert "update, RMS" in (report / "report.html").read_text()
+    assert "warning: the diagnostics" not in ran.stderr
 
 
 def test_the_own_workload_example_reaches_its_target(lab):

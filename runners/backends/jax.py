@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import importlib
 import os
 import pickle
 import secrets
@@ -30,6 +31,13 @@ from timetrial.workloads.spec import ParameterContainer, RandomState
 
 T = TypeVar("T")
 _CACHE = "~/.cache/jax"
+# Each output of a program takes a CPU about 10 ms to compile, and a transfer of its own 20 µs.
+_KEYS_PER_CALL = 4
+
+
+def preload() -> None:
+    """What every trial would import. It starts no device, so the process can still be forked."""
+    importlib.import_module("timetrial.submissions.jax_recipe")
 
 
 class Backend(interface.Backend):
@@ -45,6 +53,7 @@ class Backend(interface.Backend):
             raise UsageError(f"this is one of {jax.process_count()} hosts. Add --distributed.")
         if options.reuse_compile_cache and self.ranks.size > 1:
             self._check_cache_is_shared()
+        self._keeps_code = options.reuse_compile_cache
         self._step_ends: collections.deque[jax.Array] = collections.deque()
         self._unstack = jax.jit(list)
         self._copy = jax.jit(jnp.copy)
@@ -71,11 +80,15 @@ class Backend(interface.Backend):
 
     def attach(self, workload: Adapter) -> None:
         self.workload = workload
-        jax.clear_caches()
+        if not self._keeps_code:
+            jax.clear_caches()
         self.hold(jax_devices.replicate(np.float32(0)))  # Compiles the copy off the clock.
 
     def keys(self, seeds: np.ndarray) -> list[RandomState]:
-        return self._unstack(seeds)
+        if len(seeds) == 1:
+            return [jax.device_put(seeds[0])]
+        parts = np.split(seeds, range(_KEYS_PER_CALL, len(seeds), _KEYS_PER_CALL))
+        return [key for part in parts for key in self._unstack(part)]
 
     def place_state(self, optimizer_state: Any, params: ParameterContainer) -> Any:
         """A step returns its state on the mesh. Given it elsewhere, it would compile twice."""

@@ -35,10 +35,10 @@ class Meter(interface.Meter):
         """The model is a pure function, so the trial's own will do, and may be compiled already."""
         own = cast(JaxWorkload, self.inspector.workload)
         with contextlib.ExitStack() as stack:
-            stack.enter_context(patching.attributes(own, model_was_run=False, kernels_used=set()))
             workload = own
             if self.is_touched():
                 workload = cast(JaxWorkload, stack.enter_context(self.inspector.using_reference()))
+            stack.enter_context(patching.attributes(own, model_was_run=False, kernels_used=set()))
             state, key = own.state_shapes and model[1], jnp.asarray(np.zeros(2, np.uint32))
             given = jax.block_until_ready((model[0], state, workload.to_device(batch), key))
             options = {"label_smoothing": smoothing, "dropout_rate": own.dropout_rate}

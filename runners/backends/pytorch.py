@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import datetime
+import importlib
 import secrets
 import time
 import zlib
@@ -26,6 +27,13 @@ from timetrial.workloads.pytorch import cpu, internals
 from timetrial.workloads.spec import ParameterContainer, RandomState
 
 T = TypeVar("T")
+
+
+def preload() -> None:
+    """What every trial would import. It starts no threads, so the process can still be forked."""
+    cpu.keep_freed_memory()
+    torch.compiler.reset()
+    importlib.import_module("timetrial.submissions.pytorch_recipe")
 
 
 class Backend(interface.Backend):

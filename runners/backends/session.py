@@ -35,7 +35,7 @@ def open_backend(options: Options) -> Iterator[Backend]:
         tempfile.TemporaryDirectory(prefix="timetrial-", ignore_cleanup_errors=True) as scratch,
         patching.environment(_environment(options, scratch)),
     ):
-        backend = _import_backend(options.framework).Backend(options)
+        backend = import_backend(options.framework).Backend(options)
         try:
             yield backend
         except BaseException as error:
@@ -56,7 +56,7 @@ def report(error: BaseException) -> int:
     return 1
 
 
-def _import_backend(framework: str) -> ModuleType:
+def import_backend(framework: str) -> ModuleType:
     """A framework's objects live as long as the process, so the collector is kept off them.
 
     Walking them again and again takes about half the time of importing PyTorch and exiting.

@@ -17,7 +17,7 @@ from timetrial.runners.base import console
 from timetrial.runners.base.options import Options
 from timetrial.runners.commands import run_flags
 from timetrial.runners.paper import paper_file, rounds
-from timetrial.runners.paper.cells import Cell, cells_of
+from timetrial.runners.paper.cells import FILLS_MACHINE, Cell, cells_of
 from timetrial.runners.paper.paper_file import Paper
 from timetrial.runners.sweeps import frameworks
 from timetrial.runners.sweeps.search_space import Point
@@ -33,7 +33,7 @@ fresh seeds, and writes a report, LaTeX tables and PDF figures. The same command
 interruption or an edit of the file, and runs no finished trial again.
 """
 _RUN_FLAGS = (
-    *("data_dir", "parallel_trials", "use_wandb", "allow_cpu"),
+    *("data_dir", "diagnostics", "use_wandb", "allow_cpu"),
     *("imagenet_v2_data_dir", "librispeech_tokenizer_vocab_path"),
 )
 
@@ -100,6 +100,8 @@ def _parse(argv: list[str]) -> tuple[flags.FlagValues, str]:
         "output_dir": "The folder or URL for the report. Default: <experiment_dir>_report.",
     }.items():
         flags.DEFINE_string(name, None, description, values)
+    at_once = "Trials that run at once. Default: one for each core or GPU, or 1 if they are timed."
+    flags.DEFINE_integer("parallel_trials", None, at_once, flag_values=values)
     run_flags.define(values, _RUN_FLAGS)
     (location,) = parse(values, argv, _USAGE, positional=["the paper's file"])
     return values, location
@@ -109,6 +111,8 @@ def _options(file: Paper, values: flags.FlagValues) -> Options:
     """Those that all trials share."""
     given = run_flags.given(values)
     given.setdefault("experiment_dir", f"experiments/{file.path.stem}")
+    if given.setdefault("parallel_trials", FILLS_MACHINE) < 0:
+        raise UsageError("--parallel_trials must be 1 or more.")
     # A trial that fails leaves the others to go on, as in a group of workloads.
     options = Options(**given, same_seed=True, resume_last_run=True, in_group=True)
     if file.metric == "seconds" and options.parallel_trials > 1:

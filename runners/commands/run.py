@@ -1,5 +1,6 @@
 """`timetrial run`, and `timetrial.run` for Python."""
 
+import contextlib
 import dataclasses
 import itertools
 import json
@@ -78,7 +79,8 @@ def run(
             return True
 
     running = sweep.Sweep(on_eval=ask if on_eval else None)
-    running.run(jobs)
+    with contextlib.closing(running):
+        running.run(jobs)
     if raised:
         raise raised[0]
     if running.stop.signal:

@@ -25,6 +25,7 @@ from timetrial.runners.paper.paper_file import RUN_KEYS, Optimizer, Paper, Setti
 from timetrial.runners.plugins import plugin_source
 from timetrial.runners.plugins.plugin_files import Sources
 from timetrial.runners.records import documents, ownership
+from timetrial.runners.sweeps import shares
 from timetrial.runners.sweeps.search_space import Point
 from timetrial.runners.trials import cadence, resuming
 from timetrial.scoring.trial_facts import spelled
@@ -32,6 +33,8 @@ from timetrial.workloads import registry
 from timetrial.workloads.execution import Execution
 from timetrial.workloads.task import Task
 
+#: As `parallel_trials`: as many as the machine takes, unless any trial is timed.
+FILLS_MACHINE = 0
 #: Where losses are compared, a trial has about this many evals, at the same steps in every run.
 _EVALS = 10
 _TO_TARGET = {
@@ -132,11 +135,21 @@ def _cells(paper: Paper, common: Options, failed: set[str]) -> Iterator[Cell]:
     sources = {name: Sources(path).digest for name, path in plugins.items()}
     with ownership.storage_errors(f"can't use {top}", error_type=UsageError):
         earlier = [name for stage in ("tuning", "confirming") for name in (top / stage).names()]
-    for setting, task in zip(paper.settings, _tasks(paper, common), strict=True):
+    tasks = list(_tasks(paper, common))
+    if common.parallel_trials == FILLS_MACHINE:
+        is_timed = any(_is_timed(paper, task) for task in tasks)
+        width = 1 if is_timed else shares.most(framework)
+        common = dataclasses.replace(common, parallel_trials=width)
+    for setting, task in zip(paper.settings, tasks, strict=True):
         flags = {key: value for key, value in setting.values.items() if key in RUN_KEYS}
         if paper.metric in ("loss", "steps"):  # Or a plug-in's larger batch would be a head start.
             flags.setdefault("batch_size", task.batch_size)
-        options = dataclasses.replace(common, workload=setting.workload, **flags)
+        options = dataclasses.replace(
+            common,
+            workload=setting.workload,
+            reuse_compile_cache=not _is_timed(paper, task),
+            **flags,
+        )
         # Adding a workload's own value to [vary] must find the trials that ran without it.
         if options.precision == task.reference_precision:
             options = dataclasses.replace(options, precision=None)
@@ -162,12 +175,19 @@ def _cells(paper: Paper, common: Options, failed: set[str]) -> Iterator[Cell]:
             yield Cell(paper, setting, optimizer, job, failed)
 
 
+def _is_timed(paper: Paper, task: Task) -> bool:
+    """Whether a trial's speed bears on its result, or on its end or its evals."""
+    has_length = task.budget_steps or task.budget_tokens
+    return paper.metric == "seconds" or not (has_length and task.eval_every_steps)
+
+
 def _identity(task: Task, options: Options) -> dict[str, Any]:
     """Without the paths, so that the files may move."""
     record = task.record()
     record["file"] = task.file and task.file.sha256
     record["data"] |= {"dir": task.data.dir and Path(task.data.dir).name}
     execution = {name: value for name in RUN_KEYS if (value := getattr(options, name)) is not None}
+    execution["is_timed"] = not options.reuse_compile_cache
     return {"workload": record, "execution": execution, "framework": options.framework}
 
 

@@ -1,6 +1,7 @@
 """Runs a paper in rounds: all the trials that the results so far call for, until none is left."""
 
 import collections
+import contextlib
 import dataclasses
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,14 +20,14 @@ from timetrial.scoring.paper_report.inputs import described
 
 def run(cells: Sequence[Cell]) -> Sweep:
     """Returns the sweep, which has the failures and any signal."""
-    sweep = Sweep()
-    while not sweep.stop.signal and (jobs := _pending(cells)):
-        left = sum(cell.most_left() for cell in cells)
-        console.say(f"\nRunning {len(jobs):,} of at most {left:,} more trials.")
-        sweep.run(jobs)
-        for plugin, digest in {job.plugin_path: job.plugin_digest for job in jobs}.items():
-            Sources(plugin).check_unedited(digest)  # Its trials' refusals are no results.
-        cells[0].failed.update(job.folder.path for job, _ in sweep.failures)
+    with contextlib.closing(Sweep(has_rounds=True)) as sweep:
+        while not sweep.stop.signal and (jobs := _pending(cells)):
+            left = sum(cell.most_left() for cell in cells)
+            console.say(f"\nRunning {len(jobs):,} of at most {left:,} more trials.")
+            sweep.run(jobs)
+            for plugin, digest in {job.plugin_path: job.plugin_digest for job in jobs}.items():
+                Sources(plugin).check_unedited(digest)  # Its trials' refusals are no results.
+            cells[0].failed.update(job.folder.path for job, _ in sweep.failures)
     return sweep
 
 

@@ -21,6 +21,11 @@ def has_tensorboard() -> bool:
     return importlib.util.find_spec("tensorboard") is not None
 
 
+def preload() -> None:
+    if has_tensorboard():
+        importlib.import_module("tensorboard.summary.writer.record_writer")
+
+
 def _scalars(row: Row) -> dict[str, float]:
     return {key: value for key, value in row.items() if isinstance(value, int | float)}
 

@@ -4,8 +4,12 @@ import dataclasses
 import os
 import sys
 
+import psutil
+
 from timetrial.common import machine
 from timetrial.runners.backends import jax_gpus
+
+_BYTES_PER_TRIAL = 3 * 2**30
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +41,15 @@ def divide(count: int) -> list[Share]:
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(_part(gpus, number, count))
         shares.append(Share(own, variables))
     return shares
+
+
+def most(framework: str) -> int:
+    """How many trials fill the machine: one for each GPU, or else for each core."""
+    gpus = machine.count_gpus()
+    if framework == "jax" and (gpus or machine.may_have_tpu()):
+        return 1  # A trial uses all the devices.
+    fitting = psutil.virtual_memory().total // _BYTES_PER_TRIAL
+    return gpus or max(min(machine.cores_per_rank(), fitting), 1)
 
 
 def _part(items: list, number: int, count: int) -> list:

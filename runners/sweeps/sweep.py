@@ -18,11 +18,9 @@ from timetrial.runners.base.job import Job, Outcome
 from timetrial.runners.base.ranks import Ranks
 from timetrial.runners.plugins import plugin_source
 from timetrial.runners.records import documents, reservation
-from timetrial.runners.sweeps import report, scheduling, shares
+from timetrial.runners.sweeps import report, scheduling, shares, worker
 from timetrial.runners.sweeps.request import Request
 from timetrial.runners.trials import errors, trial
-
-_CHILD = "the trial's process"
 
 #: Gets a trial and an eval's row, and returns whether the trial is to stop.
 OnEval = Callable[[Job, dict[str, Any]], bool]
@@ -43,27 +41,34 @@ def run(*requests: Request) -> int:
         return 128 + outcome.signal if outcome.signal else 0
     sweep = Sweep(has_others)
     if has_others:  # JAX can join a cluster only once in a process.
-        jobs, sweep.leads = processes.call(_jobs_apart, requests, name=_CHILD, stop=sweep.stop)
+        jobs, sweep.leads = processes.call(_jobs_apart, requests, name=worker.NAME, stop=sweep.stop)
     else:
         jobs = scheduling.jobs_of(*requests)
-    sweep.run(jobs)
+    with contextlib.closing(sweep):
+        sweep.run(jobs)
     return sweep.end(requests, jobs)
 
 
 @dataclasses.dataclass
 class Sweep:
-    """A process for each trial, so that none inherits module state, compiled code or memory."""
+    """Hands trials to workers, which last until it is closed."""
 
     has_others: bool = False
     on_eval: OnEval | None = None
+    #: More calls of `run` may follow, so even a lone trial gets only its share of the machine.
+    has_rounds: bool = False
     #: Whether this is rank 0's.
     leads: bool = True
     stop: interrupts.StopRequest = dataclasses.field(default_factory=interrupts.StopRequest)
     failures: list[tuple[Job, Exception]] = dataclasses.field(default_factory=list)
     #: The `_group`s whose old sweeps were to be replaced, and stay, as no new trial could start.
     kept: set[tuple[str | None, str]] = dataclasses.field(default_factory=set)
+    _workers: list[worker.Worker] = dataclasses.field(default_factory=list)
 
     def run(self, jobs: list[Job]) -> None:
+        width = jobs[0].options.parallel_trials if len(jobs) > 1 or self.has_rounds else 1
+        if not self._workers:
+            self._workers = [*map(worker.Worker, shares.divide(width) if width > 1 else [None])]
         left = [job for job in jobs if not job.is_finished]
         if self.leads and len(left) < len(jobs):
             console.say(
@@ -72,12 +77,15 @@ class Sweep:
         self._untold, self._lock = len(left) - 1, threading.Lock()
         if len(left) > 1:  # A lone trial replaces the old ones as it takes its folder.
             left = self._after_clearing(left)
-        width = min(len(left), jobs[0].options.parallel_trials)
         if width > 1:
-            self._run_side_by_side(left, width)
+            self._run_side_by_side(left)
             return
         for job in left:
             self._run_one(_alone([job]))
+
+    def close(self) -> None:
+        for each in self._workers:
+            each.close()
 
     def result(self, job: Job) -> dict[str, Any]:
         if _group(job) in self.kept:
@@ -125,32 +133,32 @@ class Sweep:
         )
         return int(bool(self.failures) or lacks_data)
 
-    def _run_side_by_side(self, jobs: list[Job], width: int) -> None:
-        free = queue.SimpleQueue[shares.Share]()
-        for share in shares.divide(jobs[0].options.parallel_trials):
-            free.put(share)
+    def _run_side_by_side(self, jobs: list[Job]) -> None:
+        free = queue.LifoQueue[worker.Worker]()  # The last to be used is warm.
+        for each in self._workers:
+            free.put(each)
         is_refused = threading.Event()
 
         def work(job: Job) -> None:
-            share = free.get()
+            own = free.get()
             try:
                 if not is_refused.is_set():
-                    self._run_one(job, share)
+                    self._run_one(job, own)
             except BaseException:
                 is_refused.set()
                 raise
             finally:
-                free.put(share)
+                free.put(own)
 
         with (
             processes.passing_signals_on(self.stop),
-            concurrent.futures.ThreadPoolExecutor(width) as pool,
+            concurrent.futures.ThreadPoolExecutor(len(self._workers)) as pool,
         ):
             futures = [pool.submit(work, job) for job in jobs]
         for future in futures:
             future.result()
 
-    def _run_one(self, job: Job, share: shares.Share | None = None) -> bool:
+    def _run_one(self, job: Job, own: worker.Worker | None = None) -> bool:
         """Returns whether it ran without failing."""
         if self.stop.signal:
             return False
@@ -162,9 +170,7 @@ class Sweep:
         job = dataclasses.replace(job, reports_evals=self.on_eval is not None)
         try:
             with reservation.held(job) if self.leads else contextlib.nullcontext():
-                outcome = processes.call(
-                    _in_child, job, share, name=_CHILD, stop=self.stop, answer=answer
-                )
+                outcome = (own or self._workers[0]).run(job, self.stop, answer)
         except CommandError as failure:
             # A refusal would meet the next trial too, and a launcher must know of a rank's end.
             is_own = isinstance(failure, processes.ChildFailed | errors.TrialFailed)
@@ -178,7 +184,7 @@ class Sweep:
         if job.is_rehearsal:
             return True
         with self._lock:
-            if share:
+            if own:
                 unit = job.task.family.unit
                 console.say(console.summary(outcome.result, unit, str(job.folder)))
             if self._untold > 0 and self.leads and not self.stop.signal:
@@ -196,13 +202,6 @@ def _alone(jobs: list[Job]) -> Job:
     """A trial that has the machine to itself needs no mark."""
     (job,) = jobs
     return dataclasses.replace(job, options=dataclasses.replace(job.options, parallel_trials=1))
-
-
-def _in_child(job: Job, share: shares.Share | None) -> Outcome:
-    if share:
-        share.take()
-        console.keep_quiet()  # The lines of several trials would mix.
-    return trial.run(job)
 
 
 def _run_only(requests: tuple[Request, ...]) -> Outcome:

@@ -60,6 +60,11 @@ def watch() -> None:
         sys.meta_path.insert(0, _watcher)
 
 
+def preload(module: str) -> Collection[str]:
+    """Reads the sources of the libraries that a loaded module imports, and returns their names."""
+    return Libraries().imported_by([Path(str(sys.modules[module].__file__)).resolve()]).keys()
+
+
 class Libraries:
     """Of one trial. A version is read once, when its library is first seen."""
 

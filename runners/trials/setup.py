@@ -26,7 +26,7 @@ from timetrial.runners.plugins.input_queue import InputQueue
 from timetrial.runners.plugins.plugin_files import Sources
 from timetrial.runners.plugins.plugin_metrics import PluginMetrics
 from timetrial.runners.records import documents, ownership
-from timetrial.runners.trials import libraries, provenance, resuming, rules
+from timetrial.runners.trials import libraries, provenance, resuming, reuse, rules
 from timetrial.runners.trials.checks import idle_gpu, model_check, precision_check
 from timetrial.runners.trials.checks.referee import Referee
 from timetrial.runners.trials.evaluation import Evaluator
@@ -44,7 +44,13 @@ class Setup:
     algorithm: Algorithm
 
     def __init__(
-        self, job: Job, backend: Backend, clock: Clock, data: Data, variant: str | None = None
+        self,
+        job: Job,
+        backend: Backend,
+        clock: Clock,
+        data: Data,
+        variant: str | None = None,
+        shelf: reuse.Shelf | None = None,
     ) -> None:
         """`variant` names another model of the family, for a benchmark."""
         options, task = job.options, job.task
@@ -56,19 +62,30 @@ class Setup:
             data = data.of_revision(before["data"].get("revision", 1))
         self.job, self.backend, self.clock, self.data = job, backend, clock, data
         self.workers = Workers()
+        #: Whether the process has run other trials, so that its peak memory isn't this one's.
+        self.has_used_process = shelf is not None and shelf.trials > 1
         if len(set(backend.ranks.gather(data.fingerprint))) > 1:
             raise UsageError("the ranks have different data. Give them all the same.")
         self.non_standard = rules.departures(self.rules, task, options)
         self.non_standard += data.departures
-        self.workload = self._build_workload(variant, before)
+        kept, key = shelf.workloads if shelf else {}, reuse.key(job, data)
+        self.workload = (
+            kept[key].as_new(data) if key in kept else self._build_workload(variant, before)
+        )
+        self.workload.eval_period_time_sec = self.rules.eval_period_sec
+        backend.attach(self.workload)
         self._check_device()
         self.metrics = PluginMetrics(backend.hold)
         self.workload.metrics_logger = self.metrics if backend.ranks.is_leader else None
         self.evaluator = Evaluator(self.workload, data, backend.ranks)
-        self.eval_columns = model_check.inspect(self.workload, data, self.evaluator, bool(before))
+        if key not in kept:
+            columns = model_check.inspect(self.workload, data, self.evaluator, bool(before))
+            audit = {} if variant else precision_check.audit_model(self.workload)
+            kept[key] = reuse.Checked(self.workload, columns, audit)
+        checked = kept[key]
+        self.eval_columns = checked.eval_columns
         for note in (*data.left_out, *data.remarks):
             self.warn(note)
-        audit = {} if variant else precision_check.audit_model(self.workload)
         own = self.workload.task.sources()
         self.workload_sources = {f"workload/{name}": content for name, content in own.items()}
 
@@ -95,7 +112,8 @@ class Setup:
             self.workload.eval_batch_size = eval_size
 
         changed = self._undo_precision_change()
-        precision = precision_check.measure(self.workload) | audit | {"changed_by_plugin": changed}
+        checked.precision = checked.precision or precision_check.measure(self.workload)
+        precision = checked.precision | checked.audit | {"changed_by_plugin": changed}
         self.provenance = self._describe(precision)
         self.update_provenance()
         for reason in rules.of_model(self.workload, job.point or {}, self.batch_size):
@@ -227,8 +245,6 @@ class Setup:
             execution = dataclasses.replace(execution, torch_compile=was_compiled)
         workload = registry.build(task, options.framework, execution, self.data, variant)
         _check_memory(workload)
-        workload.eval_period_time_sec = self.rules.eval_period_sec
-        self.backend.attach(workload)
         return workload
 
     def _check_device(self) -> None:

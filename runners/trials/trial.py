@@ -20,7 +20,15 @@ from timetrial.runners.base.ranks import Ranks
 from timetrial.runners.checkpoints import store
 from timetrial.runners.plugins import compat
 from timetrial.runners.records import dashboards, documents, ownership, reservation
-from timetrial.runners.trials import divergence, errors, libraries, resuming, snapshot, watchdog
+from timetrial.runners.trials import (
+    divergence,
+    errors,
+    libraries,
+    resuming,
+    reuse,
+    snapshot,
+    watchdog,
+)
 from timetrial.runners.trials.diagnostics import Diagnostics
 from timetrial.runners.trials.loop import Loop
 from timetrial.runners.trials.recorder import TrialRecorder
@@ -28,7 +36,7 @@ from timetrial.runners.trials.setup import Setup
 from timetrial.runners.trials.snapshot import RunnerState, Snapshots
 
 
-def run(job: Job, clock: Clock | None = None) -> Outcome:
+def run(job: Job, clock: Clock | None = None, shelf: reuse.Shelf | None = None) -> Outcome:
     clock = clock or Clock()
     alone = not session.is_one_of_several(job.options)
     with reservation.held(job) if alone else contextlib.nullcontext():
@@ -36,10 +44,16 @@ def run(job: Job, clock: Clock | None = None) -> Outcome:
         # or opening it may load one.
         data = job.open_data() if alone and not job.task.file else None
         with session.open_backend(job.options) as backend:
-            return run_on(backend, job, clock, data)
+            return run_on(backend, job, clock, data, shelf)
 
 
-def run_on(backend: Backend, job: Job, clock: Clock, data: Data | None = None) -> Outcome:
+def run_on(
+    backend: Backend,
+    job: Job,
+    clock: Clock,
+    data: Data | None = None,
+    shelf: reuse.Shelf | None = None,
+) -> Outcome:
     ranks, task = backend.ranks, job.task
     console.show_plugin_logs(ranks.is_leader)
     libraries.watch()
@@ -47,7 +61,10 @@ def run_on(backend: Backend, job: Job, clock: Clock, data: Data | None = None) -
         reservation.held(job) if ranks.is_leader else contextlib.nullcontext(),
         errors.explained(),
     ):
-        setup = Setup(job, backend, clock, data or job.open_data())
+        data = data or job.open_data()
+        if shelf:
+            shelf.begin()
+        setup = Setup(job, backend, clock, data, shelf=shelf)
         if finished := ranks.from_leader(lambda: _finished_result(setup)):
             outcome = Outcome(finished)
         else:
@@ -57,6 +74,10 @@ def run_on(backend: Backend, job: Job, clock: Clock, data: Data | None = None) -
                     if job.is_rehearsal:
                         return Outcome({})
                     outcome = Attempt(setup).run()
+    if shelf:
+        modules = [module.__name__ for module in setup.sources.modules().values()]
+        packages = setup.provenance["submission"]["packages"]
+        shelf.end(setup.referee.is_touched(), packages, modules)
     if ranks.is_leader:
         console.say(console.summary(outcome.result, task.family.unit, str(job.folder)))
     return outcome
@@ -268,7 +289,7 @@ def _result(
 ) -> dict[str, Any]:
     totals, task = setup.clock.totals(), setup.job.task
     return documents.result(status, progress, totals, setup.tokens_per_batch, task) | {
-        "peak_memory_bytes": setup.backend.peak_memory_bytes(),
+        "peak_memory_bytes": None if setup.has_used_process else setup.backend.peak_memory_bytes(),
         "preemption_count": attempt,
         "error": error,
         "provenance": setup.provenance,

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from timetrial.scoring.verdicts.comparisons import Comparison
 from timetrial.scoring.verdicts.measures import Sample
 
 #: The marks for what the paper's file states itself.
-_STATED = ("is a custom workload", "evals every ")
+_STATED = ("is a custom workload", "evals every ", "compile caches were reused")
 
 
 @dataclasses.dataclass(eq=False)
@@ -138,7 +139,10 @@ def _as_stated(trial: Trial, metric: str) -> Trial:
     harmless = (*_STATED, *[trials.SHARED_SECONDS] * (metric != "seconds"))
     reasons = (r for r in record.non_standard if not any(each in r for each in harmless))
     record = dataclasses.replace(record, non_standard=tuple(reasons))
-    return dataclasses.replace(trial, record=record)
+    facts = trial.facts
+    if facts.get("reuse_compile_cache") == "true":  # No seconds count, and so no number of cores.
+        facts = facts | {"device": re.sub(r", \d+ cores$", "", facts["device"])}
+    return dataclasses.replace(trial, record=record, facts=facts)
 
 
 def _about_tuning(row: Row) -> Iterator[str]:

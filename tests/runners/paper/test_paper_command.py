@@ -17,7 +17,7 @@ import timetrial
 from timetrial.common.errors import UsageError
 from timetrial.runners import dispatch
 from timetrial.runners.paper import paper_file, rounds
-from timetrial.runners.sweeps import sweep
+from timetrial.runners.sweeps import shares, sweep
 from timetrial.runners.trials import trial
 from timetrial.scoring.paper_report import figures
 
@@ -96,6 +96,7 @@ class Simulation:
                 "final": {"validation/loss": losses[-1]},
                 "best": {"validation/ppl": math.exp(losses[-1])},
                 "steps_to_target": hit and int(hit),
+                "time_to_target_sec": hit and hit / 100,
                 "wall_time_sec": 30,
             },
         )
@@ -106,6 +107,7 @@ def simulation(lab, monkeypatch):
     made = Simulation(lab.path, lab.data_dir)
     monkeypatch.setattr(sweep.Sweep, "_run_one", lambda *given: made.train(*given))
     monkeypatch.setattr(rounds, "check", lambda cells: None)
+    monkeypatch.setattr(shares, "most", lambda framework: 1)
     return made
 
 
@@ -335,3 +337,16 @@ def test_the_docs_show_the_example_file_and_it_is_valid():
     example = trials.ROOT / "examples" / "paper.toml"
     assert example.read_text() in (trials.ROOT / "docs" / "comparison.md").read_text()
     assert len(paper_file.read(example).settings) == 4
+
+
+def test_only_untimed_trials_share_code_and_fill_the_machine(quick, monkeypatch):
+    def ways():
+        return {(j.options.parallel_trials, j.options.reuse_compile_cache) for j in quick.ran}
+
+    monkeypatch.setattr(shares, "most", lambda framework: 3)
+    text = SMALL + "[set]\ntarget = 6.0\neval_every_steps = 40\n"
+    quick.paper('metric = "steps"\n' + text)
+    assert ways() == {(3, True)}
+    quick.paper('metric = "seconds"\n' + text)  # No trial of those may be taken for a timed one.
+    assert ways() == {(1, False)}
+    assert len(quick.ran) > 8
