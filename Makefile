@@ -11,7 +11,7 @@ BIN := .venv/bin
 PINS := constraints.txt setup.cfg
 QUICKSTART := experiments/quickstart
 LAPTOP := experiments/laptop_$(FRAMEWORK)
-ALL_EXTRAS := pytorch,jax,data,laptop,loadgen,s3,gcs,tensorboard,wandb,dev
+ALL_EXTRAS := pytorch,jax,data,laptop,loadgen,s3,gcs,slurm,tensorboard,wandb,dev
 
 ifeq ($(filter pytorch jax,$(FRAMEWORK)),)
 $(error FRAMEWORK must be pytorch or jax, not '$(FRAMEWORK)')

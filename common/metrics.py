@@ -7,6 +7,9 @@ _MOST_STALL_SHARE = 0.05
 # In a run of a few steps, less than this is the noise of starting.
 _LEAST_STALL_SEC = 0.5
 
+#: Starts each non-standard reason that concerns only a trial's seconds.
+SHARED_SECONDS = "seconds are shared"
+
 
 @dataclasses.dataclass(frozen=True)
 class Metric:

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import dataclasses
 import gc
+import hashlib
 import io
 import math
 import multiprocessing
@@ -12,6 +13,7 @@ import pickle
 import re
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -33,6 +35,7 @@ T = TypeVar("T")
 #: Between SIGTERM and SIGKILL, for a trial to save a checkpoint and `bench` its records.
 GRACE_SEC = 30.0
 _POLL_SEC = 0.1
+_CLOCK_SLACK_SEC = 2
 _TAIL_BYTES = 2**16
 _ERROR_LINE = re.compile(
     r"^(?:\[rank\d+\]: )?(?:error: (.+)|([\w.]*(?:Error|Exception|Failed)\b.*))", re.M
@@ -80,6 +83,28 @@ def describe(exit_code: int) -> str:
     return f"was killed by {names.get(-exit_code, f'signal {-exit_code}')}"
 
 
+def identity() -> dict[str, Any]:
+    """Of this process, for `find`. It doesn't give the machine's name away."""
+    return {"host": _host(), "pid": os.getpid(), "started": psutil.Process().create_time()}
+
+
+def is_elsewhere(process: Mapping[str, Any]) -> bool:
+    return process.get("host") != _host()
+
+
+def find(process: Mapping[str, Any]) -> psutil.Process | None:
+    """The process of that `identity`, if it still runs on this machine."""
+    with contextlib.suppress(psutil.Error):
+        found = None if is_elsewhere(process) else psutil.Process(process["pid"])
+        if found and abs(found.create_time() - process["started"]) < _CLOCK_SLACK_SEC:
+            return None if found.status() == psutil.STATUS_ZOMBIE else found
+    return None
+
+
+def _host() -> str:
+    return hashlib.sha256(socket.gethostname().encode()).hexdigest()[:6]
+
+
 def find_python(location: str) -> str | None:
     """The Python at a path, on PATH or in an environment's folder, or None.
 
@@ -90,9 +115,15 @@ def find_python(location: str) -> str | None:
     return found and os.path.abspath(found)
 
 
-def module_command(python: str, module: str, ranks: int = 0) -> list[str]:
-    """The command that runs a module, under torchrun on this host if `ranks` is given."""
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+def module_command(
+    python: str, module: str, ranks: int = 0, rendezvous: Sequence[str] = ()
+) -> list[str]:
+    """The command that runs a module, under torchrun if `ranks` is given.
+
+    Without torchrun's flags for a `rendezvous`, all ranks are on this host.
+    """
+    meeting = rendezvous or ("--standalone", "--local-addr=127.0.0.1")
+    torchrun = ["-m", "torch.distributed.run", *meeting]
     launcher = [*torchrun, f"--nproc-per-node={ranks}"] if ranks else []
     # -P: a file in the working folder must not shadow a module.
     return [python, "-P", *launcher, "-m", module]

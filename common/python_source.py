@@ -2,16 +2,17 @@
 
 import ast
 import functools
-import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+
+from timetrial.common import frozen_sources
 
 NEVER_OWN = ("timetrial", "algoperf", "algorithmic_efficiency")
 
 
 def imported_files(path: Path, roots: Sequence[Path]) -> Iterator[Path]:
     """The files under `roots`, or relative to this one, that any import statement in it names."""
-    for statement in imports(parse(path.read_bytes())):
+    for statement in imports(parse(frozen_sources.read(path))):
         level, package = getattr(statement, "level", 0), getattr(statement, "module", None)
         for alias in statement.names:
             parts = ".".join(filter(None, (package, alias.name))).split(".")
@@ -20,7 +21,7 @@ def imported_files(path: Path, roots: Sequence[Path]) -> Iterator[Path]:
             for root in path.parents[level - 1 : level] if level else roots:
                 places = [root.joinpath(*parts[: n + 1]) for n in range(len(parts))]
                 files = (f for at in places for f in (at / "__init__.py", at.with_suffix(".py")))
-                yield from (file.resolve() for file in files if os.path.isfile(file))
+                yield from (file.resolve() for file in files if frozen_sources.is_file(file))
 
 
 def names_bound_by_imports(source: bytes) -> set[str]:

@@ -1,5 +1,6 @@
 """JSON that means one thing to any parser: no NaN, no infinity, and no key twice."""
 
+import hashlib
 import json
 import math
 from typing import Any
@@ -12,6 +13,12 @@ class RepeatedKey(ValueError):
 def dumps(value: Any, indent: int | None = 2) -> str:
     """A NaN or an infinity is written as null."""
     return json.dumps(_finite(value), indent=indent, allow_nan=False) + "\n"
+
+
+def digest(value: Any) -> str:
+    """Ten hex digits. It takes 1 and 1.0 for one value, as a resume does."""
+    plain = json.loads(json.dumps(value), parse_int=float)
+    return hashlib.sha256(json.dumps(plain, sort_keys=True).encode()).hexdigest()[:10]
 
 
 def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

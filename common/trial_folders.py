@@ -10,6 +10,8 @@ from timetrial.common.storage import Folder
 EVAL_LOG = "eval_measurements.csv"
 RESULT = "result.json"
 DIAGNOSTICS = "diagnostics.json"
+#: In an --experiment_dir: what sweeps have queued, and the logs of their jobs.
+PLANS = ".timetrial"
 META_DATA = re.compile(r"meta_data_(\d+)\.json")
 #: What a trial writes into its folder.
 OWN_FILE = re.compile(
@@ -50,7 +52,7 @@ def under(folder: Folder, levels: int | None = None, depth: int = 0) -> Iterator
             return
     if names and depth == _MAX_DEPTH:
         raise UsageError(f"{folder} is over {_MAX_DEPTH} folders deep. Is there a loop of links?")
-    below = () if depth == levels else names
+    below = () if depth == levels else (name for name in names if name != PLANS)
     inside = [found for name in below for found in under(folder / name, levels, depth + 1)]
     yield from inside
     # A trial that was killed before it wrote anything counts. What --overwrite spared doesn't.

@@ -11,6 +11,8 @@ from timetrial.common.errors import CommandError, UsageError, drop_output, unkno
 _COMMANDS = {
     "run": ("runners.commands.run", "Timed trials of plug-ins on workloads"),
     "paper": ("runners.commands.paper", "Tune, confirm and report a whole comparison from a file"),
+    "status": ("runners.commands.status", "Which trials are queued, running, finished or failed"),
+    "cancel": ("runners.commands.cancel", "Stop a sweep's jobs, and no others"),
     "prepare": ("runners.commands.prepare", "Turn text into token shards, or convert other data"),
     "calibrate": ("runners.commands.calibrate", "Set a workload's target and budget from runs"),
     "score": ("scoring.command", "Times to target, scores and the HTML report"),

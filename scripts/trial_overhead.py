@@ -6,7 +6,6 @@ Usage: python scripts/trial_overhead.py [DATA_DIR]
 import itertools
 import json
 import statistics
-import sys
 import tempfile
 from pathlib import Path
 

@@ -9,10 +9,10 @@ import os
 import sys
 import traceback
 import types
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from timetrial.common import generators, python_source
+from timetrial.common import frozen_sources, generators, python_source
 from timetrial.common.errors import OUT_OF_MEMORY, CommandError, UsageError
 
 #: One name for any file, so that a checkpoint finds its classes wherever it has moved.
@@ -32,19 +32,36 @@ class SourceFile:
 
 def identify(path: Path) -> SourceFile:
     """Neither a BOM nor the kind of line ending changes the digest."""
-    texts = [_decoded(content) for content in contents(path).values()]
-    return SourceFile(str(path), hashlib.sha256(b"\0".join(texts)).hexdigest())
+    return SourceFile(str(path), _digest(_read(path).values()))
 
 
 def contents(path: Path) -> dict[str, bytes]:
     """Its own and those of the files beside it that it imports, by a relative name."""
+    files = _read(path).items()
+    return {os.path.relpath(f, path.parent).replace("../", "up/"): text for f, text in files}
+
+
+def unedited_files(file: SourceFile) -> dict[Path, bytes]:
+    """The same by their paths. Refuses them if they no longer have the file's digest."""
+    files = _read(Path(file.path))
+    if _digest(files.values()) != file.sha256:
+        raise UsageError(
+            f"{file.path} was edited after this command had started, or differs between hosts."
+        )
+    return files
+
+
+def _digest(texts: Iterable[bytes]) -> str:
+    return hashlib.sha256(b"\0".join(map(_decoded, texts))).hexdigest()
+
+
+def _read(path: Path) -> dict[Path, bytes]:
     files = [path]
     try:
         for file in files:
             found = python_source.imported_files(file, [path.parent])
             files += [each for each in dict.fromkeys(found) if each not in files]
-        names = (os.path.relpath(file, path.parent).replace("../", "up/") for file in files)
-        return {name: file.read_bytes() for name, file in zip(names, files, strict=True)}
+        return {file: frozen_sources.read(file) for file in files}
     except OSError as error:
         raise UsageError(
             f"can't read the workload file {error.filename}: {error.strerror}."
@@ -56,17 +73,14 @@ def load(file: SourceFile) -> types.ModuleType:
     path, identity = Path(file.path), (file.path, file.sha256)
     if getattr(sys.modules.get(MODULE), "__identity__", None) == identity:
         return sys.modules[MODULE]
-    if identify(path).sha256 != file.sha256:
-        raise UsageError(
-            f"{path} was edited after this command had started, or differs between hosts."
-        )
+    unedited_files(file)
     if str(path.parent) not in sys.path:
         sys.path.insert(0, str(path.parent))
     module_spec = importlib.machinery.ModuleSpec(MODULE, None, origin=str(path))
     module_spec.has_location = True
     sys.modules[MODULE] = module = importlib.util.module_from_spec(module_spec)
     with explaining(file, "running it"), generators.seeded(0):
-        exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+        exec(compile(frozen_sources.read(path), path, "exec", dont_inherit=True), vars(module))
     vars(module)["__identity__"] = identity
     return module
 

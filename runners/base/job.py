@@ -40,6 +40,9 @@ class Job:
     is_rehearsal: bool = False
     #: For a new trial, `Rules.evals_close_in`.
     evals_close_in: bool = False
+    #: On a cluster: the node's kind of CPU, and whether other jobs may run on the node.
+    node_kind: str | None = None
+    shares_node: bool = False
 
     @property
     def seed_record(self) -> dict[str, Any]:

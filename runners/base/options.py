@@ -80,6 +80,23 @@ class Options:
     num_processes: int | None = _flag("JAX: the number of processes, with --coordinator_address.")
     process_id: int | None = _flag("JAX: this process's index, with --coordinator_address.")
 
+    executor: str = _flag("local, or slurm, which queues each trial as a job.", "local")
+    slurm_partition: str | None = _flag("The partition. Default: the cluster's.")
+    slurm_account: str | None = _flag("The account to charge. Default: your own.")
+    slurm_time: str | None = _flag("A job's time limit: minutes, or [D-]H:MM:SS. Default: 1:00:00.")
+    slurm_nodes: int | None = _flag("The nodes of each trial. Default: 1.")
+    slurm_gpus: int | None = _flag("The GPUs on each of its nodes. Default: none.")
+    slurm_cpus: int | None = _flag("The cores on each of its nodes. Default: 4 for each GPU, or 1.")
+    slurm_ranks: int | None = _flag("PyTorch's processes on a node. Default: one for each GPU.")
+    slurm_exclusive: bool | None = _flag("Take whole nodes. Seconds on a shared node are marked.")
+    slurm_max_jobs: int | None = _flag("The most jobs that run at once. Default: no limit.")
+    slurm_setup: str | None = _flag("Shell lines that each job runs first, such as module load.")
+    slurm_image: str | None = _flag("An Apptainer image, with this timetrial, to train in.")
+    slurm_options: str | None = _flag("Other options of sbatch, as in '--qos=high --mem=64G'.")
+    slurm_log_dir: str | None = _flag(
+        "For the jobs' logs. Default: .timetrial in --experiment_dir."
+    )
+
     #: The workload is one of a group's, whose others go on if it fails.
     in_group: bool = False
     #: `--precision=nudged` is fp32 with this.
@@ -95,6 +112,11 @@ class Options:
         """The flags beside --data_dir that say where data is, if they are given."""
         names = ("imagenet_v2_data_dir", "librispeech_tokenizer_vocab_path")
         return {name: getattr(self, name) for name in names if getattr(self, name)}
+
+    @property
+    def slurm(self) -> dict[str, Any]:
+        """The flags that start with `slurm_`, if they are given."""
+        return {k: v for k, v in vars(self).items() if k.startswith("slurm_") and v is not None}
 
     @property
     def traces(self) -> bool:

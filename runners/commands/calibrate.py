@@ -40,6 +40,7 @@ _RUN_FLAGS = (
     *("torch_compile", "remat", "sharding", "deterministic", "hparams", "tuning_search_space"),
     *("imagenet_v2_data_dir", "librispeech_tokenizer_vocab_path"),
     *("allow_cpu", "distributed", "coordinator_address", "num_processes", "process_id"),
+    *run_flags.OF_SLURM,
 )
 _COMMON = (
     *("workload", "output", "submission_path", "framework", "hparams", "tuning_search_space"),
@@ -173,7 +174,7 @@ def _output_path(values: flags.FlagValues) -> Path:
 
 
 def _read_runs(options: Options, task: Task) -> tuple[list[Run], dict[str, Any]]:
-    runs = []
+    runs, results = [], []
     for study in range(options.num_studies or 0):
         name = f"{options.experiment_name}/study_{study}/{task.name}_{options.framework}"
         trial = Folder.at(options.experiment_dir) / name / "trial_1"
@@ -183,8 +184,12 @@ def _read_runs(options: Options, task: Task) -> tuple[list[Run], dict[str, Any]]
                 f"{trial} ended as {result['status']} after {result['steps']:,} steps, so it sets "
                 "no target. The baseline must train for the whole step hint."
             )
+        results.append(result)
         lines = trial.read_bytes("eval_measurements.csv").decode().splitlines()
         runs.append(Run.from_rows(list(csv.DictReader(lines)), task.metric))
+    documents.check_same_hardware(results, "the baseline's runs")
+    if any(map(documents.shares_seconds, results)):
+        console.warn("other jobs may have slowed the runs, and so have lengthened the budget.")
     return runs, result["provenance"]
 
 

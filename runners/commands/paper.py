@@ -35,6 +35,7 @@ interruption or an edit of the file, and runs no finished trial again.
 _RUN_FLAGS = (
     *("data_dir", "diagnostics", "use_wandb", "allow_cpu"),
     *("imagenet_v2_data_dir", "librispeech_tokenizer_vocab_path"),
+    *run_flags.OF_SLURM,
 )
 
 
@@ -58,8 +59,7 @@ def paper(file: str | os.PathLike[str], **flags: Any) -> dict[str, Any]:
     Raises:
         timetrial.Error: for a mistake in the call or in the file.
     """
-    given = (f"--{name}={value}" for name, value in flags.items() if value is not None)
-    outcome = _run([os.fspath(file), *given])
+    outcome = _run([os.fspath(file), *run_flags.as_argv(flags)])
     if number := outcome.pop("signal"):
         raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
     return outcome
@@ -75,7 +75,7 @@ def _run(argv: list[str]) -> dict[str, Any]:
         run_flags.check(cell.job.options)
     for warning in _described(file, cells, argv).unequal_tuning():
         console.warn(text.printable(warning))
-    rounds.check(cells)
+    rounds.check(cells, values.dry_run)
     console.say(rounds.progress(cells))
     outcome: dict[str, Any] = {"results": None, "report": None, "signal": 0}
     if not values.dry_run:
@@ -110,6 +110,7 @@ def _parse(argv: list[str]) -> tuple[flags.FlagValues, str]:
 def _options(file: Paper, values: flags.FlagValues) -> Options:
     """Those that all trials share."""
     given = run_flags.given(values)
+    given = file.slurm | given if given["executor"] == "slurm" else given
     given.setdefault("experiment_dir", f"experiments/{file.path.stem}")
     if given.setdefault("parallel_trials", FILLS_MACHINE) < 0:
         raise UsageError("--parallel_trials must be 1 or more.")

@@ -3,8 +3,6 @@
 import contextlib
 import dataclasses
 import itertools
-import json
-import os
 import signal
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -53,8 +51,11 @@ def run(
     is_one_point = hparams is not None and not has_space
     defaults = {"same_seed": is_one_point}
     given = defaults | {k: v for k, v in (flags | {"hparams": hparams}).items() if v is not None}
-    argv = [f"--{name}={_as_text(value)}" for name, value in given.items()]
-    options = run_flags.parse(argv, console.say)
+    options = run_flags.parse(run_flags.as_argv(given), console.say)
+    if on_eval and options.executor == "slurm":
+        raise UsageError("on_eval can't follow a trial on a cluster. Drop it, or the executor.")
+    if is_one_point and not flags.get("resume_last_run"):  # On a cluster too, it adds a trial.
+        options = dataclasses.replace(options, resume_last_run=False)
     if session.is_one_of_several(options):
         raise UsageError("timetrial.run is for one process. Launch `timetrial run` for several.")
     requests = request.requests_of(options)
@@ -112,14 +113,3 @@ def _in_new_folders(requests: list[Request]) -> list[Request]:
         )
         for each, name in zip(requests, names, strict=True)
     ]
-
-
-def _as_text(value: Any) -> str:
-    if isinstance(value, Mapping):
-        try:
-            return json.dumps(dict(value), default=lambda each: each.tolist())
-        except (TypeError, AttributeError):
-            raise UsageError(f"{value} must hold numbers, text, None or lists of those.") from None
-    if isinstance(value, list | tuple):
-        return ",".join(map(_as_text, value))
-    return os.fspath(value) if isinstance(value, os.PathLike) else str(value)

@@ -1,7 +1,9 @@
 """The flags of `timetrial run`, and the checks that need nothing but the flags."""
 
 import dataclasses
+import json
 import math
+import os
 import typing
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -12,6 +14,7 @@ from timetrial.common import flags as common_flags
 from timetrial.common.errors import UsageError, check_installed
 from timetrial.runners.base.options import Options
 from timetrial.runners.plugins import compat
+from timetrial.runners.slurm import allocation
 from timetrial.runners.sweeps import entries, frameworks
 from timetrial.workloads.execution import ATTENTIONS, FRAMEWORKS, SHARDINGS
 from timetrial.workloads.precision import MODES
@@ -41,6 +44,7 @@ _HEADINGS = {
     "budget_steps": "Length and evals",
     "precision": "Precision, memory and speed",
     "sharding": "Several devices and hosts",
+    "executor": "On a Slurm cluster",
     compat.IGNORED_FLAG: "For AlgoPerf's launch scripts",
 }
 _FLAGS = {field.name: field for field in dataclasses.fields(Options) if field.metadata}
@@ -52,6 +56,8 @@ _DEFINERS: dict[object, Callable[..., object]] = {
 }
 #: The flags that are true or false.
 SWITCHES = tuple(name for name, field in _FLAGS.items() if field.type in (bool, bool | None))
+#: For every command that can queue its trials.
+OF_SLURM = tuple(name for name in _FLAGS if name == "executor" or name.startswith("slurm_"))
 _CHOICES = {
     "framework": FRAMEWORKS,
     "tuning_ruleset": ("external", "self"),
@@ -59,11 +65,13 @@ _CHOICES = {
     "eval_precision": MODES,
     "attention": ATTENTIONS,
     "sharding": SHARDINGS,
+    "executor": ("local", "slurm"),
 }
 _POSITIVE = (
     *("num_tuning_trials", "num_studies", "batch_size", "micro_batch_size", "num_processes"),
     *("max_global_steps", "eval_every_steps", "eval_period_time_sec", "grace_sec"),
     *("budget_steps", "budget_tokens", "step_hint", "parallel_trials"),
+    *("slurm_nodes", "slurm_gpus", "slurm_cpus", "slurm_ranks", "slurm_max_jobs"),
 )
 _EXCLUSIVE = (
     ("overwrite", "resume_last_run"),
@@ -78,6 +86,24 @@ def define(values: flags.FlagValues, names: Sequence[str]) -> None:
         kind, *_ = typing.get_args(field.type) or [field.type]
         default = None if field.default == "" or field.name == "tuning_ruleset" else field.default
         _DEFINERS[kind](field.name, default, field.metadata["help"], flag_values=values)
+
+
+def as_argv(values: Mapping[str, Any]) -> list[str]:
+    """Python's keywords as flags. A None is left out."""
+    lines = values.get("slurm_setup")
+    joined = {"slurm_setup": "\n".join(lines)} if isinstance(lines, list | tuple) else {}
+    return [f"--{k}={_as_text(v)}" for k, v in {**values, **joined}.items() if v is not None]
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, Mapping):
+        try:
+            return json.dumps(dict(value), default=lambda each: each.tolist())
+        except (TypeError, AttributeError):
+            raise UsageError(f"{value} must hold numbers, text, None or lists of those.") from None
+    if isinstance(value, list | tuple):
+        return ",".join(map(_as_text, value))
+    return os.fspath(value) if isinstance(value, os.PathLike) else str(value)
 
 
 def given(values: flags.FlagValues) -> dict[str, Any]:
@@ -111,6 +137,8 @@ def options_of(
     """The `given` values, with the ruleset and the framework that follow if they aren't given."""
     is_tuned = values.keys() & {"tuning_search_space", "hparams", "grid"}
     options = Options(**{"tuning_ruleset": "external" if is_tuned else "self", **values})
+    if options.executor == "slurm" and not options.overwrite:  # The same command attaches again.
+        options = dataclasses.replace(options, resume_last_run=True)
     framework = options.framework or frameworks.choose(options, default_framework, say)
     return dataclasses.replace(options, framework=framework)
 
@@ -128,6 +156,7 @@ def check(options: Options) -> Options:
     if options.use_wandb:
         check_installed("wandb", extra="wandb")
     _check_cluster(options)
+    allocation.check(options)
     return options
 
 

@@ -6,15 +6,13 @@ trials that still apply, and the folders are the only state.
 
 import dataclasses
 import functools
-import hashlib
-import json
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from timetrial.common import processes
+from timetrial.common import processes, strict_json
 from timetrial.common.errors import UsageError
 from timetrial.common.storage import Folder
 from timetrial.runners.base import seeds
@@ -65,7 +63,9 @@ class Cell:
     def tuning_job(self, tuned: Point) -> Job:
         """All points share one seed, so that luck doesn't rank them."""
         point = self.optimizer.fixed | tuned
-        return self._job("tuning", self.job.experiment, point, trial=int(_digest(point), 16))
+        return self._job(
+            "tuning", self.job.experiment, point, trial=int(strict_json.digest(point), 16)
+        )
 
     def confirming_jobs(self, found: search.Search) -> list[Job]:
         """None until the search has ended with a result."""
@@ -73,7 +73,7 @@ class Cell:
         if found.pending or best is None:
             return []
         point = self.optimizer.fixed | best
-        place = f"{self.job.experiment}/point-{_digest(point)}"
+        place = f"{self.job.experiment}/point-{strict_json.digest(point)}"
         studies = range(self.paper.seeds)
         return [self._job("confirming", f"{place}/study_{k}", point, study=k) for k in studies]
 
@@ -138,7 +138,7 @@ def _cells(paper: Paper, common: Options, failed: set[str]) -> Iterator[Cell]:
     tasks = list(_tasks(paper, common))
     if common.parallel_trials == FILLS_MACHINE:
         is_timed = any(_is_timed(paper, task) for task in tasks)
-        width = 1 if is_timed else shares.most(framework)
+        width = 1 if is_timed or common.executor != "local" else shares.most(framework)
         common = dataclasses.replace(common, parallel_trials=width)
     for setting, task in zip(paper.settings, tasks, strict=True):
         flags = {key: value for key, value in setting.values.items() if key in RUN_KEYS}
@@ -153,7 +153,7 @@ def _cells(paper: Paper, common: Options, failed: set[str]) -> Iterator[Cell]:
         # Adding a workload's own value to [vary] must find the trials that ran without it.
         if options.precision == task.reference_precision:
             options = dataclasses.replace(options, precision=None)
-        digest = _digest(_identity(task, options) | {"seed": paper.rng_seed})
+        digest = strict_json.digest(_identity(task, options) | {"seed": paper.rng_seed})
         readable = re.sub(r"[^\w.]+", "_", f"{task.name} {spelled(setting.varied)}", flags=re.ASCII)
         new = f"{readable.strip('_')[:100]}-{digest}"
         place = next((name for name in earlier if name.endswith(f"-{digest}")), new)
@@ -189,12 +189,6 @@ def _identity(task: Task, options: Options) -> dict[str, Any]:
     execution = {name: value for name in RUN_KEYS if (value := getattr(options, name)) is not None}
     execution["is_timed"] = not options.reuse_compile_cache
     return {"workload": record, "execution": execution, "framework": options.framework}
-
-
-def _digest(values: Mapping[str, Any]) -> str:
-    """It takes 1 and 1.0 for one value, as a resume does."""
-    plain = json.loads(json.dumps(values), parse_int=float)
-    return hashlib.sha256(json.dumps(plain, sort_keys=True).encode()).hexdigest()[:10]
 
 
 def _tasks(paper: Paper, common: Options) -> Iterator[Task]:

@@ -1,6 +1,7 @@
 """Reads a paper's TOML file, and checks all that needs no framework."""
 
 import dataclasses
+import functools
 import itertools
 import math
 import os
@@ -53,9 +54,16 @@ _TOP: dict[str, Rule] = {
     "metric": one_of(CHOICES),
     "seeds": COUNT,
     "rng_seed": ("a whole number", lambda v: type(v) is int),
-    **dict.fromkeys(("set", "vary", "tuning", "optimizers"), _TABLE),
+    **dict.fromkeys(("set", "vary", "tuning", "optimizers", "slurm"), _TABLE),
 }
 _TUNING = {"trials": COUNT, "method": one_of(search.METHODS)}
+_SLURM: dict[str, Rule] = {
+    **dict.fromkeys(("partition", "account", "image", "options", "log_dir"), TEXT),
+    **dict.fromkeys(("nodes", "gpus", "cpus", "ranks", "max_jobs"), COUNT),
+    "time": ('minutes, or text such as "4:00:00"', lambda v: COUNT[1](v) or TEXT[1](v)),
+    "exclusive": _SWITCH,
+    "setup": ("a list of shell lines", lambda v: isinstance(v, list) and all(map(TEXT[1], v))),
+}
 _OPTIMIZER = {"path": TEXT, "label": TEXT, "set": _TABLE, "tune": _TABLE}
 _SETTING_KEYS = {
     **{key: rule for key, rule in settings.OF_ANY_WORKLOAD.items() if key != "name"},
@@ -111,6 +119,8 @@ class Paper:
     #: The baseline comes first.
     optimizers: list[Optimizer]
     settings: list[Setting]
+    #: The table [slurm], as the flags that it stands for.
+    slurm: dict[str, Any]
 
 
 def read(location: str | os.PathLike[str]) -> Paper:
@@ -165,8 +175,16 @@ def _paper(table: dict[str, Any], path: Path, text: str) -> Paper:
         rng_seed=table.get("rng_seed", 0),
         optimizers=sorted(optimizers, key=lambda each: each.name != baseline),
         settings=found,
+        slurm=_slurm(table.get("slurm", {}), path.parent),
         **tuning,
     )
+
+
+def _slurm(table: dict[str, Any], home: Path) -> dict[str, Any]:
+    settings.check(table, _SLURM, "slurm.")
+    beside = functools.partial(_beside, home)
+    forms: dict[str, Any] = {"time": str, "setup": "\n".join, "image": beside, "log_dir": beside}
+    return {f"slurm_{key}": forms[key](v) if key in forms else v for key, v in table.items()}
 
 
 def _optimizer(name: str, table: dict[str, Any], home: Path, tuning: dict[str, Any]) -> Optimizer:

@@ -2,19 +2,19 @@
 
 import collections
 import contextlib
-import dataclasses
 import statistics
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 from timetrial.common import processes, tables
-from timetrial.common.errors import CommandError, UsageError
 from timetrial.runners.base import console
 from timetrial.runners.base.job import Job
 from timetrial.runners.paper.cells import Cell
 from timetrial.runners.plugins.plugin_files import Sources
+from timetrial.runners.records import documents
+from timetrial.runners.slurm import executor
 from timetrial.runners.sweeps import earlier_trials
 from timetrial.runners.sweeps.sweep import Sweep
-from timetrial.runners.trials import trial
+from timetrial.runners.trials import rehearsal
 from timetrial.scoring.paper_report.inputs import described
 
 
@@ -25,10 +25,22 @@ def run(cells: Sequence[Cell]) -> Sweep:
             left = sum(cell.most_left() for cell in cells)
             console.say(f"\nRunning {len(jobs):,} of at most {left:,} more trials.")
             sweep.run(jobs)
-            for plugin, digest in {job.plugin_path: job.plugin_digest for job in jobs}.items():
+            local = (job for job in jobs if job.options.executor == "local")
+            for plugin, digest in {job.plugin_path: job.plugin_digest for job in local}.items():
                 Sources(plugin).check_unedited(digest)  # Its trials' refusals are no results.
             cells[0].failed.update(job.folder.path for job, _ in sweep.failures)
+            _check_hardware(cells)
     return sweep
+
+
+def _check_hardware(cells: Sequence[Cell]) -> None:
+    """Or a faster node would choose the best point."""
+    results = collections.defaultdict(list)
+    for cell in (cell for cell in cells if cell.paper.metric == "seconds"):
+        name = described(cell.job.task.name, cell.setting.varied)
+        results[name] += filter(None, map(cell.result, cell.jobs()))
+    for name, own in results.items():
+        documents.check_same_hardware(own, f"the trials of {name}")
 
 
 def _pending(cells: Sequence[Cell]) -> list[Job]:
@@ -42,40 +54,20 @@ def _distinct(jobs: Iterable[Job]) -> list[Job]:
     return list({job.folder.path: job for job in jobs}.values())
 
 
-def check(cells: Sequence[Cell]) -> None:
+def check(cells: Sequence[Cell], is_dry_run: bool) -> None:
     """Refuses now what a trial would refuse later, and finished trials that had other data."""
     finished = _distinct(job for cell in cells for job in cell.jobs() if cell.result(job))
     # A user's workload needs a process to tell its data, in which one trial answers for all.
     vouching = {job.task.name: job for job in finished if job.task.file}
     earlier_trials.mark_finished([job for job in finished if not job.task.file])
-    if jobs := [*vouching.values(), *_distinct(_samples(cells))]:
+    pending = [*rehearsal.samples(_pending(cells))]
+    _check_hardware(cells)
+    if cells[0].job.options.executor == "slurm":
+        if is_dry_run and pending:  # Otherwise the executor does this as it queues them.
+            executor.check(pending)
+    elif jobs := [*vouching.values(), *pending]:
         console.say("Checking the workloads, the plug-ins and their hyperparameters.")
-        processes.call(_rehearse, jobs, name="the check")
-
-
-def _samples(cells: Sequence[Cell]) -> Iterator[Job]:
-    """A trial for each setting, for each optimizer on each workload, and for each choice that
-    isn't a number."""
-    seen: set[object] = set()
-    for cell in cells:
-        for job in filter(cell.is_pending, cell.jobs()):
-            choices = (item for item in (job.point or {}).items() if isinstance(item[1], str))
-            name = cell.optimizer.name
-            traits = {id(cell.setting), (name, job.task.name), *((name, *c) for c in choices)}
-            if not traits <= seen:
-                seen |= traits
-                yield job
-
-
-def _rehearse(jobs: Sequence[Job]) -> None:
-    """In one process, which loads the framework once."""
-    console.keep_quiet()
-    for job in jobs:
-        try:
-            trial.run(dataclasses.replace(job, is_rehearsal=True))
-        except CommandError as error:
-            name = job.options.submission_path
-            raise UsageError(f"{name} on {job.task.name}: {error}") from None
+        processes.call(rehearsal.rehearse, jobs, name="the check")
 
 
 def progress(cells: Sequence[Cell]) -> str:
@@ -97,7 +89,8 @@ def progress(cells: Sequence[Cell]) -> str:
     if every and left:
         paces = (statistics.mean(seconds[id(cell.setting)] or every) for cell in cells)
         total = sum(count * pace for count, pace in zip(lefts, paces, strict=True))
-        minutes = total / 60 / cells[0].job.options.parallel_trials
+        options = cells[0].job.options
+        minutes = total / 60 / (options.slurm_max_jobs or options.parallel_trials)
         time = f"{minutes / 60:,.1f} hours" if minutes >= 120 else f"{minutes:,.1f} minutes"
         summary += f" At the pace so far, they would take {time}."
     return f"{tables.columns(rows, left=4 if cells[0].setting.varied else 3)}\n\n{summary}"

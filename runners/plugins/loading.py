@@ -14,6 +14,7 @@ from typing import Any
 
 from absl import flags
 
+from timetrial.common import frozen_sources
 from timetrial.common.errors import UsageError
 from timetrial.runners.base.options import Options
 from timetrial.runners.plugins import compat, plugin_files, plugin_source
@@ -53,11 +54,7 @@ class Plugin:
         if namesake.family != task.family and not asked and size == namesake.batch_size:
             size = None  # The answer was about the built-in workload of that name.
         size = size or task.batch_size
-        if size % devices:
-            raise UsageError(
-                f"a batch size of {size} doesn't divide among {devices} devices. "
-                f"Pass a --batch_size that is a multiple of {devices}."
-            )
+        check_divides(size, devices)
         return size
 
     def size_for(
@@ -78,6 +75,14 @@ class Plugin:
         return int(size)
 
 
+def check_divides(batch_size: int, devices: int) -> None:
+    if batch_size % devices:
+        raise UsageError(
+            f"a batch size of {batch_size} doesn't divide among {devices} devices. "
+            f"Pass a --batch_size that is a multiple of {devices}."
+        )
+
+
 def load(path: Path, framework: str | None = None) -> Plugin:
     compat.install_aliases(framework)
     # Plug-ins log through absl, which complains until its global flags are parsed.
@@ -90,7 +95,7 @@ def load(path: Path, framework: str | None = None) -> Plugin:
     imported = (sys.modules[name] for name in sorted(sys.modules.keys() - before))
     own = (plugin_files.own_file(module, roots) for module in imported)
     files = tuple(dict.fromkeys([path, *filter(None, own)]))
-    digest = hashlib.sha256(b"".join(file.read_bytes() for file in files))
+    digest = hashlib.sha256(b"".join(frozen_sources.read(file) for file in files))
     return Plugin(module, files, digest.hexdigest())
 
 
@@ -109,7 +114,7 @@ def _execute(path: Path) -> types.ModuleType:
     module_spec.has_location = True
     sys.modules[name] = module = importlib.util.module_from_spec(module_spec)
     # From the source: cached bytecode can miss an edit made within a second of the last run.
-    exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+    exec(compile(frozen_sources.read(path), path, "exec", dont_inherit=True), vars(module))
     return module
 
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from timetrial.common import python_source
+from timetrial.common import frozen_sources, python_source
 from timetrial.common.errors import UsageError
 
 #: The stand-in package that a plug-in runs in.
@@ -75,7 +75,7 @@ class Sources:
         for name, module in list(sys.modules.items()):
             if self._looked_at.get(name) is not module:
                 self._looked_at[name] = module
-                if (file := own_file(module, self._roots)) and file.is_file():
+                if (file := own_file(module, self._roots)) and frozen_sources.is_file(file):
                     self._modules[self._add(file)] = module
 
     def modules(self) -> dict[str, types.ModuleType]:
@@ -92,7 +92,7 @@ class Sources:
             name = os.path.relpath(file, root).replace("../", "up/")
             while name in self.contents:
                 name = f"other/{name}"
-            self._names[file], self.contents[name] = name, file.read_bytes()
+            self._names[file], self.contents[name] = name, frozen_sources.read(file)
             for helper in python_source.imported_files(file, self._roots):
                 self._add(helper)
         return self._names[file]

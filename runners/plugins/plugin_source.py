@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from timetrial.common import python_source
+from timetrial.common import frozen_sources, python_source
 from timetrial.common.errors import UsageError
 from timetrial.runners.plugins.plugin_files import Sources
 
@@ -92,7 +92,7 @@ def uses_gradient_helper(files: Iterable[Path]) -> bool:
 
 def _imported_names(path: Path) -> set[str]:
     try:
-        return _names_in(ast.parse(path.read_bytes(), str(path)))
+        return _names_in(ast.parse(frozen_sources.read(path), str(path)))
     except SyntaxError as error:
         raise UsageError(f"{path}, line {error.lineno}, is not valid Python: {error.msg}") from None
     except OSError as error:

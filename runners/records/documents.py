@@ -2,9 +2,11 @@
 
 import dataclasses
 import itertools
+from collections.abc import Iterable
 from typing import Any
 
 from timetrial.common.errors import UsageError
+from timetrial.common.metrics import SHARED_SECONDS
 from timetrial.common.storage import Folder
 from timetrial.common.trial_folders import META_DATA, RESULT, numbered
 from timetrial.runners.base.options import Options
@@ -50,6 +52,24 @@ def result_or_failure(folder: Folder) -> dict[str, Any]:
 def calls(result: dict[str, Any]) -> int:
     """Of the plug-in's step, as `--max_global_steps` counts. Earlier results' `steps` are those."""
     return result.get("global_step", result["steps"])
+
+
+def shares_seconds(result: dict[str, Any]) -> bool:
+    return any(reason.startswith(SHARED_SECONDS) for reason in result.get("non_standard", ()))
+
+
+def hardware_of(results: Iterable[dict[str, Any]]) -> list[str]:
+    devices = (result["provenance"]["devices"] for result in results if "provenance" in result)
+    return sorted({f"{each['count']} x {each['kind']}" for each in devices})
+
+
+def check_same_hardware(results: Iterable[dict[str, Any]], what: str) -> None:
+    if len(kinds := hardware_of(results)) > 1:
+        raise UsageError(
+            f"{what} ran on different hardware, so their seconds don't compare: {'; '.join(kinds)}."
+            "\nRemove the trials of one kind. On a cluster, choose one with --slurm_partition or "
+            "--slurm_options=--constraint=NAME."
+        )
 
 
 def read_provenance(trial: Folder) -> dict[str, Any] | None:

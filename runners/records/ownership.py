@@ -8,8 +8,10 @@ import dataclasses
 import json
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
+from timetrial.common import processes
 from timetrial.common.errors import CommandError, UsageError
 from timetrial.common.storage import Folder
 from timetrial.common.trial_folders import numbered
@@ -61,13 +63,20 @@ def attempts(folder: Folder) -> int:
     return max((n + 1 for n, _ in numbered(folder.names(), r"owner_(\d+)\.json")), default=0)
 
 
+def last_process(folder: Folder, names: Iterable[str]) -> dict[str, Any]:
+    """The `processes.identity` of the last attempt, or nothing if it is unknown."""
+    for _, name in numbered(names, r"owner_(\d+)\.json")[-1:]:
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            return folder.read_json(name).get("process", {})
+    return {}
+
+
 def claim(folder: Folder, attempt: int) -> Claim:
     token = secrets.token_hex(4)
     with storage_errors(f"can't write to {folder}", error_type=UsageError):
         try:
-            folder.create(
-                _name(attempt), json.dumps({"format_version": 1, "token": token}).encode()
-            )
+            content = {"format_version": 1, "token": token, "process": processes.identity()}
+            folder.create(_name(attempt), json.dumps(content).encode())
         except OSError as error:
             # s3fs reports a failed condition as a plain OSError.
             taken = not folder.is_local and folder.has(_name(attempt))

@@ -10,7 +10,7 @@ import statistics
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
-from timetrial.common import tables
+from timetrial.common import strict_json, tables
 from timetrial.common.storage import Folder
 from timetrial.runners.base import console
 from timetrial.runners.base.job import Job
@@ -51,7 +51,7 @@ def rank_points(jobs: Sequence[Job], space: SearchSpace | None, file_name: str) 
     keys: tuple[str, ...]
     if has_budget or task.target is None:
         keys, criterion = ("final",), f"final validation {metric.name}"
-    elif first.options.parallel_trials > 1:
+    elif first.options.parallel_trials > 1 or not _seconds_compare(jobs):
         keys, criterion = ("tokens", "best"), f"{unit} to the target"
     else:
         keys, criterion = ("seconds", "best"), "time to the target"
@@ -95,9 +95,16 @@ def rank_points(jobs: Sequence[Job], space: SearchSpace | None, file_name: str) 
         console.warn(f"the best {problem}, so a better one may lie beyond. Widen the search.")
 
 
+def _seconds_compare(jobs: Sequence[Job]) -> bool:
+    results = [documents.result_or_failure(job.folder) for job in jobs]
+    return len(documents.hardware_of(results)) < 2 and not any(
+        map(documents.shares_seconds, results)
+    )
+
+
 def _point_key(job: Job) -> str:
-    """Trials that have the same are replicates. It takes 1 and 1.0 for one value."""
-    return repr(json.loads(json.dumps(job.point, sort_keys=True), parse_int=float))
+    """Trials that have the same are replicates."""
+    return strict_json.digest(job.point)
 
 
 def _standing(jobs: list[Job]) -> _Standing:

@@ -17,7 +17,8 @@ from timetrial.runners.base.clock import Clock
 from timetrial.runners.base.job import Job, Outcome
 from timetrial.runners.base.ranks import Ranks
 from timetrial.runners.plugins import plugin_source
-from timetrial.runners.records import documents, reservation
+from timetrial.runners.records import documents, plans, reservation
+from timetrial.runners.slurm.executor import Executor
 from timetrial.runners.sweeps import report, scheduling, shares, worker
 from timetrial.runners.sweeps.request import Request
 from timetrial.runners.trials import errors, trial
@@ -34,7 +35,7 @@ def run(*requests: Request) -> int:
     count = sum(request.count for request in requests)
     if count == 0:  # This slice is past the last listed point.
         return 0
-    if count == 1:
+    if count == 1 and requests[0].options.executor == "local":
         outcome = (
             _run_only(requests) if has_others else trial.run(_alone(scheduling.jobs_of(*requests)))
         )
@@ -64,16 +65,29 @@ class Sweep:
     #: The `_group`s whose old sweeps were to be replaced, and stay, as no new trial could start.
     kept: set[tuple[str | None, str]] = dataclasses.field(default_factory=set)
     _workers: list[worker.Worker] = dataclasses.field(default_factory=list)
+    _cluster: Executor | None = None
 
     def run(self, jobs: list[Job]) -> None:
-        width = jobs[0].options.parallel_trials if len(jobs) > 1 or self.has_rounds else 1
-        if not self._workers:
-            self._workers = [*map(worker.Worker, shares.divide(width) if width > 1 else [None])]
         left = [job for job in jobs if not job.is_finished]
         if self.leads and len(left) < len(jobs):
             console.say(
                 f"{len(jobs) - len(left):,} of {len(jobs):,} trials are finished, and skipped."
             )
+        options = jobs[0].options
+        if options.executor == "slurm" and left:
+            self._cluster = self._cluster or Executor(options, self.stop)
+            self.failures += self._cluster.run(left)
+        elif left:
+            with (
+                plans.announced(left) if self.leads and len(left) > 1 else contextlib.nullcontext()
+            ):
+                self._run_here(
+                    left, options.parallel_trials if len(jobs) > 1 or self.has_rounds else 1
+                )
+
+    def _run_here(self, left: list[Job], width: int) -> None:
+        if not self._workers:
+            self._workers = [*map(worker.Worker, shares.divide(width) if width > 1 else [None])]
         self._untold, self._lock = len(left) - 1, threading.Lock()
         if len(left) > 1:  # A lone trial replaces the old ones as it takes its folder.
             left = self._after_clearing(left)

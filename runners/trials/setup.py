@@ -12,6 +12,7 @@ import psutil
 
 from timetrial.common import patching
 from timetrial.common.errors import UsageError
+from timetrial.common.metrics import SHARED_SECONDS
 from timetrial.datasets.examples import Batch, Data
 from timetrial.datasets.loader import TrainBatches
 from timetrial.datasets.workers import Workers
@@ -68,6 +69,9 @@ class Setup:
             raise UsageError("the ranks have different data. Give them all the same.")
         self.non_standard = rules.departures(self.rules, task, options)
         self.non_standard += data.departures
+        self.non_standard += [
+            f"{SHARED_SECONDS}, as other jobs could use the node"
+        ] * job.shares_node
         kept, key = shelf.workloads if shelf else {}, reuse.key(job, data)
         self.workload = (
             kept[key].as_new(data) if key in kept else self._build_workload(variant, before)
@@ -284,6 +288,8 @@ class Setup:
             plugin=self.plugin,
             seed=job.seed_record,
         )
+        if job.node_kind and self.workload.platform != "cpu":  # Its CPUs feed the accelerators.
+            block["devices"]["kind"] += f" on {job.node_kind}"
         if job.options.parallel_trials > 1:
             block["execution"]["parallel_trials"] = job.options.parallel_trials
         return block | {"rules": self.rules.record(), "hyperparameters": job.point}

@@ -72,7 +72,10 @@ def run_on(
                 _start_algorithm(setup)
                 with contextlib.closing(setup.algorithm.queue):
                     if job.is_rehearsal:
-                        return Outcome({})
+                        setup.sources.refresh()
+                        return Outcome(
+                            {"batch_size": setup.batch_size, "files": setup.sources.files}
+                        )
                     outcome = Attempt(setup).run()
     if shelf:
         modules = [module.__name__ for module in setup.sources.modules().values()]

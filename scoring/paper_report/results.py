@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -140,8 +139,8 @@ def _as_stated(trial: Trial, metric: str) -> Trial:
     reasons = (r for r in record.non_standard if not any(each in r for each in harmless))
     record = dataclasses.replace(record, non_standard=tuple(reasons))
     facts = trial.facts
-    if facts.get("reuse_compile_cache") == "true":  # No seconds count, and so no number of cores.
-        facts = facts | {"device": re.sub(r", \d+ cores$", "", facts["device"])}
+    if facts.get("reuse_compile_cache") == "true":  # No seconds count, so any kind of node will do.
+        facts = facts | {"device": f"{facts['device'].partition(' x ')[0]} x {facts['platform']}"}
     return dataclasses.replace(trial, record=record, facts=facts)
 
 

@@ -5,7 +5,7 @@ import importlib
 from collections.abc import Iterable
 from pathlib import Path
 
-from timetrial.common import python_source
+from timetrial.common import frozen_sources, python_source
 
 _GIVEN = {"current_param_container", "batch"}
 
@@ -41,7 +41,7 @@ def restore_tree_map() -> None:
 
 
 def _statements(file: Path) -> list[ast.stmt]:
-    return python_source.parse(file.read_bytes()).body
+    return python_source.parse(frozen_sources.read(file)).body
 
 
 def _mapped_names(node: ast.stmt) -> set[str]:

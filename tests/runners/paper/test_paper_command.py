@@ -106,7 +106,7 @@ class Simulation:
 def simulation(lab, monkeypatch):
     made = Simulation(lab.path, lab.data_dir)
     monkeypatch.setattr(sweep.Sweep, "_run_one", lambda *given: made.train(*given))
-    monkeypatch.setattr(rounds, "check", lambda cells: None)
+    monkeypatch.setattr(rounds, "check", lambda *unused: None)
     monkeypatch.setattr(shares, "most", lambda framework: 1)
     return made
 

@@ -1,0 +1,1 @@
+"""Runs each trial as a job of a Slurm cluster, through submitit."""
