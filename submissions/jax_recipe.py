@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 
 from timetrial.common.errors import UsageError
-from timetrial.submissions import jax_average, recipe
+from timetrial.submissions import jax_average, jax_formats, recipe
 from timetrial.submissions.jax_gradients import jitted_gradients
 from timetrial.submissions.optimizer_arguments import OptimizerArguments
 from timetrial.submissions.recipe import (
@@ -176,9 +176,12 @@ def train_step(
     Args:
         settings: gives `grad_clip`, `label_smoothing` and `dropout_rate`.
         update, state: an optax optimizer's `update` function and its state, which is donated.
+            The new state is in the format of `--state_precision`.
         workload, params, model_state, batch, rng: as `update_params` gets them. `params` and
             `model_state` are donated.
     """
+    state_precision = cast(JaxWorkload, workload).execution.state_precision
+    update, state = jax_formats.with_narrow_state(update, state, state_precision)
     given = (workload, settings, update, state, params, model_state, batch, rng)
     if cast(JaxWorkload, workload).platform != "cpu":
         return _train_step(*given)

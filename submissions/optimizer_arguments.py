@@ -11,7 +11,7 @@ from typing import Any
 from timetrial.common.errors import UsageError, unknown
 from timetrial.submissions import recipe
 from timetrial.submissions.recipe import BaselineSettings, Settings
-from timetrial.workloads import spec
+from timetrial.workloads import execution, spec
 
 _REQUIRED = inspect.Parameter.empty
 _RATE_NAMES = ("learning_rate", "lr", "rate", "schedule", "step_size")
@@ -75,6 +75,7 @@ class OptimizerArguments:
         self._settings_of[self._rate_alias] = ("learning_rate",)
         # `**kwargs` takes what the plug-in fixes, but no hyperparameter, since it might drop one.
         for name in [name for name in fixed if name not in self._known]:
+            execution.check_is_no_format(name)
             if not takes_any:
                 raise self._unknown("argument", name)
             self._defaults[name] = None

@@ -2,9 +2,16 @@
 
 import dataclasses
 
+from timetrial.common.errors import UsageError
+
 FRAMEWORKS = ("pytorch", "jax")
 ATTENTIONS = ("fused", "reference")
 SHARDINGS = ("data", "fsdp")
+#: The optimizer's own precision: the choices of each flag. Plain `bf16` rounds to the nearest.
+OPTIMIZER_FORMATS = {
+    "state_precision": ("fp32", "bf16", "8bit"),
+    "weight_precision": ("fp32", "bf16", "bf16_stochastic", "bf16_kahan"),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -13,6 +20,8 @@ class Execution:
 
     precision: str | None = None
     eval_precision: str | None = None
+    state_precision: str = "fp32"
+    weight_precision: str = "fp32"
     attention: str = "fused"
     torch_compile: bool | None = None
     sharding: str = "data"
@@ -23,3 +32,17 @@ class Execution:
     nudged: bool = False
     #: Without the tuning, for `bench`. Only the families that have no plain model of their own.
     plain: bool = False
+
+    @property
+    def narrow_formats(self) -> dict[str, str]:
+        """Those of the optimizer's formats that aren't fp32, by their flag's name."""
+        return {name: value for name in OPTIMIZER_FORMATS if (value := vars(self)[name]) != "fp32"}
+
+
+def check_is_no_format(hyperparameter: str) -> None:
+    """Tuning keeps the best point, and would hide which format a result is of."""
+    if hyperparameter in OPTIMIZER_FORMATS:
+        raise UsageError(
+            f"{hyperparameter} is no hyperparameter: each format is an entry of its own. Pass "
+            f"--{hyperparameter}, or put it in a paper's [set] or [vary]."
+        )

@@ -58,8 +58,14 @@ class Options:
         "the trial is ended by force. Default: 30 or more."
     )
 
-    precision: str | None = _flag("fp32, tf32 or bf16. Default: the workload's reference mode.")
+    precision: str | None = _flag(
+        "fp32, tf32, bf16, fp16, fp8, mxfp8 or nvfp4. Default: the workload's reference mode."
+    )
     eval_precision: str | None = _flag("The evals' precision, if not the reference. Non-standard.")
+    state_precision: str | None = _flag("The optimizer's state: fp32 (default), bf16 or 8bit.")
+    weight_precision: str | None = _flag(
+        "The weights: fp32 (default), bf16 (rounded to the nearest), bf16_stochastic or bf16_kahan."
+    )
     batch_size: int | None = _flag("The global batch size. Default: the plug-in's or workload's.")
     micro_batch_size: int | None = _flag("Accumulate gradients, this many examples per device.")
     attention: str = _flag("fused, or reference, which allows second derivatives.", "fused")
@@ -87,7 +93,8 @@ class Options:
     @property
     def execution(self) -> Execution:
         names = (field.name for field in dataclasses.fields(Execution) if field.name != "plain")
-        return Execution(**{name: getattr(self, name) for name in names})
+        given = {name: getattr(self, name) for name in names}
+        return Execution(**{name: value for name, value in given.items() if value is not None})
 
     @property
     def data_paths(self) -> dict[str, str]:

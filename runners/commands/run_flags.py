@@ -13,20 +13,21 @@ from timetrial.common.errors import UsageError, check_installed
 from timetrial.runners.base.options import Options
 from timetrial.runners.plugins import compat
 from timetrial.runners.sweeps import entries, frameworks
-from timetrial.workloads.execution import ATTENTIONS, FRAMEWORKS, SHARDINGS
+from timetrial.workloads.execution import ATTENTIONS, FRAMEWORKS, OPTIMIZER_FORMATS, SHARDINGS
 from timetrial.workloads.precision import MODES
 
 _USAGE = """
-Usage: timetrial run --workload=NAME --submission_path=FILE [--precision=fp32|tf32|bf16] ...
+Usage: timetrial run --workload=NAME --submission_path=FILE [--precision=MODE] ...
 
 Trains the workload with the plug-in, and reports the time to the target.
 
 The framework follows from the plug-in's imports, the workload, or what is installed.
 Without --hparams, --grid or a search space, the plug-in uses its own settings (the self ruleset).
 
---submission_path, --workload and --precision take lists with commas, and run every combination
-with the same seeds. The workload algoperf stands for AlgoPerf's nine, and laptop for their small
-twins. The precision nudged is fp32 with the initial weights moved by a rounding error.
+--submission_path, --workload, --precision, --state_precision and --weight_precision take lists
+with commas, and run every combination with the same seeds. The workload algoperf stands for
+AlgoPerf's nine, and laptop for their small twins. The precision nudged is fp32 with the initial
+weights moved by a rounding error.
 """
 
 _COMMON = (
@@ -57,6 +58,7 @@ _CHOICES = {
     "tuning_ruleset": ("external", "self"),
     "precision": MODES,
     "eval_precision": MODES,
+    **OPTIMIZER_FORMATS,
     "attention": ATTENTIONS,
     "sharding": SHARDINGS,
 }

@@ -18,7 +18,7 @@ from timetrial.runners.sweeps.search_space import Point
 from timetrial.scoring.paper_report.inputs import BUDGETS
 from timetrial.scoring.verdicts.measures import CHOICES
 from timetrial.workloads import families, registry, settings
-from timetrial.workloads.execution import ATTENTIONS, FRAMEWORKS, SHARDINGS
+from timetrial.workloads.execution import ATTENTIONS, FRAMEWORKS, OPTIMIZER_FORMATS, SHARDINGS
 from timetrial.workloads.precision import MODES
 from timetrial.workloads.settings import COUNT, TEXT, Rule, one_of
 from timetrial.workloads.task import Task
@@ -28,6 +28,7 @@ _SWITCH: Rule = ("true or false", lambda v: isinstance(v, bool))
 #: The keys of [set] and [vary] that are flags of `timetrial run`.
 RUN_KEYS: dict[str, Rule] = {
     **dict.fromkeys(("precision", "eval_precision"), one_of(MODES)),
+    **{key: one_of(choices) for key, choices in OPTIMIZER_FORMATS.items()},
     **dict.fromkeys(("batch_size", "micro_batch_size"), COUNT),
     **dict.fromkeys(("torch_compile", "remat", "deterministic"), _SWITCH),
     "attention": one_of(ATTENTIONS),
@@ -222,7 +223,11 @@ def _settings(table: dict[str, Any], home: Path) -> Iterator[Setting]:
             varied = _flat(dict(zip(axes, row, strict=True)))
             for key in varied.keys() & fixed.keys():
                 raise UsageError(f"{key!r} is in both [set] and [vary]. Keep one.")
-            yield Setting(name, varied, fixed | varied, _changed(base, fixed | varied))
+            task = _changed(base, fixed | varied)
+            # Stating a default must find the trials that ran without it.
+            defaults = [(key, "fp32") for key in OPTIMIZER_FORMATS]
+            values = dict(item for item in (fixed | varied).items() if item not in defaults)
+            yield Setting(name, varied, values, task)
 
 
 def _flat(table: Mapping[str, Any]) -> dict[str, Any]:

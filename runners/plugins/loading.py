@@ -17,6 +17,8 @@ from absl import flags
 from timetrial.common.errors import UsageError
 from timetrial.runners.base.options import Options
 from timetrial.runners.plugins import compat, plugin_files, plugin_source
+from timetrial.runners.plugins.compat import pmap_source
+from timetrial.submissions import optimizer_formats
 from timetrial.workloads import families
 from timetrial.workloads.adapter import Adapter
 
@@ -138,6 +140,23 @@ def _check_functions(module: types.ModuleType, path: Path) -> None:
                 f"{name} in {path} can't be called with AlgoPerf's keywords: {error}. "
                 "docs/submissions.md has the signatures."
             ) from None
+
+
+def in_formats(plugin: Plugin, options: Options) -> Plugin:
+    """The plug-in with `--state_precision` and `--weight_precision` applied around it."""
+    if not (formats := options.execution.narrow_formats):
+        return plugin
+    framework = options.framework
+    uses_pmap = framework == "jax" and pmap_source.is_mentioned(plugin.files)
+    if uses_pmap or not plugin_source.uses_recipe(plugin.files):
+        raise UsageError(
+            f"{plugin.files[0]} doesn't use --{next(iter(formats))}. Drop the flag, or make the "
+            f"plug-in with from_optimizer of timetrial.submissions.{framework}_recipe."
+        )
+    operations = importlib.import_module(f"timetrial.submissions.{framework}_formats").OPERATIONS
+    own, module = vars(plugin.module), types.ModuleType(plugin.module.__name__)
+    vars(module).update(own | optimizer_formats.with_formats(operations, own))
+    return dataclasses.replace(plugin, module=module)
 
 
 def check_helper_flags(options: Options, plugin: Plugin) -> None:

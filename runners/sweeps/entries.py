@@ -1,4 +1,4 @@
-"""Expands the lists of plug-ins, modes and workloads that one command may give."""
+"""Expands the lists of plug-ins, formats and workloads that one command may give."""
 
 import dataclasses
 import itertools
@@ -10,6 +10,7 @@ from timetrial.runners.base.job import Job
 from timetrial.runners.base.options import Options
 from timetrial.runners.plugins import plugin_source
 from timetrial.workloads import families
+from timetrial.workloads.execution import OPTIMIZER_FORMATS
 
 NUDGED = "nudged"
 #: Ends the name of one study of an experiment.
@@ -22,6 +23,7 @@ def expand(options: Options) -> list[Options]:
         _items(flag, getattr(options, flag))
         for flag in ("workload", "submission_path", "precision")
     )
+    formats = [_items(flag, getattr(options, flag)) for flag in OPTIMIZER_FORMATS]
     spaces = _items("tuning_search_space", options.tuning_search_space, may_repeat=True)
     if len(spaces) not in (1, len(plugins)):
         raise UsageError("give one --tuning_search_space for all plug-ins, or one for each.")
@@ -37,14 +39,19 @@ def expand(options: Options) -> list[Options]:
             tuning_search_space=space,
             precision="fp32" if mode == NUDGED else mode,
             nudged=mode == NUDGED,
+            state_precision=state,
+            weight_precision=weights,
         )
-        for workload, (plugin, space), mode in itertools.product(members, pairs, modes)
+        for workload, (plugin, space), mode, state, weights in itertools.product(
+            members, pairs, modes, *formats
+        )
     ]
 
 
 def named(entries: list[Options], reference_modes: list[str]) -> list[Options]:
     """Gives each an experiment, which is one for all workloads: `<plug-in>_<mode>`.
 
+    The optimizer's narrow formats follow, as in `adamw_fp32_state_8bit_weight_bf16_kahan`.
     Several of those go inside a given --experiment_name, above its `study_<k>`.
     """
     usual = reference_modes[0] if len(set(reference_modes)) == 1 else "reference"
@@ -73,7 +80,9 @@ def experiment_of(job: Job) -> str:
 def _name(options: Options, usual_mode: str) -> str:
     plugin = plugin_source.locate(options.submission_path, options.framework)
     mode = NUDGED if options.nudged else options.precision or usual_mode
-    return f"{plugin_source.short_name(plugin)}_{mode}"
+    narrow = options.execution.narrow_formats.items()
+    formats = (f"{flag.removesuffix('_precision')}_{value}" for flag, value in narrow)
+    return "_".join((plugin_source.short_name(plugin), mode, *formats))
 
 
 def _items(flag: str, text: str | None, may_repeat: bool = False) -> list[str | None]:

@@ -56,6 +56,7 @@ def of_run(
             "remat": execution.remat,
             "deterministic": execution.deterministic,
             **({"nudged": True} if execution.nudged else {}),
+            **execution.narrow_formats,
         },
         "submission": plugin and {"path": str(plugin.files[0]), "sha256": plugin.sha256},
         **of_machine(),

@@ -11,6 +11,7 @@ from timetrial.common.storage import Folder
 from timetrial.runners.base import console
 from timetrial.runners.checkpoints import store
 from timetrial.runners.records import documents, ownership
+from timetrial.workloads.execution import OPTIMIZER_FORMATS
 from timetrial.workloads.task import IMPLIED_BY_OLD_RECORDS
 
 # What makes two attempts one experiment, by its path in the provenance.
@@ -35,7 +36,7 @@ _MAY_CHANGE = ("workload (data.dir)", "workload (file.path)", "execution (parall
 # What a record that lacks the key means.
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "rules": {"budget_steps": None, "budget_tokens": None},
-    "execution": {"nudged": False},
+    "execution": {"nudged": False, **dict.fromkeys(OPTIMIZER_FORMATS, "fp32")},
 }
 # A setting that only one of two releases records is no difference, but these must match in full.
 _WHOLE = ("workload", "hyperparameters")
