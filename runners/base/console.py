@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from timetrial.common.errors import drop_output
 from timetrial.common.metrics import Metric, is_data_bound
+from timetrial.workloads.execution import OPTIMIZER_FORMATS
 
 _REFRESH_SEC = 0.5
 _quiet = threading.Event()
@@ -112,6 +113,9 @@ def heading(name: str, provenance: Mapping[str, Any]) -> str:
         f"  {goal}, budget {budget}, batch "
         f"{provenance['execution']['batch_size']}, seed {provenance['seed']['rng_seed']}",
     ]
+    execution = provenance["execution"]
+    if formats := [f"{flag} {execution[flag]}" for flag in OPTIMIZER_FORMATS if flag in execution]:
+        lines.insert(2, "  " + ", ".join(formats))
     if point := provenance["hyperparameters"]:
         lines.append("  " + ", ".join(f"{key}={value!r}" for key, value in point.items()))
     return "\n".join(lines)

@@ -90,6 +90,10 @@ def uses_gradient_helper(files: Iterable[Path]) -> bool:
     return any(_imported_names(file) & (_HELPERS["pytorch"] | _HELPERS["jax"]) for file in files)
 
 
+def uses_recipe(files: Iterable[Path]) -> bool:
+    return any(_imported_names(file) & {"pytorch_recipe", "jax_recipe"} for file in files)
+
+
 def _imported_names(path: Path) -> set[str]:
     try:
         return _names_in(ast.parse(path.read_bytes(), str(path)))

@@ -12,6 +12,7 @@ from typing import Any
 from timetrial.common import strict_json
 from timetrial.common.errors import UsageError, unknown
 from timetrial.runners.base import console
+from timetrial.workloads import execution
 
 Point = dict[str, Any]
 
@@ -157,6 +158,7 @@ def _grid(dimensions: dict[str, dict[str, Any]], constants: Point) -> SearchSpac
 
 
 def _name(name: str) -> str:
+    execution.check_is_no_format(name)
     if not name.isidentifier() or keyword.iskeyword(name) or name.startswith("_"):
         raise UsageError(
             f"{name!r} can't name a hyperparameter. Use a Python identifier that is not a "

@@ -146,7 +146,8 @@ class Setup:
         self._may_use_pmap = framework == "jax" and pmap_source.is_mentioned(self.sources.files)
         if self._may_use_pmap:
             pmap_source.restore_tree_map()
-        self.plugin = loading.load(self.job.plugin_path, framework)
+        plugin = loading.load(self.job.plugin_path, framework)
+        self.plugin = loading.in_formats(plugin, self.job.options)
 
     def _new_algorithm(self, with_device_axis: bool) -> Algorithm:
         workload, seed = self.workload, self.job.trial_seed
