@@ -149,6 +149,10 @@ class Adapter(spec.Workload):
         """Before each call of the plug-in, with a label that no other call of any trial has."""
         self.call_label, self.random_passes = label, 0
 
+    def follow_cast(self, params: spec.ParameterContainer) -> bool:
+        """Keeps a model working that a plug-in has cast to bf16. Returns whether it has."""
+        return False
+
     def read_micro_batch_size(self) -> int | None:
         """For the gradient helpers. The runner refuses the flag if nothing calls this."""
         self.micro_batch_size_was_read = True

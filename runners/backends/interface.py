@@ -45,6 +45,10 @@ class Inspector(abc.ABC):
     def note(self, params: ParameterContainer) -> None:  # noqa: B027
         """Remembers what `init_model_fn` returned, for `is_altered`."""
 
+    def checksum_in_bf16(self, params: ParameterContainer) -> str:
+        """The backend's checksum after a cast, where a plug-in can cast the weights in place."""
+        return ""
+
     def is_altered(self, params: ParameterContainer) -> bool:
         """Whether the parameters carry code or settings that they didn't at first."""
         return False
@@ -126,7 +130,8 @@ class Backend(abc.ABC):
     def checksum(self, params: ParameterContainer) -> str: ...
 
     @abc.abstractmethod
-    def is_fp32(self, params: ParameterContainer) -> bool: ...
+    def weight_types(self, params: ParameterContainer) -> set[str]:
+        """Of the trained weights, such as `float32`."""
 
     @abc.abstractmethod
     def timing_compilation(self) -> AbstractContextManager[list[tuple[float, float]]]:

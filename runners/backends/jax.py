@@ -123,8 +123,8 @@ class Backend(interface.Backend):
     def checksum(self, params: ParameterContainer) -> str:
         return jax_inspector.checksum(params)
 
-    def is_fp32(self, params: ParameterContainer) -> bool:
-        return all(leaf.dtype == jnp.float32 for leaf in jax.tree.leaves(params))
+    def weight_types(self, params: ParameterContainer) -> set[str]:
+        return {str(leaf.dtype) for leaf in jax.tree.leaves(params)}
 
     @contextlib.contextmanager
     def timing_compilation(self) -> Iterator[list[tuple[float, float]]]:

@@ -5,7 +5,6 @@ import contextlib
 import datetime
 import secrets
 import time
-import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -83,12 +82,10 @@ class Backend(interface.Backend):
         return value.detach().to("cpu", non_blocking=True, copy=True)
 
     def checksum(self, params: torch.nn.Module) -> str:
-        own = (getattr(p, "to_local", p.detach)().detach() for p in params.parameters())
-        arrays = (p.float().cpu().contiguous().numpy() for p in own)
-        return " ".join(f"{zlib.crc32(array.data):x}" for array in arrays)
+        return pytorch_inspector.checksum(params)
 
-    def is_fp32(self, params: torch.nn.Module) -> bool:
-        return all(p.dtype == torch.float32 for p in params.parameters() if p.requires_grad)
+    def weight_types(self, params: torch.nn.Module) -> set[str]:
+        return {str(p.dtype).removeprefix("torch.") for p in params.parameters() if p.requires_grad}
 
     @contextlib.contextmanager
     def timing_compilation(self) -> Iterator[list[tuple[float, float]]]:

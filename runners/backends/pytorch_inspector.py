@@ -46,6 +46,9 @@ class Inspector(interface.Inspector):
         self._first, self._outline = params, _outline(params)
         self._frozen = [n for n, p in unwrap(params).named_parameters() if not p.requires_grad]
 
+    def checksum_in_bf16(self, params: nn.Module) -> str:
+        return checksum(params, torch.bfloat16)
+
     def state_checksum(self, model: spec.ModelInitState) -> str:
         buffers = modules.buffers(unwrap(model[0])) if self.shapes(model[0]) else {}
         return " ".join(f"{zlib.crc32(_bytes(buffer)):x}" for buffer in buffers.values())
@@ -124,6 +127,12 @@ class Inspector(interface.Inspector):
             )[0]
             self.judge(interface.distance(_arrays(result[0], rows), _arrays(expected, rows)))
         return result
+
+
+def checksum(params: nn.Module, rounded_to: torch.dtype = torch.float32) -> str:
+    own = (getattr(p, "to_local", p.detach)().detach() for p in params.parameters())
+    arrays = (p.to(rounded_to).float().cpu().contiguous().numpy() for p in own)
+    return " ".join(f"{zlib.crc32(array.data):x}" for array in arrays)
 
 
 def _arrays(outputs: Any, rows: slice) -> list[torch.Tensor]:

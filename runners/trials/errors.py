@@ -19,7 +19,7 @@ def explain_cast(error: BaseException, backend: Backend, algorithm: Algorithm) -
     """Raises a message instead, if the model can't run on weights that the plug-in has cast."""
     cause = str(error).partition("\n")[0]
     is_of_types = isinstance(error, RuntimeError | TypeError) and re.search("(?i)type|float", cause)
-    if is_of_types and not backend.is_fp32(algorithm.held_params):
+    if is_of_types and backend.weight_types(algorithm.held_params) - {"float32"}:
         raise TrialFailed(
             f"the plug-in's parameters are not fp32, and the step or eval failed: {cause[:200]}\n"
             "Keep the model's weights in fp32. --precision=bf16 computes with them in bf16."

@@ -109,6 +109,7 @@ class Setup:
     def start_algorithm(self) -> None:
         self.data.use_workers(self.workers)
         self.algorithm = self._new_algorithm(self._takes_device_axis())
+        self.workload.follow_cast(self.algorithm.params)
         if not self.job.options.batch_size:
             self.algorithm.point.read.add("batch_size")
         self.algorithm.point.read.update(rules.without_effect(self.workload))
@@ -125,6 +126,13 @@ class Setup:
             block[key] = self.earlier.get(path, {}) | now
         self.provenance["devices"]["threads"] = self.backend.threads()
         self.provenance["precision"]["attention_kernel"] = self.workload.attention_kernel
+        types = (
+            self.backend.weight_types(self.algorithm.held_params)
+            if hasattr(self, "algorithm")
+            else ()
+        )
+        if "bfloat16" in types:
+            self.provenance["precision"]["own_bf16_weights"] = True
         before = {path: self.earlier[path] for path in found if path in self.earlier}
         return [f"the {what} changed during the trial" for what in resuming.changes(before, found)]
 

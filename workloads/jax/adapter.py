@@ -150,6 +150,7 @@ class JaxWorkload(Adapter):
                 rule(by_batch, update_batch_norm) if uses_running is None else not uses_running
             )
         call = Mode(self.precision, key, self.dropout_rate if rate is None else rate, by_batch)
+        params = _widened(params)
         outputs, state = self.model.forward(params, self._own_state(model_state), batch, call)
         return outputs, state if update_batch_norm or state is None else model_state
 
@@ -244,7 +245,7 @@ class JaxWorkload(Adapter):
     def _eval_outputs(
         self, params: Params, state: State, batch: DeviceBatch, seed: jax.typing.ArrayLike = 0
     ) -> dict[str, jax.Array]:
-        model, policy = self.model, self.eval_precision
+        model, policy, params = self.model, self.eval_precision, _widened(params)
         outputs, _ = model.forward(
             params, self._own_state(state), batch, Mode(policy, eval_seed=seed)
         )
@@ -273,6 +274,11 @@ def narrowed(batch: Batch) -> Batch:
         return result
 
     return trees.apply(narrow, completed(batch))
+
+
+def _widened(params: Params) -> Params:
+    """Weights that a plug-in has cast to bf16 compute as fp32 ones of the same values."""
+    return jax.tree.map(lambda p: p.astype(jnp.float32) if p.dtype == jnp.bfloat16 else p, params)
 
 
 def _nudge(params: Params) -> Params:

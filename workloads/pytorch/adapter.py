@@ -27,6 +27,7 @@ from timetrial.workloads.pytorch import (
     modules,
     numerics,
     recomputation,
+    widening,
 )
 from timetrial.workloads.pytorch.model import PyTorchModel
 from timetrial.workloads.task import Task
@@ -63,6 +64,8 @@ class PyTorchWorkload(Adapter):
         self._copy_stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
         #: The attention kernels by whether a plug-in asks for dropout, which may change them.
         self._kernels_by_dropout: dict[bool | None, set[str]] = {}
+        #: As `init_model_fn` made them, since a cast of the model rounds its tables too.
+        self._first_buffers: dict[str, torch.Tensor] = {}
         self._load_model(variant)
         tensors = self.model.parameters.tensors
         self.param_shapes = {name: spec.ShapeTuple(each.shape) for name, each in tensors.items()}
@@ -88,7 +91,15 @@ class PyTorchWorkload(Adapter):
         for number, p in enumerate(module.parameters() if self.execution.nudged else ()):
             if p.requires_grad:
                 p.detach().copy_(torch.tensor(nudged(p.detach().cpu().numpy(), number)))
+        self._first_buffers.update(module.named_buffers(remove_duplicate=False))
         return (self.model.wrap or self.distribute)(module), None
+
+    def follow_cast(self, params: spec.ParameterContainer) -> bool:
+        is_plain = isinstance(params, nn.Module) and not modules.is_traced()
+        return is_plain and widening.follow_cast(params, self._first_buffers)
+
+    def _widened(self, params: nn.Module) -> contextlib.AbstractContextManager[None]:
+        return widening.widened(params) if self.follow_cast(params) else contextlib.nullcontext()
 
     def dummy_model(self) -> spec.ModelInitState:
         """With the layers' own initial weights, since a `ParamSpec`'s zeros may hide a part."""
@@ -116,7 +127,7 @@ class PyTorchWorkload(Adapter):
     def distribute(self, module: nn.Module) -> nn.Module:
         if not dist.is_initialized():
             return module
-        return DistributedDataParallel(
+        wrapper = DistributedDataParallel(
             module,
             device_ids=[self.device] if self.platform == "gpu" else None,
             broadcast_buffers=False,
@@ -125,6 +136,7 @@ class PyTorchWorkload(Adapter):
             # changes the order of the sums over three or more ranks.
             find_unused_parameters=self.execution.deterministic or self.model.has_unused_parameters,
         )
+        return widening.note_types(wrapper)
 
     def model_fn(
         self,
@@ -150,6 +162,7 @@ class PyTorchWorkload(Adapter):
         spare = functools.partial(modules.spare_buffers, params)
         with (
             torch.set_grad_enabled(trains and torch.is_grad_enabled()),
+            self._widened(params),
             # A plug-in's own autocast block must not change the mode that the run reports.
             numerics.autocast(self.device, False),
             recomputation.repeating(spare) if keeps_buffers else contextlib.nullcontext(),
@@ -278,6 +291,7 @@ class PyTorchWorkload(Adapter):
         module = modules.unwrap(params)
         with (
             numerics.autocast(self.device, False),
+            self._widened(params),
             modules.in_eval_mode(params),
             modules.spare_buffers(module),
         ):

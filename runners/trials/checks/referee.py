@@ -6,6 +6,7 @@ reference model that is built afresh, so a hook that only observes is no offence
 """
 
 import contextlib
+import itertools
 import math
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -62,6 +63,7 @@ class Referee:
         self._inspector.note(algorithm.params)
         self._new_codec = self._backend.codecs(algorithm.params)
         self._frozen = self._frozen_samples()
+        self._in_bf16 = self._inspector.checksum_in_bf16(algorithm.params)
         self._note()
 
     def note_stop(self) -> list[str]:
@@ -103,7 +105,8 @@ class Referee:
         # Averaging them with themselves may round them.
         is_kept = all(a.shape == b.shape and np.allclose(a, b, 1e-4, 1e-7) for a, b in pairs)
         self._check("the plug-in changed weights that the workload freezes", not is_kept)
-        self._check("the plug-in's parameters are not fp32", not self._backend.is_fp32(params))
+        other_types = self._backend.weight_types(params) - {"float32", "bfloat16"}
+        self._check("the plug-in's parameters are not fp32 or bf16", bool(other_types))
         if self._is_suspect(params, unless=OTHER_EVAL):
             with self._using_reference() as reference:
                 evaluate = Evaluator(reference, self._data, self._backend.ranks)
@@ -120,10 +123,21 @@ class Referee:
         algorithm, started = self._algorithm, self._has_started
         when = "while the clock was stopped" if started else "before the clock started"
         weights, statistics = self._checksums()
-        self._check(f"the weights changed {when}", weights != self.weights)
+        self._check(
+            f"the weights changed {when}", weights != self.weights and not self._is_cast(weights)
+        )
         self._check(f"the model's state changed {when}", statistics != self._statistics)
         self._check(f"batches were drawn {when}", algorithm.queue.position != self._position)
         self._check(f"the plug-in ran the model {when}", started and self._workload.model_was_run)
+
+    def _is_cast(self, weights: str) -> bool:
+        """Whether the initial weights have only been cast to bf16, some or all of them."""
+        if self._has_started or "bfloat16" not in self._backend.weight_types(
+            self._algorithm.params
+        ):
+            return False
+        sums = itertools.zip_longest(weights.split(), self.weights.split(), self._in_bf16.split())
+        return all(now in allowed for now, *allowed in sums)
 
     def _is_suspect(self, params: ParameterContainer, unless: str) -> bool:
         """Whether anything has been touched that could change what the model computes."""
