@@ -32,6 +32,8 @@ def narrow(x: jax.Array, name: str) -> Narrow:
     _, limits, guesses = optimizer_formats.code()
     blocks = _blocks(x)
     largest, is_signed = abs(blocks).max(1, keepdims=True), blocks.min(1, keepdims=True) < 0
+    # On a CPU, XLA's maximum may pass over a NaN, which would then get a number's code.
+    largest = jnp.where(jnp.isnan(blocks).any(1, keepdims=True), jnp.nan, largest)
     shares = blocks / jnp.where(largest == 0, 1, largest)
     upper_bits = (shares.view(jnp.int32) >> 16) & LOW_BITS
     places = _look_up(guesses, upper_bits + (is_signed.astype(jnp.int32) << 16))

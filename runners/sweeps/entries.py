@@ -23,7 +23,7 @@ def expand(options: Options) -> list[Options]:
         _items(flag, getattr(options, flag))
         for flag in ("workload", "submission_path", "precision")
     )
-    formats = [_items(flag, getattr(options, flag)) for flag in OPTIMIZER_FORMATS]
+    states, weights = (_items(flag, getattr(options, flag)) for flag in OPTIMIZER_FORMATS)
     spaces = _items("tuning_search_space", options.tuning_search_space, may_repeat=True)
     if len(spaces) not in (1, len(plugins)):
         raise UsageError("give one --tuning_search_space for all plug-ins, or one for each.")
@@ -40,10 +40,10 @@ def expand(options: Options) -> list[Options]:
             precision="fp32" if mode == NUDGED else mode,
             nudged=mode == NUDGED,
             state_precision=state,
-            weight_precision=weights,
+            weight_precision=weight,
         )
-        for workload, (plugin, space), mode, state, weights in itertools.product(
-            members, pairs, modes, *formats
+        for workload, (plugin, space), mode, state, weight in itertools.product(
+            members, pairs, modes, states, weights
         )
     ]
 
