@@ -44,7 +44,7 @@ def _about_board(board: Leaderboard) -> Iterator[str]:
             )
     if emulated := [entry.name for entry in board.entries if entry.is_emulated]:
         yield (
-            f"{', '.join(emulated)}: the device only emulated the mode, so its seconds get no "
+            f"{', '.join(emulated)}: the precision was only emulated, so its seconds get no "
             "verdict and no score. Compare with --metric=steps or --metric=loss."
         )
     trials = [t for e in board.entries for result in e.results.values() for t in result.trials]
@@ -118,6 +118,8 @@ def _about_result(result: Result) -> Iterator[str]:
         yield "two studies have the same eval times, so one may be a copy. No verdict is given."
     if len(counts := result.trial_counts) > 1:
         yield f"its studies have from {counts[0]} to {counts[-1]} trials, so they aren't alike."
+    if any(trial.record and trial.record.has_own_bf16_weights for trial in result.trials):
+        yield "the plug-in cast the weights to bf16 by itself."
     yield from _about_stalls(result)
     total = len(result.trials)
     for reason, count in sorted(result.non_standard_reasons.items()):

@@ -1,4 +1,4 @@
-"""Which entries are one optimizer in several modes, and which entry is the baseline."""
+"""Which entries are one optimizer in several precisions, and which entry is the baseline."""
 
 import dataclasses
 import re
@@ -6,19 +6,19 @@ from collections import Counter
 
 from timetrial.common.errors import UsageError, unknown
 from timetrial.scoring.leaderboard import Entry, Leaderboard
-from timetrial.scoring.trial_facts import NUDGED
-
-#: From the highest precision down, and then the control.
-MODES = ("fp32", "tf32", "bf16", NUDGED)
+from timetrial.scoring.precisions import MODES, RANKS
 
 _USUAL_BASELINES = ("nadamw", "adamw")
 _IDENTITY = ("plug-in", "framework", "device")
-_MODE_IN_NAME = re.compile(rf"_({'|'.join(MODES)})$| \[precision: \w+\]$")
+_MODE_IN_NAME = re.compile(
+    rf"_({'|'.join(MODES)})(_state_(bf16|8bit))?(_weight_bf16(_stochastic|_kahan)?)?$"
+    r"| \[precision: [\w +]+\]$"
+)
 
 
 @dataclasses.dataclass(frozen=True)
 class Optimizer:
-    """One plug-in with one set of hyperparameters. It has an entry for each mode, as in `MODES`."""
+    """One plug-in with one set of hyperparameters. It has an entry for each precision, in order."""
 
     name: str
     entries: tuple[Entry, ...]
@@ -39,7 +39,7 @@ def find_optimizers(board: Leaderboard) -> list[Optimizer]:
 
 def _fits(entry: Entry, group: list[Entry]) -> bool:
     modes = [one.fact("precision") for one in (*group, entry)]
-    if not set(modes) <= set(MODES) or len(set(modes)) < len(modes):
+    if not set(modes) <= RANKS.keys() or len(set(modes)) < len(modes):
         return False
     own, theirs = _points(entry), _points(group[0])
     # Each study may draw its own points, so an entry with fewer studies has only some of them.
@@ -63,8 +63,7 @@ def _stem(entry: Entry) -> str:
 
 
 def _mode_rank(entry: Entry) -> int:
-    mode = entry.fact("precision")
-    return MODES.index(mode) if mode in MODES else len(MODES)
+    return RANKS.get(entry.fact("precision"), len(RANKS))
 
 
 def choose_baseline(board: Leaderboard, name: str | None) -> Entry:

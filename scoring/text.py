@@ -49,6 +49,14 @@ def whole(value: float) -> str:
     return f"{value:,.0f}" if math.isfinite(value) else number(value)
 
 
+def size(count: float) -> str:
+    """Of bytes."""
+    for unit, name in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB")):
+        if abs(count) >= unit:
+            return f"{'-' * (count < 0)}{number(abs(count) / unit)} {name}"
+    return "-" if math.isnan(count) else f"{count:z.0f} B"
+
+
 def ratio(value: float) -> str:
     return "-" if math.isnan(value) else f"{value:.2f}x"
 

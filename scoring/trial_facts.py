@@ -10,13 +10,12 @@ from timetrial.common.errors import UsageError, unknown
 from timetrial.common.metrics import PERPLEXITY, Metric
 from timetrial.common.storage import Folder
 from timetrial.common.trial_folders import META_DATA, RESULT, numbered
-from timetrial.scoring import files
+from timetrial.scoring import files, precisions
+from timetrial.scoring.precisions import NUDGED
 from timetrial.scoring.targets import Target
 
 FORMAT_VERSION = 1
 FINAL_STATUSES = ("reached", "completed", "out_of_time", "stopped", "diverged")
-#: The mode of the control: fp32, with its initial weights moved by a rounding error.
-NUDGED = "nudged"
 #: A setting that follows a hyperparameter, and so may differ within an entry.
 TUNED = "tuned"
 STRUCTURE, CHECKSUM = "model structure", "data checksum"
@@ -80,6 +79,13 @@ class Record:
     peak_memory_bytes: float | None
     matmul_error: float | None
     share_in_mode: float | None
+    #: On one device.
+    optimizer_state_bytes: float | None
+    #: Those whose gradients overflowed under fp16's loss scaling.
+    skipped_steps: float | None
+    #: Whether `--weight_precision` kept bf16 values in fp32 tensors.
+    emulates_weights: bool
+    has_own_bf16_weights: bool
 
 
 def read_started_target(folder: Folder, names: Sequence[str]) -> Target | None:
@@ -216,6 +222,10 @@ def _record(status: str, content: dict[str, Any], provenance: dict[str, Any]) ->
         peak_memory_bytes=_number(content, "peak_memory_bytes"),
         matmul_error=_number(provenance["precision"], "matmul_error"),
         share_in_mode=_number(provenance["precision"], "share_in_mode"),
+        optimizer_state_bytes=_number(content, "optimizer_state_bytes"),
+        skipped_steps=_number(content, "skipped_steps"),
+        emulates_weights=provenance["execution"].get("weight_precision", "fp32") != "fp32",
+        has_own_bf16_weights=provenance["precision"].get("own_bf16_weights") is True,
     )
 
 
@@ -249,6 +259,10 @@ def _conditions(provenance: dict[str, Any]) -> dict[str, str]:
         values["precision"] = (
             NUDGED if precision["mode"] == "fp32" else f"{precision['mode']}, nudged"
         )
+    state, weights = (values.pop(flag, "fp32") for flag in precisions.FORMATS)
+    if precision.get("own_bf16_weights") and weights == "fp32":
+        weights = precisions.OWN
+    values["precision"] = precisions.label(spelled(values["precision"]), state, weights)
     if "batch_size" in (provenance.get("hyperparameters") or {}):
         values |= {"batch_size": TUNED, "step_hint": TUNED}
     return {key: spelled(value) for key, value in values.items()}

@@ -132,7 +132,8 @@ class Trial:
 
     @property
     def is_emulated(self) -> bool:
-        return self.facts.get("realisation", "").startswith("emulated")
+        has_rounded_weights = bool(self.record and self.record.emulates_weights)
+        return has_rounded_weights or self.facts.get("realisation", "").startswith("emulated")
 
     @property
     def shares_seconds(self) -> bool:

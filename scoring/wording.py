@@ -165,4 +165,12 @@ def notes(samples: Iterable[Sample]) -> list[str]:
                 "These are not final losses: the runs ended at different points, so all are read "
                 "at the earliest, interpolated between evals. --budget_steps gives final ones."
             )
+        counts = [trial.record.skipped_steps for trial in trials if trial.record]
+        if any(counts):
+            known = sorted(count for count in counts if count is not None)
+            extent = " to ".join(dict.fromkeys(map(text.whole, (known[0], known[-1]))))
+            found.append(
+                f"fp16's loss scaling skipped {extent} of the steps in a trial of "
+                f"{trials[0].place.submission}. A skipped step counts as a step."
+            )
     return list(dict.fromkeys(found))

@@ -18,7 +18,8 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from timetrial.scoring import text
-from timetrial.scoring.optimizers import MODES, Optimizer
+from timetrial.scoring.optimizers import Optimizer
+from timetrial.scoring.precisions import MODES, NUDGED, RANKS
 
 WIDTH_INCHES = 3.25
 INK = "#111827"
@@ -26,6 +27,8 @@ MARK = " (non-standard)"
 
 #: A label in a legend, and the style of its line.
 Key = tuple[str, dict[str, Any]]
+#: A marker, and the lengths of a line's dashes and gaps.
+Style = tuple[str, tuple[float, ...]]
 
 _COLORS = (
     *("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6f42c1", "#8c564b"),
@@ -34,8 +37,19 @@ _COLORS = (
 )
 #: These have the first colours.
 _BASELINES = ("adamw", "muon", "nadamw", "schedule_free_adamw")
-_DASHES = dict(zip(MODES, ((), (5, 1.2, 1, 1.2), (3.5, 1.5), (1, 1.2)), strict=True))
-_MARKERS = dict(zip(MODES, "oDs^", strict=True))
+#: Each mode's marker and dashes.
+_STYLES: dict[str, Style] = {
+    "fp32": ("o", ()),
+    "tf32": ("D", (5, 1.2, 1, 1.2)),
+    "bf16": ("s", (3.5, 1.5)),
+    "fp16": ("v", (7, 1.5)),
+    "fp8": ("P", (2, 1)),
+    "mxfp8": ("X", (4, 1, 1, 1, 1, 1)),
+    "nvfp4": ("*", (1, 2.6)),
+    NUDGED: ("^", (1, 1.2)),
+}
+#: For the optimizer's formats. With the modes they are too many for a style each in every report.
+_SPARE_MARKERS = "<>dphH8"
 _LONGEST_LINE, _KEY_WIDTH = 48, 9  # In letters.
 _THEME = {
     "text.parse_math": False,  # A name may hold dollar signs.
@@ -65,10 +79,11 @@ class Pen:
     color: str
     optimizer: str
     mode: str
+    style: Style = _STYLES["fp32"]
 
     @property
     def dashes(self) -> tuple[float, ...]:
-        return _DASHES.get(self.mode, ())
+        return self.style[1]
 
     @property
     def line(self) -> dict[str, Any]:
@@ -76,8 +91,7 @@ class Pen:
 
     @property
     def dots(self) -> dict[str, Any]:
-        marker = _MARKERS.get(self.mode, "o")
-        return self.line | {"marker": marker, "markersize": 3.2, "linewidth": 0}
+        return self.line | {"marker": self.style[0], "markersize": 3.2, "linewidth": 0}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -105,14 +119,29 @@ def colors_of(names: Iterable[str]) -> dict[str, str]:
     return {name: own[name] for name in wanted}
 
 
-def pens_of(optimizers: Sequence[Optimizer]) -> dict[str, Pen]:
+def pens_of(
+    optimizers: Sequence[Optimizer], colors: Mapping[str, str] | None = None
+) -> dict[str, Pen]:
     pens: dict[str, Pen] = {}
-    colors = colors_of(optimizer.name for optimizer in optimizers)
+    colors = colors or colors_of(optimizer.name for optimizer in optimizers)
+    styles = _styles({entry.fact("precision") for one in optimizers for entry in one.entries})
     for optimizer in optimizers:
         for entry in optimizer.entries:
-            color = colors[optimizer.name]
-            pens[entry.name] = Pen(len(pens), color, optimizer.name, entry.fact("precision"))
+            color, mode = colors[optimizer.name], entry.fact("precision")
+            style = styles.get(mode, _STYLES["fp32"])
+            pens[entry.name] = Pen(len(pens), color, optimizer.name, mode, style)
     return pens
+
+
+def _styles(present: set[str]) -> dict[str, Style]:
+    """The labels with an optimizer's format take the spare markers, and then the absent modes'."""
+    others = [label for label in RANKS if label in present and label not in MODES]
+    markers = [*_SPARE_MARKERS[:4], *(s[0] for mode, s in _STYLES.items() if mode not in present)]
+    markers += _SPARE_MARKERS[4:]
+    return _STYLES | {
+        label: (markers[n % len(markers)], (2.5 + 2 * (n // 3), 0.8) * (1 + n % 3) + (0.8, 2.5))
+        for n, label in enumerate(others)
+    }
 
 
 def keys_of(pens: Mapping[str, Pen], with_dots: bool = False) -> list[Key]:

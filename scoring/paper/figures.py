@@ -4,7 +4,7 @@ import dataclasses
 import math
 import re
 import statistics
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -18,8 +18,9 @@ from timetrial.scoring.paper.drawing import Drawing, Pen
 from timetrial.scoring.scores import MAX_TAU
 from timetrial.scoring.verdicts import measures
 from timetrial.scoring.verdicts.comparisons import Comparison
+from timetrial.scoring.verdicts.precision import Effect
 
-_PRECISION = (
+PRECISION_CAPTION = (
     "Each mode's change from its optimizer's highest precision, with its interval. Below zero is "
     "better. An arrow is an interval with no end, and a hollow mark has no interval."
 )
@@ -80,7 +81,8 @@ def _of_workload(workload: Workload, pens: Mapping[str, Pen], taken: set[str]) -
     for name in _tuned_names(workload):
         drawn.sweeps.append(render(_tuning(workload, name, pens), f"tuning_{name}", _TUNING))
     if workload.effects:
-        drawn.precision.append(render(_precision(workload, pens), "precision", _PRECISION))
+        figure = precision_figure(workload.effects, pens)
+        drawn.precision.append(render(figure, "precision", PRECISION_CAPTION))
     series, notes = curves.read_logged(workload)
     for name in list(series)[: curves.MOST_LOGGED_FIGURES]:
         figure = curves.logged_figure(name, series[name], pens)
@@ -100,8 +102,7 @@ def file_name(taken: set[str], *parts: str) -> str:
     return name
 
 
-def _precision(workload: Workload, pens: Mapping[str, Pen]) -> Figure:
-    effects = workload.effects
+def precision_figure(effects: Sequence[Effect], pens: Mapping[str, Pen]) -> Figure:
     keys = [k for k in ("steps", "loss", measures.PACE) if any(k in e.changes for e in effects)]
     names = list(dict.fromkeys(one.optimizer.name for one in effects))
     legend = drawing.crossed_keys([pens[one.entry.name] for one in effects], with_dots=True)

@@ -1,12 +1,14 @@
 """The results as tables: wide ones for the terminal, and narrow ones for a paper."""
 
+import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 
 from timetrial.scoring import text, wording
 from timetrial.scoring.findings import Findings, Workload
 from timetrial.scoring.paper.formats import Cell, Table
-from timetrial.scoring.trial_facts import NUDGED
+from timetrial.scoring.precisions import NUDGED
+from timetrial.scoring.results import Result
 from timetrial.scoring.verdicts import measures
 from timetrial.scoring.verdicts.comparisons import Comparison
 from timetrial.scoring.verdicts.precision import COSTS, GAINS, Effect
@@ -18,6 +20,11 @@ Rows = Sequence[tuple[Effect, Mapping[str, Comparison]]]
 _CONTROL = (
     f"{NUDGED} is the control: fp32 with its initial weights moved by a rounding error. "
     "A mode that changes a seed no more than that is not shown to do more than chaos does."
+)
+_UNFUSED = "Narrow state is converted in passes of its own, so a fused kernel would be faster."
+_WEIGHT_BYTES = (
+    "The saving in weights is not measured: it is 2 bytes for each of the model's parameters, "
+    "which --weight_precision rounds to bf16 but holds in fp32 tensors."
 )
 
 
@@ -178,15 +185,20 @@ def _recorded_facts(findings: Findings) -> list[str]:
 
 
 def precision_study(findings: Findings, workload: Workload) -> list[Table]:
-    """Three tables: each mode's cost, its gain, and its cost against the baseline's."""
-    effects, name = workload.effects, workload.column.name
+    return of_effects(workload.column.name, workload.effects, findings.optimizers[0].name)
+
+
+def of_effects(name: str, effects: Sequence[Effect], usual: str) -> list[Table]:
+    """Three tables: each mode's cost, its gain, and its cost against that of `usual`."""
     changes = [(one, one.changes) for one in effects]
     notes = ["Above zero is worse. Per seed is the median size of the change within one seed."]
     notes += [_CONTROL] * any(one.mode == NUDGED for one in effects)
-    usual = findings.optimizers[0].name
+    costs = _precision_table(f"{name}: what each mode costs", changes, COSTS, notes)
+    has_formats = any(" + " in one.mode for one in effects)
+    timing = [_UNFUSED] * any(" state" in one.mode for one in effects)
     found = [
-        _precision_table(f"{name}: what each mode costs", changes, COSTS, notes),
-        _precision_table(f"{name}: what each mode gains, as a speedup", changes, GAINS, []),
+        _with_bytes(costs, effects) if has_formats and costs.rows else costs,
+        _precision_table(f"{name}: what each mode gains, as a speedup", changes, GAINS, timing),
         _precision_table(
             f"{name}: does a mode cost more than it costs {usual}?",
             [(one, one.interactions) for one in effects if one.interactions],
@@ -196,6 +208,26 @@ def precision_study(findings: Findings, workload: Workload) -> list[Table]:
         ),
     ]
     return [table for table in found if table.rows]
+
+
+def _with_bytes(table: Table, effects: Sequence[Effect]) -> Table:
+    """The table has a row for each effect."""
+    rows, notes = [], ["The state is the optimizer's on one device, with any Kahan terms."]
+    for row, effect in zip(table.rows, effects, strict=True):
+        own, usual = (result.recorded("optimizer_state_bytes") for result in effect.results)
+        share = f" ({1 - own / usual:z.0%})" if own >= 0 and usual > 0 else ""
+        weights = _weight_bytes(effect.results[1]) - _weight_bytes(effect.results[0])
+        rows.append([*row, text.size(own), text.size(usual - own) + share, text.size(weights)])
+    header = [*table.header, "state", ("bytes saved", "in state"), ("bytes saved", "in weights")]
+    if any(" weights" in effect.mode for effect in effects):
+        notes.append(_WEIGHT_BYTES)
+    else:
+        header, rows = header[:-1], [row[:-1] for row in rows]
+    return dataclasses.replace(table, header=header, rows=rows, notes=[*table.notes, *notes])
+
+
+def _weight_bytes(result: Result) -> float:
+    return result.recorded("parameters") * (2 if " weights" in result.facts["precision"] else 4)
 
 
 def _precision_table(

@@ -8,7 +8,8 @@ import numpy as np
 
 from timetrial.scoring.leaderboard import Column, Entry
 from timetrial.scoring.optimizers import Optimizer
-from timetrial.scoring.trial_facts import NUDGED
+from timetrial.scoring.precisions import NUDGED
+from timetrial.scoring.results import Result
 from timetrial.scoring.verdicts import comparisons, measures, rank_tests
 from timetrial.scoring.verdicts.comparisons import Comparison
 from timetrial.scoring.verdicts.measures import Sample
@@ -19,7 +20,7 @@ GAINS = ("seconds", measures.PACE)
 
 @dataclasses.dataclass(frozen=True)
 class Effect:
-    """One mode against its optimizer's highest precision. The dicts are keyed by measure.
+    """One mode or format against its optimizer's highest precision. The dicts are keyed by measure.
 
     `per_seed` is the median size of the change within one seed, whatever its direction, which is
     what the control is a yardstick for. `interactions` are these changes less the baseline's.
@@ -37,9 +38,18 @@ class Effect:
     def mode(self) -> str:
         return self.entry.fact("precision")
 
+    @property
+    def results(self) -> tuple[Result, Result]:
+        """The entry's and the reference's."""
+        own, reference = self.samples[measures.PACE]  # Every log has this measure.
+        return own.result, reference.result
+
 
 def study(
-    optimizers: Sequence[Optimizer], baseline: Entry, column: Column, margins: Mapping[str, float]
+    optimizers: Sequence[Optimizer],
+    baseline: Entry | None,
+    column: Column,
+    margins: Mapping[str, float],
 ) -> list[Effect]:
     ran = [(one, [e for e in one.entries if column.name in e.results]) for one in optimizers]
     steps = [(one, entry, own[0]) for one, own in ran for entry in own[1:]]
@@ -58,7 +68,7 @@ def study(
     for optimizer, entry, reference in steps:
         own = sides(entry, reference)
         theirs = usual.get(modes(entry, reference), {})
-        if baseline in optimizer.entries or entry.fact("precision") == NUDGED:
+        if baseline in optimizer.entries or entry.fact("precision").startswith(NUDGED):
             theirs = {}
         changes = {key: comparisons.compare(*own[key], margins.get(key)) for key in own}
         per_seed = {key: _per_seed(*own[key]) for key in COSTS if key in own}

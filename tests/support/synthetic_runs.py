@@ -170,6 +170,45 @@ def write_grid(root, costs, studies=6, **options):
             )
 
 
+#: For `write_formats`: each folder's ending, and what its records say.
+FORMATS = {
+    "fp32": {},
+    "fp16": {"precision__mode": "fp16", "result": {"skipped_steps": 3}},
+    **{
+        mode: {"precision__mode": mode, "precision__realisation": f"emulated_{mode}"}
+        for mode in ("fp8", "mxfp8", "nvfp4")
+    },
+    "fp32_state_8bit": {
+        "execution__state_precision": "8bit",
+        "result": {"optimizer_state_bytes": 2e6},
+    },
+    "fp32_state_bf16": {
+        "execution__state_precision": "bf16",
+        "result": {"optimizer_state_bytes": None},
+    },
+    "fp32_weight_bf16_kahan": {
+        "execution__weight_precision": "bf16_kahan",
+        "result": {"optimizer_state_bytes": 1e7},
+    },
+}
+
+
+def write_formats(root, costs):
+    """As `write_grid`, in all of `FORMATS`. `costs` has each optimizer's factors other than 1."""
+    rng = np.random.default_rng(0)
+    for index, (name, factors) in enumerate(costs.items()):
+        by_seed = 250 * rng.lognormal(0, 0.08, 6)
+        for ending, changes in FORMATS.items():
+            result = {"optimizer_state_bytes": 8e6} | changes.get("result", {})
+            write_budget_studies(
+                Path(root, f"{name}_{ending}"),
+                by_seed * factors.get(ending, 1) * rng.lognormal(0, 0.005, 6),
+                submission__sha256=f"{index:x}" * 64,
+                parameters=10**6,
+                **changes | {"result": result},
+            )
+
+
 def write_bare_log(experiment, content, study=0, workload="lm"):
     """A trial as AlgoPerf leaves it: a log and no record of ours."""
     folder = Path(experiment, f"study_{study}", f"{workload}_jax", "trial_1")
