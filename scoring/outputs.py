@@ -14,10 +14,10 @@ from timetrial.common.metrics import PERPLEXITY
 from timetrial.scoring import frames, text, wording
 from timetrial.scoring.findings import Findings, Workload
 from timetrial.scoring.leaderboard import Entry, Leaderboard
-from timetrial.scoring.optimizers import MODES
 from timetrial.scoring.paper import figures, formats, tables
 from timetrial.scoring.paper.drawing import Pen
 from timetrial.scoring.paper.figures import Figures
+from timetrial.scoring.precisions import RANKS
 from timetrial.scoring.verdicts import comparisons, measures
 
 
@@ -119,8 +119,8 @@ def _longest_sec(workload: Workload) -> float:
 
 def _in_modes(workload: Workload) -> list[Entry]:
     """The entries whose mode is known, if there are several modes."""
-    known = [entry for entry in workload.entries if entry.fact("precision") in MODES]
-    known.sort(key=lambda entry: (MODES.index(entry.fact("precision")), entry.name))
+    known = [entry for entry in workload.entries if entry.fact("precision") in RANKS]
+    known.sort(key=lambda entry: (RANKS[entry.fact("precision")], entry.name))
     return known if len({entry.fact("precision") for entry in known}) > 1 else []
 
 

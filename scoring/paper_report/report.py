@@ -8,7 +8,7 @@ import pandas as pd
 
 from timetrial.scoring import outputs
 from timetrial.scoring.paper import formats
-from timetrial.scoring.paper_report import figures, results, tables
+from timetrial.scoring.paper_report import figures, precision, results, tables
 from timetrial.scoring.paper_report.inputs import ReportInput
 from timetrial.scoring.paper_report.results import Row
 from timetrial.scoring.verdicts import comparisons
@@ -29,7 +29,10 @@ def make(given: ReportInput) -> Report:
     main, scaling = list(tables.main(found)), list(tables.scaling(found))
     tuning = [tables.search_spaces(found), *tables.chosen(found)]
     ablations, drawn = list(tables.ablations(found)), figures.draw(found)
-    every = [*main, *scaling, *tuning, *ablations]
+    effects = precision.effects(found)
+    study = list(precision.study_tables(found, effects))
+    drawn["precision"] = precision.study_figures(effects, figures.pens_of(found))
+    every = [*main, *scaling, *study, *tuning, *ablations]
     frame = pd.DataFrame([_key(row) | _result(row) for row in found.rows])
     tried = [
         _key(row)
@@ -42,6 +45,7 @@ def make(given: ReportInput) -> Report:
         given=given,
         warnings=found.warnings,
         tables={"main": main, "scaling": scaling, "tuning": tuning, "ablations": ablations},
+        precision_tables=study,
         drawn=drawn,
     )
     texts = {
@@ -53,7 +57,7 @@ def make(given: ReportInput) -> Report:
     }
     files = {name: content.encode(errors="backslashreplace") for name, content in texts.items()}
     files |= {f"figures/{one.name}.pdf": one.pdf for kind in drawn.values() for one in kind}
-    printed = "\n\n".join(map(formats.plain, (*main, *scaling)))
+    printed = "\n\n".join(map(formats.plain, (*main, *scaling, *study)))
     return Report(printed, found.warnings, frame, files)
 
 

@@ -68,6 +68,7 @@ class Simulation:
         )
         floor = 1 + 20 / task.config.width + 0.02 * off**2
         floor += np.random.default_rng(job.trial_seed).normal(0, 0.001)
+        floor += 0.1 * is_muon * (job.options.state_precision == "8bit")
         steps = np.linspace(0, task.budget_steps or 2000, 11)[1:]
         losses = floor + 9 * ((1 + is_muon / 2) * steps * batch / 16) ** -0.5
         hit = next(
@@ -87,7 +88,7 @@ class Simulation:
             parameters=50 * task.config.width**2,
             tokens_per_example=100 / 16,
             precision__flops_per_example=2000 * task.config.width**2,
-            execution__batch_size=batch,
+            execution={"batch_size": batch, **job.options.execution.narrow_formats},
             seed__trial_seed=job.trial_seed,
             submission__sha256=str(is_muon),
             rules__target=task.target,
@@ -97,6 +98,7 @@ class Simulation:
                 "best": {"validation/ppl": math.exp(losses[-1])},
                 "steps_to_target": hit and int(hit),
                 "wall_time_sec": 30,
+                "optimizer_state_bytes": 2e6 if job.options.state_precision == "8bit" else 8e6,
             },
         )
 
@@ -116,6 +118,21 @@ def quick(simulation, monkeypatch):
         figures, "draw", lambda results: dict.fromkeys(("curves", *figures._KINDS), ())
     )
     return simulation
+
+
+def test_a_varied_format_gets_the_precision_study_and_finds_the_trials_in_fp32(quick):
+    text = re.sub(r"tune = .*", "", SMALL)
+    quick.paper(text)
+    varied = text.replace("[vary]", '[vary]\nstate_precision = ["8bit", "fp32"]')
+    quick.paper(varied)
+    assert [job.options.state_precision for job in quick.ran] == ["8bit"] * 8
+    for name in ("tables.md", "report.html"):
+        page = (quick.folder / "out" / name).read_text()
+        for part in ("fp32 + 8bit state vs fp32", "6.00 MB (75%)", "costs AdamW?", "costs more"):
+            assert part in page
+    assert len(list(quick.folder.glob("out/figures/precision_*.pdf"))) == 1
+    with pytest.raises(UsageError, match="state_precision is no hyperparameter"):
+        quick.paper(text + 'tune = { state_precision = ["8bit", "fp32"] }')
 
 
 def test_it_tunes_confirms_and_finds_the_true_speedup(simulation):
