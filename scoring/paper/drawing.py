@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import io
+import itertools
 import textwrap
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -50,6 +51,7 @@ _STYLES: dict[str, Style] = {
 }
 #: For the optimizer's formats. With the modes they are too many for a style each in every report.
 _SPARE_MARKERS = "<>dphH8"
+_SPARE_DASHES = ((5, 4), (1, 1, 1, 4), (11, 1.5, 2, 1.5), (2.5, 1, 2.5, 5), (1, 5), (13, 4))
 _LONGEST_LINE, _KEY_WIDTH = 48, 9  # In letters.
 _THEME = {
     "text.parse_math": False,  # A name may hold dollar signs.
@@ -138,10 +140,8 @@ def _styles(present: set[str]) -> dict[str, Style]:
     others = [label for label in RANKS if label in present and label not in MODES]
     markers = [*_SPARE_MARKERS[:4], *(s[0] for mode, s in _STYLES.items() if mode not in present)]
     markers += _SPARE_MARKERS[4:]
-    return _STYLES | {
-        label: (markers[n % len(markers)], (2.5 + 2 * (n // 3), 0.8) * (1 + n % 3) + (0.8, 2.5))
-        for n, label in enumerate(others)
-    }
+    spare = zip(itertools.cycle(markers), itertools.cycle(_SPARE_DASHES))
+    return _STYLES | dict(zip(others, spare, strict=False))
 
 
 def keys_of(pens: Mapping[str, Pen], with_dots: bool = False) -> list[Key]:

@@ -106,7 +106,9 @@ def precision_figure(effects: Sequence[Effect], pens: Mapping[str, Pen]) -> Figu
     keys = [k for k in ("steps", "loss", measures.PACE) if any(k in e.changes for e in effects)]
     names = list(dict.fromkeys(one.optimizer.name for one in effects))
     legend = drawing.crossed_keys([pens[one.entry.name] for one in effects], with_dots=True)
-    figure = drawing.new_figure(legend, 0.2 + 1.1 * len(keys))
+    modes = [one.mode.removeprefix(f"{one.reference.fact('precision')} + ") for one in effects]
+    height = 0.25 + 1.1 * len(keys) + 0.055 * max(map(len, modes))
+    figure = drawing.new_figure(legend[: len(names)], height)
     places = [i + 0.8 * names.index(one.optimizer.name) for i, one in enumerate(effects)]
     for axes, key in zip(figure.subplots(len(keys), squeeze=False)[:, 0], keys, strict=True):
         shown = [(x, e) for x, e in zip(places, effects, strict=True) if key in e.changes]
@@ -122,6 +124,9 @@ def precision_figure(effects: Sequence[Effect], pens: Mapping[str, Pen]) -> Figu
         axes.set_ylabel("change (%)" if measure.is_ratio else "change")
         axes.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
         axes.spines.bottom.set_visible(False)
+    figure.axes[-1].set_xticks(places, modes, rotation=90, fontsize=min(7, 170 / len(places)))
+    figure.axes[-1].tick_params(axis="x", length=0)
+    figure.axes[-1].grid(False, axis="x")
     figure.align_ylabels()
     return figure
 
@@ -147,7 +152,7 @@ def _change(axes: Axes, place: float, found: Comparison, pen: Pen) -> None:
             axes.plot(
                 place, ends[-1], marker=6 if end > 0 else 7, markersize=4, clip_on=False, **pen.line
             )
-    axes.plot([place, place], ends, **pen.line)
+    axes.plot([place, place], ends, **pen.line | {"dashes": ()})  # A gap would hide an end.
 
 
 def _profile(findings: Findings, pens: Mapping[str, Pen]) -> Figure:

@@ -269,3 +269,17 @@ def test_two_ranks_keep_the_same_weights(lab):
     for name in ("run", "cast"):
         _, (first, second), evals = resume_kit.ending(lab.trial("pytorch", name))
         assert first == second and float(evals[-1][-1]) < float(evals[0][-1])
+
+
+@pytest.mark.slow
+def test_fsdp_on_two_devices_trains_in_the_formats_as_one_device_does(lab):
+    flags = {"workload": lab.workload(model={"mlp_width": 128}), "max_global_steps": 5, **NARROW}
+    split = lab.flags("jax", experiment_name="split", sharding="fsdp", **flags)
+    env = {"XLA_FLAGS": "--xla_force_host_platform_device_count=2", "JAX_LOG_COMPILES": "1"}
+    ran = trials.timetrial("run", *split, env=env)
+    assert ran.returncode == 0, ran.stderr[-2000:]
+    for program in ("_update", "_round_weights"):  # A second compilation would be on the clock.
+        assert ran.stderr.count(f"Compiling jit({program})") == 1
+    assert lab.run("jax", **flags) == 0
+    found, expected = (trials.losses(lab.trial("jax", name)) for name in ("split", "run"))
+    assert found == pytest.approx(expected, rel=1e-4)
