@@ -187,7 +187,7 @@ def test_a_budget_of_steps_counts_batches(run):
 
 
 def test_weights_that_the_model_cannot_run_on_get_a_message(lab, capsys):
-    cast = "def init_optimizer_state(w, model, *_): return {'optimizer': model.half()}"
+    cast = "def init_optimizer_state(w, m, *_): return {'optimizer': m.to(torch.float8_e5m2)}"
     assert lab.run("pytorch", submission_path=plugin_kit.write(lab.path, "pytorch", cast)) == 1
     assert "error: the plug-in's parameters are not fp32" in capsys.readouterr().err
 
