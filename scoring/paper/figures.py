@@ -5,6 +5,7 @@ import math
 import re
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -152,7 +153,8 @@ def _change(axes: Axes, place: float, found: Comparison, pen: Pen) -> None:
             axes.plot(
                 place, ends[-1], marker=6 if end > 0 else 7, markersize=4, clip_on=False, **pen.line
             )
-    axes.plot([place, place], ends, **pen.line | {"dashes": ()})  # A gap would hide an end.
+    solid: dict[str, Any] = pen.line | {"dashes": ()}  # A gap would hide an end.
+    axes.plot([place, place], ends, **solid)
 
 
 def _profile(findings: Findings, pens: Mapping[str, Pen]) -> Figure:
