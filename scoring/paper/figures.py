@@ -4,7 +4,8 @@ import dataclasses
 import math
 import re
 import statistics
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -18,8 +19,9 @@ from timetrial.scoring.paper.drawing import Drawing, Pen
 from timetrial.scoring.scores import MAX_TAU
 from timetrial.scoring.verdicts import measures
 from timetrial.scoring.verdicts.comparisons import Comparison
+from timetrial.scoring.verdicts.precision import Effect
 
-_PRECISION = (
+PRECISION_CAPTION = (
     "Each mode's change from its optimizer's highest precision, with its interval. Below zero is "
     "better. An arrow is an interval with no end, and a hollow mark has no interval."
 )
@@ -80,7 +82,8 @@ def _of_workload(workload: Workload, pens: Mapping[str, Pen], taken: set[str]) -
     for name in _tuned_names(workload):
         drawn.sweeps.append(render(_tuning(workload, name, pens), f"tuning_{name}", _TUNING))
     if workload.effects:
-        drawn.precision.append(render(_precision(workload, pens), "precision", _PRECISION))
+        figure = precision_figure(workload.effects, pens)
+        drawn.precision.append(render(figure, "precision", PRECISION_CAPTION))
     series, notes = curves.read_logged(workload)
     for name in list(series)[: curves.MOST_LOGGED_FIGURES]:
         figure = curves.logged_figure(name, series[name], pens)
@@ -100,12 +103,13 @@ def file_name(taken: set[str], *parts: str) -> str:
     return name
 
 
-def _precision(workload: Workload, pens: Mapping[str, Pen]) -> Figure:
-    effects = workload.effects
+def precision_figure(effects: Sequence[Effect], pens: Mapping[str, Pen]) -> Figure:
     keys = [k for k in ("steps", "loss", measures.PACE) if any(k in e.changes for e in effects)]
     names = list(dict.fromkeys(one.optimizer.name for one in effects))
     legend = drawing.crossed_keys([pens[one.entry.name] for one in effects], with_dots=True)
-    figure = drawing.new_figure(legend, 0.2 + 1.1 * len(keys))
+    modes = [one.mode.removeprefix(f"{one.reference.fact('precision')} + ") for one in effects]
+    height = 0.25 + 1.1 * len(keys) + 0.055 * max(map(len, modes))
+    figure = drawing.new_figure(legend[: len(names)], height)
     places = [i + 0.8 * names.index(one.optimizer.name) for i, one in enumerate(effects)]
     for axes, key in zip(figure.subplots(len(keys), squeeze=False)[:, 0], keys, strict=True):
         shown = [(x, e) for x, e in zip(places, effects, strict=True) if key in e.changes]
@@ -121,6 +125,9 @@ def _precision(workload: Workload, pens: Mapping[str, Pen]) -> Figure:
         axes.set_ylabel("change (%)" if measure.is_ratio else "change")
         axes.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10]))
         axes.spines.bottom.set_visible(False)
+    figure.axes[-1].set_xticks(places, modes, rotation=90, fontsize=min(7, 170 / len(places)))
+    figure.axes[-1].tick_params(axis="x", length=0)
+    figure.axes[-1].grid(False, axis="x")
     figure.align_ylabels()
     return figure
 
@@ -146,7 +153,8 @@ def _change(axes: Axes, place: float, found: Comparison, pen: Pen) -> None:
             axes.plot(
                 place, ends[-1], marker=6 if end > 0 else 7, markersize=4, clip_on=False, **pen.line
             )
-    axes.plot([place, place], ends, **pen.line)
+    solid: dict[str, Any] = pen.line | {"dashes": ()}  # A gap would hide an end.
+    axes.plot([place, place], ends, **solid)
 
 
 def _profile(findings: Findings, pens: Mapping[str, Pen]) -> Figure:

@@ -12,7 +12,7 @@ from timetrial.scoring import diagnostics, outputs
 from timetrial.scoring.diagnostics import Diagnostics
 from timetrial.scoring.paper import formats, layers
 from timetrial.scoring.paper.drawing import Drawing
-from timetrial.scoring.paper_report import figures, results, tables
+from timetrial.scoring.paper_report import figures, precision, results, tables
 from timetrial.scoring.paper_report.inputs import ReportInput
 from timetrial.scoring.paper_report.results import Row
 from timetrial.scoring.trial_facts import spelled
@@ -35,10 +35,13 @@ def make(given: ReportInput) -> Report:
     tuning = [tables.search_spaces(found), *tables.chosen(found)]
     ablations, drawn = list(tables.ablations(found)), figures.draw(found)
     costs, by_layer = _diagnostics(found)
-    every = [*main, *scaling, *tuning, *ablations, *costs]
     measured = {
         t.folder: diagnostics.read(Folder.at(t.folder)) for r in found.rows for t in r.tuned.tried
     }
+    effects = precision.effects(found)
+    study = list(precision.study_tables(found, effects))
+    drawn["precision"] = precision.study_figures(effects, figures.pens_of(found))
+    every = [*main, *scaling, *study, *tuning, *ablations, *costs]
     frame = pd.DataFrame([_key(row) | _result(row) for row in found.rows])
     tried = [
         _key(row)
@@ -51,8 +54,9 @@ def make(given: ReportInput) -> Report:
     page = outputs.template("paper.html", figures.pens_of(found)).render(
         given=given,
         warnings=found.warnings,
-        tables={"main": main, "scaling": scaling, "tuning": tuning, "ablations": ablations}
-        | {"costs": costs},
+        costs=costs,
+        tables={"main": main, "scaling": scaling, "tuning": tuning, "ablations": ablations},
+        precision_tables=study,
         drawn=drawn,
         layers=by_layer,
         every_trial=[each for row in found.rows for each in _every_trial(row, measured)],
@@ -67,7 +71,7 @@ def make(given: ReportInput) -> Report:
     files = {name: content.encode(errors="backslashreplace") for name, content in texts.items()}
     kinds = (*drawn.values(), *by_layer.values())
     files |= {f"figures/{one.name}.pdf": one.pdf for kind in kinds for one in kind}
-    printed = "\n\n".join(map(formats.plain, (*main, *scaling)))
+    printed = "\n\n".join(map(formats.plain, (*main, *scaling, *study)))
     return Report(printed, found.warnings, frame, files)
 
 

@@ -22,6 +22,7 @@ def test_the_columns_are_those_promised(tmp_path):
     sizes |= {"execution__batch_size": 16, "hyperparameters": {"learning_rate": 0.1}}
     write_trial(tmp_path / "a", [*hit_at(20), (30, 9.9)], **sizes)
     found, unset = load(tmp_path), ["non_standard", "budget_steps", "budget_tokens"]
+    unset += ["optimizer_share", "optimizer_state_bytes", "diverged_step", "diverged_layer"]
     assert found.trials[unset].isna().all(axis=None)
     assert found.trials.drop(columns=unset).to_dict("records") == [
         {

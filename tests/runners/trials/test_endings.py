@@ -163,6 +163,7 @@ def test_a_log_segment_that_is_cut_short_gets_a_warning(lab, capsys, kept):
     flags = {
         "submission_path": plugin_kit.write(lab.path, "pytorch", logs),
         "resume_last_run": True,
+        "diagnostics": False,  # Their pauses would start further segments.
     }
     assert lab.run("pytorch", max_global_steps=5, **flags) == 0
     (segment,) = lab.trial("pytorch").glob("log/*.000002.csv")
