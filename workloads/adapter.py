@@ -4,14 +4,14 @@ beyond the plug-in API."""
 import abc
 import contextlib
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 import numpy as np
 
 from timetrial.common import trees
 from timetrial.common.errors import UsageError
 from timetrial.datasets.examples import Batch, Data
-from timetrial.workloads import audit, precision, spec
+from timetrial.workloads import audit, formats, precision, spec
 from timetrial.workloads.execution import Execution
 from timetrial.workloads.model import DeviceBatch, Model
 from timetrial.workloads.param_spec import NamedArrays
@@ -21,6 +21,7 @@ from timetrial.workloads.task import Task
 CHANGING = (
     *("metrics_logger", "eval_batch_size", "micro_batch_size_was_read", "model_was_run"),
     *("dropout_rate", "call_label", "random_passes", "step_hint", "step_hint_batch_size"),
+    "rounding_passes",
 )
 
 
@@ -45,14 +46,20 @@ class Adapter(spec.Workload):
         platform: str,
         has_tf32: bool,
         device_count: int,
+        cpu_types: Collection[str],
     ) -> None:
+        if execution.eval_precision in set(precision.MODES) - set(precision.EVAL_MODES):
+            raise UsageError(
+                f"evals can't run in {execution.eval_precision}, which is a mode for training. "
+                f"--eval_precision takes {', '.join(precision.EVAL_MODES)}."
+            )
         if execution.remat and not task.family.supports_remat:
             advice = "Recompute them in the model." if task.file else "Drop --remat."
             raise UsageError(f"--remat knows no blocks in {task.name} to recompute. {advice}")
         self.task, self.execution, self.data = task, execution, data
         self.platform, self.has_tf32, self.device_count = platform, has_tf32, device_count
         self.precision, self.eval_precision = (
-            precision.policy_for(mode or task.reference_precision, platform, has_tf32)
+            precision.policy_for(mode or task.reference_precision, platform, has_tf32, cpu_types)
             for mode in (execution.precision, execution.eval_precision)
         )
         self.micro_batch_size_was_read = False
@@ -65,7 +72,9 @@ class Adapter(spec.Workload):
         #: For a `model_fn` that is given none. None is the model's own.
         self.dropout_rate: float | None = None
         self.call_label: str | None = None
-        self.random_passes = 0
+        self.random_passes = self.rounding_passes = 0
+        #: Set by `operators`: the weights whose products an 8 or 4-bit mode covers.
+        self.covered: set[str] = set()
 
         self.target_metric_name = task.metric.name
         self.validation_target_value = task.target
@@ -147,7 +156,7 @@ class Adapter(spec.Workload):
 
     def begin_call(self, label: str) -> None:
         """Before each call of the plug-in, with a label that no other call of any trial has."""
-        self.call_label, self.random_passes = label, 0
+        self.call_label, self.random_passes, self.rounding_passes = label, 0, 0
 
     def read_micro_batch_size(self) -> int | None:
         """For the gradient helpers. The runner refuses the flag if nothing calls this."""
@@ -197,6 +206,32 @@ class Adapter(spec.Workload):
             yield
         finally:
             self.set_matmul_precision(self.precision)
+
+    def format_losses(
+        self, model: spec.ModelInitState, batch: DeviceBatch
+    ) -> dict[str, dict[str, float]]:
+        """By each covered weight's name: the shares of its layer's nonzero operand values that the
+        mode's formats turn to zero (`underflow`) or can't reach (`clipped`).
+
+        It runs one training pass, on the batch or its first micro-batch, and changes nothing.
+        """
+        policy = precision.for_counting(self.precision)
+        if not policy.recipe:
+            return {}
+        return formats.shares_lost(self._tallies(model, batch, policy))
+
+    def _first_part(self, batch: DeviceBatch, devices: int) -> tuple[DeviceBatch, float]:
+        """A micro-batch for that many devices, and its share of the batch."""
+        rows = len(trees.leaves(batch["targets"])[0])
+        size = min(rows, (self.execution.micro_batch_size or rows) * devices)
+        part = trees.apply(lambda x: x[:size] if x.shape[:1] == (rows,) else x, batch)
+        return part, size / rows
+
+    @abc.abstractmethod
+    def _tallies(
+        self, model: spec.ModelInitState, batch: DeviceBatch, policy: precision.Policy
+    ) -> Mapping[str, spec.Tensor]:
+        """What `formats.shares_lost` reads."""
 
     @abc.abstractmethod
     def _count(self, losses: spec.Tensor, counted: spec.Tensor | None) -> spec.Tensor:

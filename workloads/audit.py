@@ -2,8 +2,10 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
+
+from timetrial.workloads.formats import Recipe
 
 #: Starts the name of a product of complex numbers, which takes four times the FLOPs.
 COMPLEX = "complex_"
@@ -15,6 +17,16 @@ class Operator:
     #: What is multiplied: a mode's name, or another type's, such as `fp16`.
     operands: str
     flops: int
+
+
+def layers(recipe: Recipe, covered: Collection[str], matrices: Iterable[str]) -> dict[str, Any]:
+    """For a record: the weights whose products have the recipe's formats, and the other ones."""
+    casts = {"input": recipe.input, "weight": recipe.weight, "gradient": recipe.gradient}
+    return {
+        "formats": {operand: cast.elements.name for operand, cast in casts.items()},
+        "covered": sorted(covered),
+        "uncovered": sorted(set(matrices).difference(covered)),
+    }
 
 
 def summarise(operators: Iterable[Operator], mode: str, examples: int) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import numpy.typing
 
+from timetrial.workloads.formats import Recipe
 from timetrial.workloads.spec import ParameterType as Type
 
 #: Draws a tensor of a shape. NumPy guarantees RandomState's stream across releases.
@@ -114,6 +115,24 @@ class ParamSpec:
     def is_output(self, key: str) -> bool:
         bare = re.sub(r"^((module|_orig_mod)\.)+", "", key)  # DDP's and the compiler's prefixes.
         return not self.outputs.isdisjoint((key, bare, re.sub(r"[./]\w+$", "", bare)))
+
+    def coverable(self, recipe: Recipe) -> tuple[str, ...]:
+        """The names and paths of the weights whose products an 8 or 4-bit mode may cover."""
+
+        def may_cover(key: str, each: Tensor | Leaf) -> bool:
+            is_kept_out = self.is_output(key) or each.type == Type.EMBEDDING
+            return len(each.shape) > 1 and (recipe.covers_output or not is_kept_out)
+
+        names = [name for name, tensor in self.tensors.items() if may_cover(name, tensor)]
+        # A built-in JAX model may write a convolution or an LSTM with matmuls. PyTorch's decides.
+        alike = {
+            name
+            for name in names
+            if self.tensors[name].stacked == 1 and recipe.fits(self.tensors[name].shape[:2])
+        }
+        leaves = self.leaves.items()
+        paths = [p for p, leaf in leaves if may_cover(p, leaf) and alike.issuperset(leaf.sources)]
+        return (*names, *paths)
 
     def initial_weights(self, seed: Seed) -> NamedArrays:
         """One tensor at a time, so that a model larger than the host's memory can be sharded."""

@@ -4,6 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
+from timetrial.workloads import formats
+
 Matmul = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 #: The relative error that each realisation must show.
@@ -14,6 +16,10 @@ BANDS = {
     "tf32": (1e-4, 1e-3),
     "emulated_tf32": (1e-4, 1e-3),
     "bf16": (1e-3, 1e-2),
+    "emulated_bf16": (1e-3, 1e-2),
+    "fp16": (1e-4, 1e-3),
+    "emulated_fp16": (1e-4, 1e-3),
+    **{f"emulated_{mode}": recipe.band for mode, recipe in formats.RECIPES.items()},
 }
 #: Where the bands have been checked by measurement. Elsewhere a miss only warns.
 CONFIRMED_PLATFORMS = ("cpu",)

@@ -28,7 +28,7 @@ def get_workload(
     Args:
         name: a built-in name, or the path of a workload file.
         framework: `pytorch` or `jax`.
-        precision: `fp32`, `tf32` or `bf16`. The default is the workload's reference precision.
+        precision: one of `precision.MODES`. The default is the workload's reference precision.
         data_dir: for the `data` function of a .py file. Other workloads need no data.
     """
     task = find_task(name)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Annotated, Any, TypeVar, get_type_hints
 
 from timetrial.common.errors import UsageError, unknown
-from timetrial.workloads.precision import MODES
+from timetrial.workloads.precision import EVAL_MODES
 
 #: What a value must be, in words and as a test.
 Rule = tuple[str, Callable[[Any], bool]]
@@ -54,7 +54,7 @@ OF_ANY_WORKLOAD: dict[str, Rule] = {
     "eval_batch_size": COUNT,
     "num_validation_examples": COUNT,
     "num_eval_train_examples": COUNT,
-    "reference_precision": one_of(MODES),
+    "reference_precision": one_of(EVAL_MODES),
 }
 
 

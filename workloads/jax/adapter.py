@@ -44,7 +44,7 @@ class JaxWorkload(Adapter):
         self.mesh = jax_devices.mesh() if mesh is None else mesh
         platform = self.mesh.devices.flat[0].platform
         has_tf32 = platform == "gpu" and _is_ampere_or_later(self.mesh.local_devices[0])
-        super().__init__(task, execution, data, platform, has_tf32, self.mesh.size)
+        super().__init__(task, execution, data, platform, has_tf32, self.mesh.size, ["bf16"])
         self.fsdp = execution.sharding == "fsdp"
         self.batch_sharding = NamedSharding(self.mesh, PartitionSpec("batch"))
         self.replicated = NamedSharding(self.mesh, PartitionSpec())
@@ -169,6 +169,9 @@ class JaxWorkload(Adapter):
                 "passed None for it. Pass `model_state` to `model_fn`, and return the new one."
             )
         return self.state_shapes and state
+
+    def _tallies(self, model, batch, policy):
+        raise NotImplementedError
 
     def _count(self, losses: jax.Array, counted: jax.Array | None) -> jax.Array:
         if counted is None:

@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from timetrial.common import patching, trees
+from timetrial.common.errors import UsageError
 from timetrial.datasets.examples import Batch, Data
 from timetrial.workloads import param_spec, pytorch_devices, spec
 from timetrial.workloads.adapter import Adapter, completed, nudged
@@ -22,10 +23,12 @@ from timetrial.workloads.model import DeviceBatch
 from timetrial.workloads.precision import Policy
 from timetrial.workloads.pytorch import (
     audit,
+    cpu,
     global_batch,
     internals,
     modules,
     numerics,
+    quantised,
     recomputation,
 )
 from timetrial.workloads.pytorch.model import PyTorchModel
@@ -55,11 +58,19 @@ class PyTorchWorkload(Adapter):
             platform="gpu" if on_gpu else "cpu",
             has_tf32=on_gpu and torch.cuda.get_device_capability(self.device) >= (8, 0),
             device_count=pytorch_devices.world_size(),
+            cpu_types=[half for half in ("bf16", "fp16") if cpu.multiplies(half)],
         )
         # A compiled graph has no second derivative, which is what reference attention is for.
         suits = execution.attention == "fused" and task.budget_sec >= LEAST_COMPILED_BUDGET_SEC
         asked = execution.torch_compile
-        self.compiled = on_gpu and suits if asked is None else asked
+        # The compiler would drop fp16's casts, and can't follow which tensors are weights.
+        is_eager = bool(self.precision.recipe) or self.precision.realisation == "emulated_fp16"
+        if asked and is_eager:
+            raise UsageError(
+                f"{self.precision.mode} is emulated here, which PyTorch can't compile. Leave out "
+                "--torch_compile."
+            )
+        self.compiled = on_gpu and suits and not is_eager if asked is None else asked
         self._copy_stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
         #: The attention kernels by whether a plug-in asks for dropout, which may change them.
         self._kernels_by_dropout: dict[bool | None, set[str]] = {}
@@ -108,10 +119,14 @@ class PyTorchWorkload(Adapter):
         for name, values in weights:
             module.get_parameter(name).detach().copy_(torch.from_numpy(values))
         if self.model.forward_in is None:
-            setting = numerics.Setting(self.precision, self.device, self.compiled)
+            coverable = self._coverable(self.precision)
+            setting = numerics.Setting(self.precision, self.device, self.compiled, coverable)
             numerics.apply_precision(module, setting)
         setattr(module, modules.MARK, True)
         return module
+
+    def _coverable(self, policy: Policy) -> tuple[str, ...]:
+        return self.model.parameters.coverable(policy.recipe) if policy.recipe else ()
 
     def distribute(self, module: nn.Module) -> nn.Module:
         if not dist.is_initialized():
@@ -154,6 +169,7 @@ class PyTorchWorkload(Adapter):
             numerics.autocast(self.device, False),
             recomputation.repeating(spare) if keeps_buffers else contextlib.nullcontext(),
             self._own_draws() if trains and self.model.is_random else contextlib.nullcontext(),
+            self._own_rounding() if self.precision.recipe else contextlib.nullcontext(),
         ):
             batch = augmented_and_preprocessed_input_batch
             if trains and self.model.couples_examples and self.device_count > 1:
@@ -189,6 +205,42 @@ class PyTorchWorkload(Adapter):
         with seeded(seed, self.device):
             yield
 
+    def _own_rounding(self) -> contextlib.AbstractContextManager[None]:
+        """Gives each rank and pass its own stochastic rounding, and leaves dropout's draws alone.
+        Outside a plug-in's calls, every pass rounds alike."""
+        self.rounding_passes += self.call_label is not None
+        label = f"{self.call_label} {pytorch_devices.rank()} {self.rounding_passes}"
+        return quantised.during(quantised.Pass(label))
+
+    def _tallies(
+        self, model: spec.ModelInitState, batch: DeviceBatch, policy: Policy
+    ) -> dict[str, torch.Tensor]:
+        module, tallies = modules.unwrap(model[0]), dict[int, torch.Tensor]()
+        batch, share = self._first_part(batch, devices=1)
+        with contextlib.ExitStack() as stack:
+            for p in module.parameters():
+                stack.enter_context(patching.attributes(p, grad=None))
+            for context in (
+                *(modules.in_eval_mode(module), modules.spare_buffers(module), torch.enable_grad()),
+                *(modules.seeded(0, self.device), torch.compiler.set_stance("force_eager")),
+                quantised.during(quantised.Pass("", tallies)),
+            ):
+                stack.enter_context(context)
+            outputs = self._forward_in(module.train(), batch, policy)
+            losses = Adapter.loss_fn(self, batch["targets"], outputs, batch.get("weights"))
+            (losses["summed"] / losses["n_valid_examples"].clamp_min(1e-9) * share).backward()
+        found = {
+            name: tallies[id(p)].grad for name, p in module.named_parameters() if id(p) in tallies
+        }
+        return {name: counts for name, counts in found.items() if counts is not None}
+
+    def _forward_in(self, params: nn.Module, batch: DeviceBatch, policy: Policy) -> Any:
+        if self.model.forward_in:
+            return self.model.forward_in(params, batch, policy)
+        module, coverable = modules.unwrap(params), self._coverable(policy)
+        with patching.attributes(module.forward.setting, policy=policy, coverable=coverable):
+            return self.model.forward(module, batch)
+
     def _count(self, losses: torch.Tensor, counted: torch.Tensor | None) -> torch.Tensor:
         if counted is None:
             return losses.new_full((), losses.numel())
@@ -200,6 +252,8 @@ class PyTorchWorkload(Adapter):
         torch.set_float32_matmul_precision(matmuls)
         torch.backends.cudnn.allow_tf32 = convolutions
         torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+        if policy.mode == "fp16":
+            torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
 
     def matmul_precision_is_set(self) -> bool:
         try:
@@ -207,26 +261,31 @@ class PyTorchWorkload(Adapter):
         except RuntimeError:  # Something used one of the newer setters.
             return False
         reduces_in_bf16 = torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction
-        return settings == _settings(self.precision) and not reduces_in_bf16
+        reduces_in_fp16 = torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction
+        reduces = reduces_in_bf16 or (self.precision.mode == "fp16" and reduces_in_fp16)
+        return settings == _settings(self.precision) and not reduces
 
     def operators(self) -> list[Operator]:
         module, batch = (
             self.dummy_model()[0].train(),
             self.to_device(self.sample(self.audited_rows)),
         )
-        with self._watching() as watch:
+        covered: list[Operator] = []
+        run = quantised.Pass("", operators=covered)
+        with self._watching() as watch, quantised.during(run):
             outputs = self.model.forward(module, batch)
             self.loss_fn(batch["targets"], outputs, batch["weights"])["summed"].backward()
+        self.covered.update(name for name, p in module.named_parameters() if id(p) in run.weights)
         self.kernels_expected |= watch.attention_kernels
         for drops in (False, True) if watch.attention_kernels and self.model.has_dropout else ():
             modules.set_dropout(module, 0.1 * drops)
-            with self._watching() as other:
+            with self._watching() as other, quantised.during(quantised.Pass("")):
                 self.model.forward(module, batch)
             self._kernels_by_dropout[drops] = other.attention_kernels
         has_lstm = any(isinstance(each, nn.LSTM) for each in module.modules())
-        if self.precision.mode == "bf16" and (has_lstm or self.model.has_lstm):
+        if self.precision.half and (has_lstm or self.model.has_lstm):
             self.kept_out_of_mode = "An LSTM takes the fp32 kernel, which keeps its cell state."
-        return watch.operators
+        return watch.operators + covered
 
     @contextlib.contextmanager
     def _watching(self) -> Iterator[audit.Watch]:
@@ -284,12 +343,7 @@ class PyTorchWorkload(Adapter):
             if self.device_count > 1:  # Each rank has its own statistics, and one model is scored.
                 for buffer in modules.buffers(module).values():
                     parts.sync_buffer(buffer)
-            if parts.forward_in:
-                outputs = parts.forward_in(params, batch, policy)
-            else:
-                with patching.attributes(module.forward.setting, policy=policy):
-                    outputs = parts.forward(module, batch)
-            found = parts.eval_outputs(parts.loss, outputs, batch)
+            found = parts.eval_outputs(parts.loss, self._forward_in(params, batch, policy), batch)
             with numerics.applying(policy, self.device):
                 return found | (parts.decode(module, batch) if parts.decode else {})
 

@@ -42,7 +42,7 @@ class Watch(internals.DispatchMode):
         elif count and operands[0].is_complex():
             self.operators.append(Operator(COMPLEX + name, self._type(name, operands), 4 * count))
         if fused := flops.ATTENTION.fullmatch(name):
-            is_widened = self._policy.mode == "bf16" and args[0].dtype == torch.float32
+            is_widened = self._policy.half is not None and args[0].dtype == torch.float32
             self.attention_kernels.add(f"sdpa_{fused[1]}{'_in_fp32' * is_widened}")
         elif func is internals.safe_softmax:
             self.attention_kernels.add("unfused")
@@ -52,13 +52,20 @@ class Watch(internals.DispatchMode):
             return _TYPES.get(dtype, str(dtype))
         # An emulation is told by its operands' values, and not taken on trust. A recurrent kernel
         # also multiplies its own state, which nothing rounds.
-        mode, may_emulate = self._policy.mode, self._policy.realisation in ("bf16", "emulated_tf32")
+        policy = self._policy
+        mode = policy.half or policy.mode
+        may_emulate = policy.half is not None or policy.realisation == "emulated_tf32"
         may_emulate &= not operands[0].is_complex()
         if (may_emulate and "rnn" not in name and not operands[0].is_meta) and all(
-            rounding.to_bits(x.contiguous(), MANTISSA_BITS[mode]).allclose(x, 0, 0, equal_nan=True)
-            for x in operands
+            _rounded(x, mode).allclose(x, 0, 0, equal_nan=True) for x in operands
         ):
             return mode
         backends, is_cudnn = torch.backends, "conv" in name or "cudnn_rnn" in name
         allows_tf32 = backends.cudnn.allow_tf32 if is_cudnn else backends.cuda.matmul.allow_tf32
         return "tf32" if self._has_tf32 and allows_tf32 else "fp32"
+
+
+def _rounded(x: torch.Tensor, mode: str) -> torch.Tensor:
+    if mode == "fp16":
+        return x.half().float()
+    return rounding.to_bits(x.contiguous(), MANTISSA_BITS[mode])

@@ -23,6 +23,16 @@ def has_bf16() -> bool:
 
 
 @torch.compiler.assume_constant_result
+def has_fp16() -> bool:
+    return bool(torch.backends.mkldnn.enabled) and _has_fp16_instructions()
+
+
+def multiplies(half: str | None) -> bool:
+    """Whether it has instructions for that 16-bit type."""
+    return has_fp16() if half == "fp16" else has_bf16()
+
+
+@torch.compiler.assume_constant_result
 def prefers_onednn() -> bool:
     """Whether oneDNN beats PyTorch's fp32 matmul, which is MKL's and leaves AMD's AVX-512 idle."""
     return bool(torch.backends.mkldnn.enabled) and _is_amd_with_avx512()
@@ -32,8 +42,9 @@ def attention_dtype(
     shape_BHTK: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> torch.dtype:
     """fp32 where it is the faster. On the same bf16 inputs it is at least as precise."""
+    is_native = has_fp16() if dtype == torch.float16 else has_bf16()
     is_small = shape_BHTK[2] * shape_BHTK[3] <= _LARGEST_SMALL_HEAD
-    return torch.float32 if device.type == "cpu" and (is_small or not has_bf16()) else dtype
+    return torch.float32 if device.type == "cpu" and (is_small or not is_native) else dtype
 
 
 def keep_freed_memory() -> None:
@@ -54,6 +65,11 @@ def _has_bf16_instructions() -> bool:
     is_native = any(has for name, has in torch.cpu.get_capabilities().items() if "bf16" in name)
     is_built_in = torch.backends.mkldnn.is_available()
     return is_native and is_built_in and internals.onednn_has_bf16()
+
+
+@functools.cache
+def _has_fp16_instructions() -> bool:
+    return torch.backends.mkldnn.is_available() and internals.onednn_has_fp16()
 
 
 @functools.cache

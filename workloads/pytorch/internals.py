@@ -108,6 +108,10 @@ def onednn_has_bf16() -> bool:
     return torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
+def onednn_has_fp16() -> bool:
+    return torch.ops.mkldnn._is_mkldnn_fp16_supported()
+
+
 def recurrent_layer_in_steps(name: str, is_packed: bool) -> Callable[..., Any]:
     """The library's kernel hides its matmuls. This form of it calls `F.linear` for each."""
     overloads = getattr(torch.ops.aten, name)

@@ -11,7 +11,7 @@ from torch import nn
 from timetrial.workloads.losses import Outputs
 from timetrial.workloads.model import DeviceBatch, Model
 from timetrial.workloads.precision import Policy
-from timetrial.workloads.pytorch import numerics
+from timetrial.workloads.pytorch import numerics, quantised
 
 _STOCK_LAYERS = (
     *(nn.Linear, nn.Conv1d, nn.Conv2d, nn.ConvTranspose2d, nn.Embedding),
@@ -21,6 +21,8 @@ _STOCK_LAYERS = (
 
 
 def _linear(x: torch.Tensor, weight: torch.Tensor, policy: Policy) -> torch.Tensor:
+    if policy.recipe:
+        return quantised.linear(x, weight, policy)
     with numerics.applying(policy, x.device):
         return F.linear(x, weight)
 

@@ -1,7 +1,8 @@
 """Applies a precision policy to a model that knows nothing of it.
 
-fp32, and TF32 on a device that has it, need only the process's flags. bf16 is autocast. A function
-mode does the rest: it emulates what the device lacks, and evens out autocast's devices.
+fp32, and TF32 on a device that has it, need only the process's flags. bf16 and fp16 are autocast.
+A function mode does the rest: it emulates what the device lacks, and evens out autocast's devices.
+An 8 or 4-bit mode is bf16, from which `covering` takes the layers that it covers.
 """
 
 import contextlib
@@ -16,17 +17,15 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from timetrial.common import patching
-from timetrial.workloads.precision import MANTISSA_BITS, Policy
-from timetrial.workloads.pytorch import cpu, internals, recomputation, recurrent, rounding
+from timetrial.workloads.precision import Policy
+from timetrial.workloads.pytorch import covering, cpu, internals, recomputation, recurrent, rounding
 
-#: By name, with whether it is transposed.
-_CONVOLUTIONS = {f"conv{kind}{n}d": bool(kind) for kind in ("", "_transpose") for n in (1, 2, 3)}
 #: The products, by name, with the place of an argument that is only added.
 _PRODUCTS = {
     **dict.fromkeys(("matmul", "__matmul__", "__rmatmul__", "mm", "bmm", "mv", "dot"), -1),
     **dict.fromkeys(("einsum", "tensordot", "inner", "linalg_matmul"), -1),
     **dict.fromkeys(("addmm", "baddbmm", "addbmm", "addmv"), 0),
-    **dict.fromkeys(_CONVOLUTIONS, 2),
+    **dict.fromkeys(covering.CONVOLUTIONS, 2),
     **{"linear": 2, "bilinear": 3},
 }
 _CELLS = tuple(f"{name}_cell" for name in recurrent.KERNELS)
@@ -51,6 +50,8 @@ class Setting:
     policy: Policy
     device: torch.device
     compiled: bool = False
+    #: The names of the weights that the policy's recipe may cover.
+    coverable: tuple[str, ...] = ()
 
 
 def apply_precision(model: nn.Module, setting: Setting) -> None:
@@ -77,9 +78,18 @@ class Forward:
             forward = functools.partial(recurrent.layer_by_layer, forward)
         if not self.is_root:
             return forward(*args, **kwargs)
+        if setting.policy.recipe:
+            return self._covered(forward, *args, **kwargs)
         if setting.compiled and not internals.functorch_is_active():
             forward = forward if torch.compiler.is_compiling() else compiled(forward)
         with applying(setting.policy, setting.device):
+            return forward(*args, **kwargs)
+
+    @torch.compiler.disable  # A plug-in may compile the model, and weights are told by identity.
+    def _covered(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        setting = self.setting
+        mode = covering.Mode(setting.policy, self.module, setting.coverable)
+        with applying(setting.policy, setting.device), recomputation.repeating(lambda: mode):
             return forward(*args, **kwargs)
 
 
@@ -90,16 +100,17 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @contextlib.contextmanager
 def applying(policy: Policy, device: torch.device) -> Iterator[None]:
-    has_mode = policy.realisation in ("bf16", "emulated_tf32")
+    has_mode = policy.half is not None or policy.realisation == "emulated_tf32"
     mode = functools.partial(_Mode, policy, device) if has_mode else contextlib.nullcontext
     # A checkpoint restores autocast itself, as it was at the block.
-    with autocast(device, policy.mode == "bf16"), recomputation.repeating(mode):
+    with autocast(device, policy.half is not None, policy.half), recomputation.repeating(mode):
         yield
 
 
-def autocast(device: torch.device, enabled: bool) -> torch.amp.autocast:
+def autocast(device: torch.device, enabled: bool, half: str | None = None) -> torch.amp.autocast:
     """With no cache, a weight that is used twice gets its two gradients summed in fp32."""
-    return torch.amp.autocast(_kind(device), torch.bfloat16, enabled, cache_enabled=False)
+    dtype = rounding.DTYPES[half or "bf16"]
+    return torch.amp.autocast(_kind(device), dtype, enabled, cache_enabled=False)
 
 
 def _kind(device: torch.device) -> str:
@@ -110,9 +121,12 @@ def _kind(device: torch.device) -> str:
 class _Mode(TorchFunctionMode):
     def __init__(self, policy: Policy, device: torch.device) -> None:
         super().__init__()
-        self._device, self._bits = device, MANTISSA_BITS[policy.mode]
-        self._is_bf16 = policy.mode == "bf16"
-        self._emulates = not self._is_bf16 or (device.type == "cpu" and not cpu.has_bf16())
+        self._device, self._mode = device, policy.half or policy.mode
+        self._is_half, self._dtype = policy.half is not None, rounding.DTYPES[policy.half]
+        #: What is widened. A model's own bf16 is, in any mode.
+        self._narrow = (torch.bfloat16, self._dtype) if self._is_half else (torch.bfloat16,)
+        lacks_half = device.type == "cpu" and not cpu.multiplies(policy.half)
+        self._emulates = not self._is_half or lacks_half
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
@@ -121,15 +135,17 @@ class _Mode(TorchFunctionMode):
         ):  # As compiled code calls its kernels, already in the mode.
             return func(*args, **kwargs)
         # A model may keep a part out of bf16 by turning autocast off there.
-        if self._is_bf16 and not torch.is_autocast_enabled(_kind(self._device)):
+        if self._is_half and not torch.is_autocast_enabled(_kind(self._device)):
             return func(*args, **kwargs)
-        if name in _IN_FP32 and args and getattr(args[0], "dtype", None) == torch.bfloat16:
+        if name in _IN_FP32 and args and getattr(args[0], "dtype", None) in self._narrow:
             return func(args[0].float(), *args[1:], **kwargs)
-        if name in _TO_COMPLEX and self._is_bf16:
+        if name in _TO_COMPLEX and self._is_half:
             args, kwargs = internals.map_tensors(_widened, (args, kwargs))
-        if name == "instance_norm" and args and args[0].dtype == torch.bfloat16:
-            return func(args[0].float(), *args[1:], **kwargs).bfloat16()  # As a batch norm does.
-        is_unsafe = name in _CONVOLUTIONS and _miscomputed(_CONVOLUTIONS[name], args, kwargs)
+        if name == "instance_norm" and args and args[0].dtype in self._narrow:  # As a batch norm.
+            return func(args[0].float(), *args[1:], **kwargs).to(args[0].dtype)
+        is_unsafe = name in covering.CONVOLUTIONS and _miscomputed(
+            covering.CONVOLUTIONS[name], args, kwargs
+        )
         if name in _PRODUCTS and (self._emulates or is_unsafe):
             return self._product(func, _PRODUCTS[name], args, kwargs, emulates=True)
         if name in _PRODUCTS and self._device.type == "meta":
@@ -154,21 +170,21 @@ class _Mode(TorchFunctionMode):
         self, func: Any, addend: int, args: Any, kwargs: dict[str, Any], emulates: bool
     ) -> Any:
         tensors = (x for x in internals.tree_leaves((args, kwargs)) if torch.is_tensor(x))
-        if any(x.dtype not in (torch.float32, torch.bfloat16) for x in tensors):
+        if any(x.dtype not in (torch.float32, *self._narrow) for x in tensors):
             return func(*args, **kwargs)
         if not emulates:
-            args, kwargs = internals.map_tensors(torch.Tensor.bfloat16, (args, kwargs))
+            args, kwargs = internals.map_tensors(lambda x: x.to(self._dtype), (args, kwargs))
             return func(*args, **kwargs)
 
         def operand(value: Any, is_added: bool) -> Any:
-            bits = None if is_added and not self._is_bf16 else self._bits
-            return internals.map_tensors(lambda x: rounding.operand(x, bits) if bits else x, value)
+            if is_added and not self._is_half:
+                return value
+            return internals.map_tensors(lambda x: rounding.operand(x, self._mode), value)
 
         args = [operand(value, place == addend) for place, value in enumerate(args)]
         kwargs = {key: operand(value, key == "bias") for key, value in kwargs.items()}
         with autocast(self._device, False):
-            result = rounding.product(func(*args, **kwargs), self._bits)
-        return result.bfloat16() if self._is_bf16 else result
+            return rounding.product(func(*args, **kwargs), self._mode)
 
     def _recurrent(self, func: Any, name: str, args: Any) -> Any:
         if self._emulates:
@@ -177,7 +193,9 @@ class _Mode(TorchFunctionMode):
         if name == "lstm":
             return self._lstm(func, *args)
         # CUDA's autocast would choose fp16 for cuDNN, whichever type it was asked for.
-        cast = internals.map_tensors(lambda x: x.bfloat16() if x.is_floating_point() else x, args)
+        cast = internals.map_tensors(
+            lambda x: x.to(self._dtype) if x.is_floating_point() else x, args
+        )
         with autocast(self._device, False):
             return recurrent.with_loose_weights(func, *cast)
 
@@ -189,14 +207,14 @@ class _Mode(TorchFunctionMode):
         def widen(x: torch.Tensor, place: int) -> torch.Tensor:
             if not x.is_floating_point():
                 return x
-            return x.float() if place == state else rounding.operand(x, self._bits)
+            return x.float() if place == state else rounding.operand(x, self._mode)
 
         given = [
             internals.map_tensors(functools.partial(widen, place=n), a) for n, a in enumerate(args)
         ]
         with autocast(self._device, False):
             outputs, *last = recurrent.with_loose_weights(func, *given)
-        return outputs.bfloat16(), *last
+        return outputs.to(self._dtype), *last
 
     def _cell(self, name: str, x: torch.Tensor, state: Any, *weights: Any) -> Any:
         """As a layer of one step."""
@@ -208,7 +226,7 @@ class _Mode(TorchFunctionMode):
 
 
 def _widened(x: torch.Tensor) -> torch.Tensor:
-    return x.float() if x.dtype == torch.bfloat16 else x
+    return x.float() if x.dtype in (torch.bfloat16, torch.float16) else x
 
 
 def _miscomputed(is_transposed: bool, args: Any, kwargs: dict[str, Any]) -> bool:

@@ -85,7 +85,8 @@ def follow_functions(names: Collection[str]) -> None:
 def _with_autocast_as_now(backward: Callable[..., Any]) -> Callable[..., Any]:
     """Autocast is for the block, and would spoil the backward pass that the function then runs."""
     kind = "cuda" if torch.is_autocast_enabled("cuda") else "cpu"
-    autocast = functools.partial(torch.amp.autocast, kind, torch.bfloat16, cache_enabled=False)
+    dtype = torch.get_autocast_dtype(kind)
+    autocast = functools.partial(torch.amp.autocast, kind, dtype, cache_enabled=False)
     is_on = torch.is_autocast_enabled(kind)
 
     def call(*arguments: Any) -> Any:

@@ -7,13 +7,22 @@ import torch
 
 from timetrial.workloads.precision import MANTISSA_BITS
 
+#: By `Policy.half`.
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, None: torch.float32}
 
-def operand(x: torch.Tensor, bits: int) -> torch.Tensor:
-    return _RoundValue.apply(x.float(), bits)
+
+def operand(x: torch.Tensor, mode: str) -> torch.Tensor:
+    if mode == "fp16":  # Its range is short too. As on a GPU, the operand's gradient must fit it.
+        return x.half().float()
+    return _RoundValue.apply(x.float(), MANTISSA_BITS[mode])
 
 
-def product(y: torch.Tensor, bits: int) -> torch.Tensor:
-    return _RoundGradient.apply(y, bits)
+def product(y: torch.Tensor, mode: str) -> torch.Tensor:
+    """In the type that the mode gives a product."""
+    if mode == "fp16":
+        return y.half()
+    y = _RoundGradient.apply(y, MANTISSA_BITS[mode])
+    return y.bfloat16() if mode == "bf16" else y
 
 
 def to_bits(x: torch.Tensor, kept_bits: int) -> torch.Tensor:

@@ -8,6 +8,7 @@ from timetrial.common.errors import UsageError
 from timetrial.runners.base import console
 from timetrial.workloads import audit, probe
 from timetrial.workloads.adapter import Adapter
+from timetrial.workloads.formats import Recipe
 from timetrial.workloads.precision import Policy
 
 _LEAST_SHARE = 0.5
@@ -43,9 +44,14 @@ def audit_model(workload: Adapter) -> dict[str, Any]:
     share, kept_out = found["share_in_mode"], workload.kept_out_of_mode
     if share is None and mode != "fp32":
         raise UsageError(f"the model has no matmul or convolution, so {mode} would change nothing.")
+    obeying = (mode, workload.precision.half)
+    if recipe := workload.precision.recipe:
+        found["layers"] = _layers(workload, recipe)
+        share = sum(each["share"] for each in found["operators"] if each["operands"] in obeying)
+        mode = f"{mode} or bf16"
     if share is None or share >= _LEAST_SHARE:
         return found
-    others = [each for each in found["operators"] if each["operands"] != mode][:3]
+    others = [each for each in found["operators"] if each["operands"] not in obeying][:3]
     problem = f"only {console.percent(share)} of the model's multiplications run in {mode}: " + (
         ", ".join(f"{o['operator']} in {o['operands']} has {o['share']:.0%}" for o in others)
     )
@@ -60,6 +66,19 @@ def audit_model(workload: Adapter) -> dict[str, Any]:
         )
     console.warn(f"{problem}. {kept_out or ''}".rstrip())
     return found
+
+
+def _layers(workload: Adapter, recipe: Recipe) -> dict[str, Any]:
+    if not workload.covered:
+        raise UsageError(
+            f"{workload.precision.mode} covers no layer of this model, so the run would be one in "
+            "bf16. It covers a dense layer or a convolution whose inputs and outputs both come in "
+            f"multiples of {recipe.multiple}, but not the output layer or a recurrent one."
+        )
+    spec = workload.model.parameters
+    weights = spec.leaves if workload.framework == "jax" else spec.tensors
+    matrices = (name for name in weights if len(weights[name].shape) > 1)
+    return audit.layers(recipe, workload.covered, matrices)
 
 
 def undo_change(workload: Adapter) -> bool:

@@ -27,7 +27,7 @@ OTHER_MODEL = "in training, the model computed something else than the workload'
 OTHER_EVAL = "an eval computed something else than the workload's does with those weights"
 
 # Relative. They allow for other kernels, such as compiled ones, and for nothing more.
-_LOGITS_TOLERANCE = {"fp32": 2e-4, "tf32": 1e-2, "bf16": 5e-2}
+_LOGITS_TOLERANCE = {"fp32": 2e-4, "tf32": 1e-2, "bf16": 5e-2, "fp16": 1e-2}
 _LOSS_TOLERANCE = {"fp32": 1e-5, "tf32": 1e-4, "bf16": 1e-3}
 # A count of right answers jumps where a rounding breaks a tie.
 _METRIC_TOLERANCE = 2e-2
@@ -155,7 +155,8 @@ class Referee:
 
     def _judge(self, distance: float) -> None:
         assert self._reference is not None
-        self._check(OTHER_MODEL, distance > _LOGITS_TOLERANCE[self._reference.precision.mode])
+        policy = self._reference.precision
+        self._check(OTHER_MODEL, distance > _LOGITS_TOLERANCE[policy.half or policy.mode])
 
     def _holds_trained_weights(self) -> bool:
         """Whether the state has a matrix that is like an initial one, but no rounded copy of it."""

@@ -16,7 +16,7 @@ def pytorch_model(config: LmConfig, workload: PyTorchWorkload) -> PyTorchModel:
     def network() -> nn.Module:
         policy, execution = workload.precision, workload.execution
         # A CPU's fp32 kernels don't mind an odd size, and padding costs a copy of the weight.
-        pads = workload.platform == "gpu" or (policy.mode == "bf16" and cpu.has_bf16())
+        pads = workload.platform == "gpu" or (policy.half and cpu.multiplies(policy.half))
         options = (execution.attention == "fused", execution.remat, HEAD_MULTIPLE if pads else 1)
         with workload.device:
             module = Transformer(config, policy, *options)

@@ -40,6 +40,8 @@ class Head(Dense):
         self.compiled = False
 
     def forward(self, x: torch.Tensor, policy: Policy) -> torch.Tensor:  # type: ignore[override]
+        if policy.recipe and policy.recipe.covers_output:
+            return super().forward(x, policy)
         # Only the product is compiled: a graph that ended in the slice would copy its gradient.
         compiles = self.compiled and not modules.is_traced()
         product = numerics.compiled(_product) if compiles else _product
@@ -51,7 +53,7 @@ def _product(x: torch.Tensor, weight: torch.Tensor, rows: int, policy: Policy) -
     """With that many rows of zeros added to the weight."""
     if rows:
         weight = F.pad(weight.to(matmul.operand_dtype(policy)), (0, 0, 0, rows))
-    return matmul.dense(x, weight, policy)
+    return matmul.dense(x, weight, policy, may_cover=False)
 
 
 def _unsaved(
