@@ -105,7 +105,9 @@ class Inspector(interface.Inspector):
     def _compare(self, call: Callable[[], Any], params: nn.Module, batch: Batch) -> Any:
         """Returns `call`'s result. The reference model gets the same buffers and random draws."""
         workload, model = self.workload, self.workload.model
-        rows = slice(None) if model.is_random or model.has_batch_statistics else slice(1)
+        # A tensor's scale in an 8 or 4-bit mode depends on all its rows.
+        is_whole = model.is_random or model.has_batch_statistics or workload.precision.recipe
+        rows = slice(None) if is_whole else slice(1)
         passes, bare = workload.random_passes, unwrap(params)
         before = {name: buffer.clone() for name, buffer in modules.buffers(bare).items()}
         # Compiled code would draw other dropout masks than the reference model's.
