@@ -28,11 +28,13 @@ def gradients(
     """Returns the global batch's mean loss, its gradients and the new model state.
 
     Call it inside `jax.jit`. With `--micro_batch_size`, each device takes that many examples at a
-    time. With `--sharding=fsdp`, the gradients are split like the parameters.
+    time. With `--sharding=fsdp`, the gradients are split like the parameters. In fp16 the loss
+    is scaled, and the gradients are scaled back. If they overflow, the runner undoes the step.
     """
     own, rows = cast(JaxWorkload, workload), len(jax.tree.leaves(batch["targets"])[0])
     has_state, size = own.state_shapes is not None, own.read_micro_batch_size()
     is_whole = size is None or size * own.device_count >= rows
+    scale = own.loss_scale.read() if own.loss_scale else None
 
     def share(state: Any, part: Mapping[str, Any], key: Any) -> tuple[Any, Any]:
         """The new state, beside the part's shares of the loss, its gradient and the targets."""
@@ -49,9 +51,14 @@ def gradients(
             # A part's divisor is as if every target counted, which only all parts together tell.
             most = rows * math.prod(losses["per_example"].shape[1:])
             divisor = _at_least_some(count) if is_whole else most
-            return losses["summed"] / divisor, (new, count / most)
+            value = losses["summed"] / divisor
+            return value if scale is None else value * scale, (value, new, count / most)
 
-        (value, (new, counted)), grads = jax.value_and_grad(loss, has_aux=True)(params)
+        with own.scaling_loss():
+            grads, (value, new, counted) = jax.grad(loss, has_aux=True)(params)
+        if own.loss_scale:
+            grads = jax.tree.map(lambda gradient: gradient / scale, grads)
+            own.loss_scale.note(grads)
         if own.fsdp:
             grads = jax.lax.with_sharding_constraint(grads, own.param_shardings)
         return new, (value, grads, counted)
@@ -63,7 +70,7 @@ def gradients(
 
     def add(carry: Any, each: Any) -> tuple[Any, None]:
         number, part = each
-        key = jax.random.fold_in(rng, number) if own.model.is_random else rng
+        key = jax.random.fold_in(rng, number) if own.is_random else rng
         state, shares = share(carry[0], part, key)
         return (state, jax.tree.map(jnp.add, carry[1], shares)), None
 

@@ -1,6 +1,7 @@
 """The loss and gradients of a batch in PyTorch, with support for `--micro_batch_size`."""
 
 import contextlib
+import functools
 from collections.abc import Mapping
 from typing import Any, cast
 
@@ -10,6 +11,7 @@ import torch.distributed as dist
 from timetrial.common import trees
 from timetrial.workloads import pytorch_devices, spec
 from timetrial.workloads.adapter import Adapter
+from timetrial.workloads.pytorch.adapter import PyTorchWorkload
 
 __all__ = ["gradients", "loss_and_gradients"]
 
@@ -28,9 +30,10 @@ def gradients(
 
     The gradients are also each parameter's `.grad`, where they replace earlier ones. A frozen
     parameter has none. With `--micro_batch_size`, each device takes that many examples at a time,
-    and the ranks exchange gradients once, after the last.
+    and the ranks exchange gradients once, after the last. In fp16 the loss is scaled, and the
+    gradients are scaled back. If they overflow, the call may end the plug-in's step.
     """
-    loss = _backward(cast(Adapter, workload), params, batch, rng, label_smoothing, dropout_rate)
+    loss = _backward(workload, params, batch, rng, label_smoothing, dropout_rate)
     named = ((name.removeprefix("module."), p.grad) for name, p in params.named_parameters())
     return loss, {name: gradient for name, gradient in named if gradient is not None}, model_state
 
@@ -43,16 +46,23 @@ def loss_and_gradients(
     label_smoothing: float = 0.0,
 ) -> torch.Tensor:
     """As `gradients`, and returns only the loss."""
-    return _backward(cast(Adapter, workload), params, batch, rng, label_smoothing, None)
+    return _backward(workload, params, batch, rng, label_smoothing, None)
 
 
-def _backward(
+def _backward(workload: spec.Workload, params: torch.nn.Module, *arguments: Any) -> torch.Tensor:
+    own = cast(PyTorchWorkload, workload)
+    run = functools.partial(_scaled_backward, own, params, *arguments)
+    return own.loss_scale.backward(params, run) if own.loss_scale else run(1)
+
+
+def _scaled_backward(
     workload: Adapter,
     params: Any,
     batch: Mapping[str, spec.Tensor],
     rng: spec.RandomState,
     smoothing: float,
     dropout_rate: float | None,
+    scale: float,
 ) -> torch.Tensor:
     first = trees.leaves(batch["targets"])[0]
     rows, total, count = len(first), *torch.zeros(2, device=first.device)
@@ -68,13 +78,16 @@ def _backward(
             # The divisor if every target counts. Whether they do is known only after the last pass.
             most = rows * losses["per_example"][0].numel()
             loss = losses["summed"] / most
-            loss.backward()
+            (loss if scale == 1 else loss * scale).backward()
         total, count = total + loss.detach(), count + losses["n_valid_examples"]
+    found = [p.grad for p in params.parameters() if p.grad is not None]
+    if scale != 1:
+        torch._foreach_mul_(found, 1 / scale)
     if batch.get("weights") is None and not workload.model.loss.ignores_targets:
         return _mean_over_ranks(total)
     total, count = _mean_over_ranks(torch.stack((total, count)))
     correction = torch.where(count > 0, most / count, 0)
-    torch._foreach_mul_([p.grad for p in params.parameters() if p.grad is not None], correction)
+    torch._foreach_mul_(found, correction)
     return total * correction
 
 

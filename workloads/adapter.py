@@ -13,6 +13,7 @@ from timetrial.common.errors import UsageError
 from timetrial.datasets.examples import Batch, Data
 from timetrial.workloads import audit, formats, precision, spec
 from timetrial.workloads.execution import Execution
+from timetrial.workloads.loss_scale import LossScale
 from timetrial.workloads.model import DeviceBatch, Model
 from timetrial.workloads.param_spec import NamedArrays
 from timetrial.workloads.task import Task
@@ -37,6 +38,8 @@ class Adapter(spec.Workload):
     eval_turns = (0, 1)
     #: The attention kernel for the record, if no pass tells another.
     usual_kernel: str | None = None
+    #: Only fp16 has one.
+    loss_scale: LossScale | None = None
 
     def __init__(
         self,
@@ -226,6 +229,16 @@ class Adapter(spec.Workload):
         size = min(rows, (self.execution.micro_batch_size or rows) * devices)
         part = trees.apply(lambda x: x[:size] if x.shape[:1] == (rows,) else x, batch)
         return part, size / rows
+
+    def _scaled_loss(
+        self, outputs: spec.Tensor, batch: DeviceBatch, scale: spec.Tensor
+    ) -> spec.Tensor:
+        losses = Adapter.loss_fn(self, batch["targets"], outputs, batch.get("weights"))
+        return losses["summed"] / losses["n_valid_examples"].clip(1e-9) * scale
+
+    def scaling_loss(self) -> contextlib.AbstractContextManager[None]:
+        """Around a pass whose caller sees to the loss scale. fp16 refuses any other's gradients."""
+        return self.loss_scale.applying() if self.loss_scale else contextlib.nullcontext()
 
     @abc.abstractmethod
     def _tallies(

@@ -21,9 +21,8 @@ class Operator:
 
 def layers(recipe: Recipe, covered: Collection[str], matrices: Iterable[str]) -> dict[str, Any]:
     """For a record: the weights whose products have the recipe's formats, and the other ones."""
-    casts = {"input": recipe.input, "weight": recipe.weight, "gradient": recipe.gradient}
     return {
-        "formats": {operand: cast.elements.name for operand, cast in casts.items()},
+        "formats": {operand: cast.elements.name for operand, cast in recipe.casts.items()},
         "covered": sorted(covered),
         "uncovered": sorted(set(matrices).difference(covered)),
     }

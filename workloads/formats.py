@@ -62,6 +62,14 @@ class Recipe:
     multiple: int = 16
     covers_output: bool = False
 
+    @property
+    def casts(self) -> dict[str, Cast]:
+        return {"input": self.input, "weight": self.weight, "gradient": self.gradient}
+
+    @property
+    def is_stochastic(self) -> bool:
+        return any(cast.is_stochastic for cast in self.casts.values())
+
     def fits(self, sides: Iterable[int]) -> bool:
         return all(side and side % self.multiple == 0 for side in sides)
 
@@ -102,15 +110,19 @@ def scramble(words: Any) -> Any:
     return words ^ (words >> 16)
 
 
-def noise_bits(seed: Any, shape: tuple[int, ...]) -> tuple[Any, Any]:
+def count_draws(shape: tuple[int, ...]) -> int:
+    return shape[0] + math.prod(shape[1:])
+
+
+def noise_bits(seed: Any, places: Any, shape: tuple[int, ...]) -> tuple[Any, Any]:
     """Two uint32 arrays, whose XOR has `shape` and is the bits of uniform fp32 numbers in [1, 2).
 
     Only each row and each column draws, which is far cheaper than a draw for each value. Any two
     values are still independent, so a sum of rounding errors has the same mean and variance.
+    `places` counts up to `count_draws(shape)`.
     """
-    places = scramble(np.arange(shape[0] + math.prod(shape[1:]), dtype=np.uint32))
     # Only 16 bits, so that adding a small whole number to the noise is exact.
-    draws = scramble(seed ^ places) >> 16 << 7
+    draws = scramble(seed ^ scramble(places)) >> 16 << 7
     rows = draws[: shape[0]].reshape(-1, *[1] * len(shape[1:]))
     return rows | np.uint32(bits_of(1)), draws[shape[0] :].reshape(shape[1:])
 

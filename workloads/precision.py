@@ -50,7 +50,7 @@ MANTISSA_BITS = {"fp32": 23, "tf32": 10, "bf16": 7, "fp16": 10}
 
 def for_counting(policy: Policy) -> Policy:
     """The policy whose recipe counts the values that this one loses, if it has a short range."""
-    return Policy(_FP16_OPERANDS, "emulated_fp16") if policy.mode == "fp16" else policy
+    return Policy(_FP16_OPERANDS, "emulated") if policy.mode == "fp16" else policy
 
 
 def policy_for(

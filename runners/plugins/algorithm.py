@@ -1,7 +1,8 @@
 """A plug-in bound to one trial: the state that its calls thread through, and their arguments."""
 
+import contextlib
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from timetrial.common.errors import UsageError
@@ -13,6 +14,7 @@ from timetrial.runners.plugins.loading import Plugin
 from timetrial.runners.plugins.plugin_files import Sources
 from timetrial.workloads import spec
 from timetrial.workloads.adapter import Adapter
+from timetrial.workloads.loss_scale import SkippedStep
 
 # Keys are made for many steps at once: one transfer to the device instead of two a step.
 _STEPS_PER_KEY_BLOCK = 32
@@ -40,6 +42,8 @@ class Algorithm:
         self._takes_train_state = plugin.takes_train_state
         self._key_block, self._keys = 0, self._make_key_block(0)
 
+        if workload.loss_scale:
+            workload.loss_scale.restore({})
         # As in AlgoPerf before 1.0, whose plug-ins leave it to the runner.
         workload.dropout_rate = (point or {}).get("dropout_rate")
         params, model_state = workload.init_model_fn(seeds.keys(seed, "model", count=1)[0])
@@ -92,10 +96,29 @@ class Algorithm:
             )
             if self._takes_train_state:
                 extra["train_state"] = types.MappingProxyType(read_state())
-            self._call("update_params", step, update_key, **extra)
+            with self._skipping_overflows():
+                self._call("update_params", step, update_key, **extra)
         except spec.TrainingCompleteError:
             return False
         return True
+
+    @property
+    def skipped_steps(self) -> int:
+        """Those whose gradients overflowed in fp16."""
+        return self.workload.loss_scale.skipped_steps if self.workload.loss_scale else 0
+
+    @contextlib.contextmanager
+    def _skipping_overflows(self) -> Iterator[None]:
+        if (scale := self.workload.loss_scale) is None:
+            yield
+            return
+        scale.begin_step((self.optimizer_state, self.held_params, self.model_state))
+        try:
+            with contextlib.suppress(SkippedStep):
+                yield
+        finally:
+            held = scale.end_step((self.optimizer_state, self.held_params, self.model_state))
+            self.optimizer_state, self.held_params, self.model_state = held
 
     def prepare_for_eval(self, step: int) -> None:
         self.workload.begin_call(f"{self._seed} prepare {step}")

@@ -105,6 +105,7 @@ def result(
         "best": min(sound, key=lambda row: metric.shortfall(row[metric.column], 0), default=None),
         "steps": progress.steps_spent,
         "global_step": progress.step,
+        "skipped_steps": progress.skipped_steps,
         "tokens": tokens,
         "completed_by_plugin": progress.complete,
         "stopped_by_caller": progress.stopped_by_caller,

@@ -77,6 +77,8 @@ class Snapshots:
             "globals": self._modules.changed(codec),
             "lost": ["the id() of an object"] * encoder.has_stale_addresses(),
         }
+        if scale := self._algorithm.workload.loss_scale:
+            saved["loss_scale"] = scale.state()
         # Strict JSON has no NaN, and a diverged eval must come back as it was.
         for row in saved["progress"]["evals"]:
             row |= {key: str(value) for key, value in row.items() if not math.isfinite(value)}
@@ -99,6 +101,8 @@ class Snapshots:
         algorithm.eval_results[:] = [(row["global_step"], dict(row)) for row in progress.evals]
         algorithm.queue.seek(progress.batches_drawn)
         algorithm.queue.wait_sec = progress.data_wait_sec
+        if scale := algorithm.workload.loss_scale:
+            scale.restore(saved["loss_scale"])
 
         # What the checkpoint replaces goes first, or a device would have to hold both at once.
         tree = json.loads(files[_STATE_FILE])

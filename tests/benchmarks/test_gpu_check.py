@@ -15,7 +15,7 @@ from timetrial.benchmarks.gpu_check import cases, checks, comparison, parts
 from timetrial.benchmarks.gpu_check.harness import Harness, Outcome, Unfinished
 from timetrial.benchmarks.suite import launching
 from timetrial.workloads import families
-from timetrial.workloads.precision import MODES
+from timetrial.workloads.precision import EVAL_MODES
 
 #: Modules that a stock GPU image lacks.
 ABSENT = (
@@ -73,7 +73,7 @@ def test_it_starts_on_a_stock_image_and_fails_with_no_gpu(tmp_path):
 def test_every_family_is_checked_in_both_frameworks_and_each_mode():
     names = [check.name for part in parts.all_parts() for check in part]
     every = {each.family.name for each in families.built_in().values()} | {"user"}
-    due = {f"{family}-{f}-{mode}" for family in every for f in FRAMEWORKS for mode in MODES}
+    due = {f"{family}-{f}-{mode}" for family in every for f in FRAMEWORKS for mode in EVAL_MODES}
     assert len(due) == 60 and due <= set(names)
     assert len(names) == len(set(names))
 

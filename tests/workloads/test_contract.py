@@ -26,7 +26,7 @@ from timetrial.submissions import jax_gradients, pytorch_gradients
 from timetrial.workloads import families, registry
 from timetrial.workloads.execution import Execution
 from timetrial.workloads.family import named
-from timetrial.workloads.precision import MODES
+from timetrial.workloads.precision import EVAL_MODES
 
 
 @dataclasses.dataclass
@@ -138,7 +138,7 @@ def test_both_frameworks_agree(lab, family):
 @pytest.mark.parametrize("framework", SLOW_IN_JAX)
 def test_the_three_modes_are_real(lab, family, framework):
     found = {}
-    for mode in MODES:
+    for mode in EVAL_MODES:
         workload = build(lab, family, framework, precision=mode)
         assert precision_check.measure(workload)["in_band"]
         audited = precision_check.audit_model(workload)

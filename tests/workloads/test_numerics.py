@@ -19,7 +19,7 @@ from trials import SLOW_IN_JAX
 from timetrial.workloads import audit, precision, probe
 from timetrial.workloads.jax import audit as jax_audit
 from timetrial.workloads.jax import numerics as jax_numerics
-from timetrial.workloads.precision import MODES
+from timetrial.workloads.precision import EVAL_MODES
 from timetrial.workloads.pytorch import audit as pytorch_audit
 from timetrial.workloads.pytorch import cpu, numerics
 from timetrial.workloads.user.workload import find
@@ -53,7 +53,7 @@ def digits_in_float64():
     return model, weights, rows, exact(torch.tensor(rows["inputs"])).detach().numpy()
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", EVAL_MODES)
 @pytest.mark.parametrize("framework", SLOW_IN_JAX)
 def test_the_cnns_error_against_float64_is_in_the_modes_band(framework, mode):
     model, weights, rows, exact = digits_in_float64()
@@ -127,10 +127,10 @@ def results(layer, x):
     return [y.detach().double().numpy()], [p.grad.double().numpy() for p in layer.parameters()]
 
 
-@pytest.mark.parametrize("mode", [*MODES, "bf16 without its instructions"])
+@pytest.mark.parametrize("mode", [*EVAL_MODES, "bf16 without its instructions"])
 @pytest.mark.parametrize("name", PYTORCH_LAYERS)
 def test_a_pytorch_layer_obeys_the_mode_forward_and_backward(name, mode, monkeypatch):
-    if mode not in MODES:
+    if mode not in EVAL_MODES:
         mode = "bf16"
         monkeypatch.setattr(cpu, "has_bf16", lambda: False)
     torch.manual_seed(0)

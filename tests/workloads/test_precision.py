@@ -13,7 +13,7 @@ from timetrial.common.errors import UsageError
 from timetrial.runners.trials.checks import precision_check
 from timetrial.workloads import precision, probe
 from timetrial.workloads.families.lm import pytorch_plain
-from timetrial.workloads.precision import MODES
+from timetrial.workloads.precision import EVAL_MODES
 from timetrial.workloads.pytorch import cpu, rounding
 
 BANDS = {"fp32": (0, 1.5e-6), "tf32": (1e-4, 1e-3), "bf16": (1e-3, 1e-2)}
@@ -48,7 +48,7 @@ def dtype_name(array):
     return str(array.dtype).removeprefix("torch.")
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", EVAL_MODES)
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 class TestEachMode:
     def test_only_the_logits_leave_fp32(self, framework, mode):
@@ -100,7 +100,7 @@ def mantissa_bits(tensor):
     return 23 - (int(used) & -int(used)).bit_length() + 1
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", EVAL_MODES)
 def test_pytorch_runs_each_operator_in_the_tables_dtype(mode):
     workload, model, batch = set_up("pytorch", mode)
     residuals = []
@@ -130,7 +130,7 @@ def equations(jaxpr):
             yield from equations(inner)
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", EVAL_MODES)
 def test_jax_traces_each_operator_in_the_tables_dtype(mode):
     workload, params, batch = set_up("jax", mode)
     loss = jax.grad(
@@ -173,7 +173,7 @@ def test_the_two_tf32_emulations_round_alike():
 )
 def test_each_device_realises_the_modes_in_its_own_way(platform, has_tf32, realisations):
     assert [
-        precision.policy_for(mode, platform, has_tf32).realisation for mode in MODES
+        precision.policy_for(mode, platform, has_tf32).realisation for mode in EVAL_MODES
     ] == realisations
 
 

@@ -23,7 +23,7 @@ from timetrial.runners.trials.checks import precision_check
 from timetrial.runners.trials.checks.referee import Originals
 from timetrial.workloads import families, registry
 from timetrial.workloads.execution import Execution
-from timetrial.workloads.precision import MODES, Policy
+from timetrial.workloads.precision import EVAL_MODES, Policy
 from timetrial.workloads.pytorch import audit, internals, numerics, rounding
 
 
@@ -76,7 +76,7 @@ class EndsInPlace(torch.autograd.Function):
     backward = staticmethod(lambda ctx, gradient: gradient)
 
 
-@pytest.mark.parametrize("function", [EndsInPlace.apply, lambda x: rounding.operand(x, 10)])
+@pytest.mark.parametrize("function", [EndsInPlace.apply, lambda x: rounding.operand(x, "tf32")])
 def test_a_compiled_autograd_function_keeps_its_gradient(function):
     """Left to itself, PyTorch 2.11 gives zeros."""
     internals.configure_compiler(split_for_ddp=True)
@@ -112,7 +112,7 @@ def test_the_attention_kernel_is_the_one_that_training_used(execution, dropout_r
     assert any("flash" in event.name for event in profile.events()) == ("flash" in kernel)
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", EVAL_MODES)
 @pytest.mark.parametrize(
     ("name", "in_bf16"),
     [("librispeech_conformer", "efficient"), ("wmt", "efficient"), ("imagenet_vit", "flash")],

@@ -10,14 +10,14 @@ import numpy as np
 from flax import traverse_util
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from timetrial.common import trees
+from timetrial.common import patching, trees
 from timetrial.common.errors import UsageError
 from timetrial.datasets.examples import Batch, Data
 from timetrial.workloads import jax_devices, spec
 from timetrial.workloads.adapter import Adapter, completed, nudged
 from timetrial.workloads.audit import Operator
 from timetrial.workloads.execution import Execution
-from timetrial.workloads.jax import audit, numerics
+from timetrial.workloads.jax import audit, covering, cpu, loss_scale, numerics, quantised
 from timetrial.workloads.jax.model import JaxModel, Mode, Params, State
 from timetrial.workloads.model import DeviceBatch
 from timetrial.workloads.param_spec import NamedArrays
@@ -31,6 +31,7 @@ class JaxWorkload(Adapter):
     """`mesh` may hold devices that aren't attached, to compile for them."""
 
     model: JaxModel
+    loss_scale: loss_scale.LossScale | None
     framework, compiled = "jax", True
 
     def __init__(
@@ -44,10 +45,13 @@ class JaxWorkload(Adapter):
         self.mesh = jax_devices.mesh() if mesh is None else mesh
         platform = self.mesh.devices.flat[0].platform
         has_tf32 = platform == "gpu" and _is_ampere_or_later(self.mesh.local_devices[0])
-        super().__init__(task, execution, data, platform, has_tf32, self.mesh.size, ["bf16"])
+        types = ["bf16"] * cpu.has_bf16()  # XLA:CPU multiplies fp16 in fp32.
+        super().__init__(task, execution, data, platform, has_tf32, self.mesh.size, types)
         self.fsdp = execution.sharding == "fsdp"
         self.batch_sharding = NamedSharding(self.mesh, PartitionSpec("batch"))
         self.replicated = NamedSharding(self.mesh, PartitionSpec())
+        if self.precision.mode == "fp16":
+            self.loss_scale = loss_scale.LossScale(self.replicated)
         self._load_model(variant)
         leaves = self.model.parameters.leaves
         self.param_shapes = nest({path: spec.ShapeTuple(leaves[path].shape) for path in leaves})
@@ -65,6 +69,7 @@ class JaxWorkload(Adapter):
             )
         self.eval_step = jax.jit(self._eval_outputs, out_shardings=self.batch_sharding)
         self._eval_whole = jax.jit(self._eval_outputs, out_shardings=self.replicated)
+        self._tally = jax.jit(self._tally_pass, static_argnums=0, out_shardings=self.replicated)
 
     def sharding_of(self, shape: tuple[int, ...]) -> NamedSharding:
         """Under FSDP a matrix is split on its first axis that divides among the devices."""
@@ -108,12 +113,39 @@ class JaxWorkload(Adapter):
         return {STATISTICS: nest(statistics)} if statistics else None
 
     def apply_precision(
-        self, function: Callable[..., Any], policy: Policy, batch_argnum: int | None = None
+        self,
+        function: Callable[..., Any],
+        policy: Policy,
+        batch_argnum: int | None = None,
+        run: quantised.Pass | None = None,
     ) -> Callable[..., Any]:
         device, reference = (self.platform, self.has_tf32), self.execution.attention == "reference"
+        coverable = self._coverable(policy) if run else ()
         return numerics.apply_precision(
-            function, policy, *device, reference, self.mesh, batch_argnum
+            function, policy, *device, reference, self.mesh, batch_argnum, run, coverable
         )
+
+    def compile_forward(self, function: Callable[..., Any], policy: Policy) -> Callable[..., Any]:
+        """For `function(params, state, batch, rng, ...)`. The result takes `Mode.tallies` first."""
+
+        def call(tallies: dict[str, jax.Array] | None, *arguments: Any) -> Any:
+            run = self.new_pass(Mode(policy, arguments[3], tallies=tallies))
+            return self.apply_precision(function, policy, 2, run)(*arguments)
+
+        return jax.jit(call)
+
+    def new_pass(self, mode: Mode) -> quantised.Pass | None:
+        """For a call in an 8 or 4-bit mode."""
+        if not mode.policy.recipe:
+            return None
+        return quantised.Pass(mode.policy, mode.rng, mode.tallies, self.covered)
+
+    def _coverable(self, policy: Policy) -> set[str]:
+        assert policy.recipe
+        # A frozen weight has no type, so an embedding table is told by its name.
+        frozen = (path for own in covering.sources({}, self.state_shapes) for path in own)
+        others = (p for p in frozen if policy.recipe.covers_output or "embed" not in p.lower())
+        return {*self.model.parameters.coverable(policy.recipe), *others}
 
     def scale_output_layer(self, params: Params, factor: float) -> Params:
         flat = traverse_util.flatten_dict(params, sep="/")
@@ -122,6 +154,9 @@ class JaxWorkload(Adapter):
         )
 
     def matmul(self, a: np.ndarray, b: np.ndarray, policy: Policy) -> np.ndarray:
+        if policy.recipe:
+            product = jax.jit(lambda a, b: quantised.linear(a, b, quantised.Pass(policy)))
+            return np.asarray(product(a, b), np.float32)
         if linear := self.model.linear:
             return np.asarray(jax.jit(linear, static_argnums=2)(a, b, policy), np.float32)
         return np.asarray(jax.jit(self.apply_precision(jnp.matmul, policy))(a, b))
@@ -140,8 +175,9 @@ class JaxWorkload(Adapter):
         self.model_was_run, batch = True, augmented_and_preprocessed_input_batch
         key, options = None, self._bound(in_order, by_name)
         if mode != spec.ForwardPassMode.EVAL:
-            if rng is None and self.model.is_random:
-                raise UsageError("this model draws random numbers, so `model_fn` needs an `rng`.")
+            if rng is None and self.is_random:
+                who = "this model" if self.model.is_random else self.precision.mode
+                raise UsageError(f"{who} draws random numbers, so `model_fn` needs an `rng`.")
             key = np.zeros(2, np.uint32) if rng is None else rng
         rate, by_batch = options.get("dropout_rate"), key is not None
         if rule := self.model.uses_batch_statistics:
@@ -151,7 +187,15 @@ class JaxWorkload(Adapter):
             )
         call = Mode(self.precision, key, self.dropout_rate if rate is None else rate, by_batch)
         outputs, state = self.model.forward(params, self._own_state(model_state), batch, call)
+        if self.loss_scale and not self.loss_scale.is_applied:
+            outputs = jax.tree.map(loss_scale.without_derivative, outputs)
         return outputs, state if update_batch_norm or state is None else model_state
+
+    @property
+    def is_random(self) -> bool:
+        """Whether training draws from the key, for the model or for stochastic rounding."""
+        recipe = self.precision.recipe
+        return self.model.is_random or bool(recipe and recipe.is_stochastic)
 
     def _bound(self, in_order: tuple[Any, ...], by_name: dict[str, Any]) -> dict[str, Any]:
         names = [
@@ -170,8 +214,25 @@ class JaxWorkload(Adapter):
             )
         return self.state_shapes and state
 
-    def _tallies(self, model, batch, policy):
-        raise NotImplementedError
+    def _tallies(
+        self, model: spec.ModelInitState, batch: DeviceBatch, policy: Policy
+    ) -> dict[str, np.ndarray]:
+        scale = np.float32(self.loss_scale.value if self.loss_scale else 1)
+        with patching.attributes(self, kernels_used=set(), covered=set()):
+            found = self._tally(policy, model[0], self.state_shapes and model[1], batch, scale)
+        return {path: np.asarray(each.addressable_data(0)) for path, each in found.items()}
+
+    def _tally_pass(
+        self, policy: Policy, params: Params, state: State, batch: DeviceBatch, scale: jax.Array
+    ) -> dict[str, jax.Array]:
+        batch, share = self._first_part(batch, self.device_count)
+
+        def loss(tallies: dict[str, jax.Array]) -> jax.Array:
+            mode = Mode(policy, np.zeros(2, np.uint32), None, True, tallies=tallies)
+            outputs, _ = self.model.forward(params, state, batch, mode)
+            return self._scaled_loss(outputs, batch, share * scale)
+
+        return jax.grad(loss)({path: jnp.zeros(3) for path in self._coverable(policy)})
 
     def _count(self, losses: jax.Array, counted: jax.Array | None) -> jax.Array:
         if counted is None:

@@ -11,7 +11,7 @@ from jax.extend import core
 from jax.interpreters import partial_eval
 
 from timetrial.workloads.audit import COMPLEX, Operator
-from timetrial.workloads.jax import autocast, rounding
+from timetrial.workloads.jax import autocast, quantised, rounding
 
 _TYPES = {"bfloat16": "bf16", "float16": "fp16", "float64": "fp64"}
 #: What an fp32 product is at each precision.
@@ -34,6 +34,8 @@ def operators(
         if equation.primitive in autocast.PRODUCTS:
             if operands := _type(equation, place, modes, is_cudnn=platform == "gpu"):
                 name, flops = equation.primitive.name, repeats * _flops(equation)
+                if stated := re.search(quantised.FLOPS_SCOPE + r"(\d+)", place):
+                    flops = repeats * int(stated[1])
                 if getattr(equation.outvars[0].aval, "dtype", None) == "complex64":
                     name, flops = COMPLEX + name, 4 * flops
                 yield Operator(name, operands, flops)

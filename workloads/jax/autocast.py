@@ -1,8 +1,8 @@
 """Runs an fp32 function with its products replaced, and types what follows as autocast would.
 
 The function is traced, so it makes no difference which layer, library or loop a product came from.
-A replacement may return bf16. Such a value is "narrow", and stays so through the operations that
-keep their input's type in PyTorch. Any other operation gets it in fp32.
+A replacement may return bf16 or fp16. Such a value is "narrow", and stays so through the operations
+that keep their input's type in PyTorch. Any other operation gets it in fp32.
 """
 
 import dataclasses
@@ -36,6 +36,10 @@ class Value:
     #: Whether it is known to depend on the batch. If not, its gradient may be summed over devices.
     of_batch: bool = False
     is_narrow: bool = False
+    #: If it is computed from parameters and constants alone: the paths of the matrices among them.
+    sources: tuple[str, ...] | None = None
+    #: For a weight that a loop takes from a stack: the number of the loop's round.
+    turn: Any = 0
 
     @property
     def wide(self) -> Any:
@@ -57,17 +61,23 @@ def widened(x: jax.Array) -> jax.Array:
     return typed_like(0.0, x)
 
 
-def narrowed(x: jax.Array) -> jax.Array:
+def narrowed(x: jax.Array, dtype: Any = jnp.bfloat16) -> jax.Array:
     """XLA drops a plain cast to bf16 and back, and with it the rounding."""
-    if x.dtype == jnp.float32:
+    if x.dtype == jnp.float32 and dtype == jnp.bfloat16:
         x = lax.reduce_precision(x, exponent_bits=8, mantissa_bits=MANTISSA_BITS["bf16"])
-    return x.astype(jnp.bfloat16)
+    return x.astype(dtype)
 
 
 def replacing(
-    function: Callable[..., Any], replacement: Replacement, batch_argnum: int | None = None
+    function: Callable[..., Any],
+    replacement: Replacement,
+    batch_argnum: int | None = None,
+    sources: Sequence[tuple[str, ...]] = (),
 ) -> Callable[..., Any]:
-    """Its results are fp32 again. A product that asks for `Precision.HIGHEST` stays as it is."""
+    """Its results are fp32 again. A product that asks for `Precision.HIGHEST` stays as it is.
+
+    `sources` are those of the arguments' first leaves.
+    """
 
     def call(*arguments: Any) -> Any:
         program, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
@@ -76,6 +86,8 @@ def replacing(
             for number, argument in enumerate(arguments)
             for leaf in jax.tree.leaves(argument)
         ]
+        for place, own in enumerate(sources):
+            values[place] = dataclasses.replace(values[place], sources=own)
         results = _run(program, values, replacement)
         return jax.tree.unflatten(jax.tree.structure(shapes), [each.wide for each in results])
 
@@ -85,11 +97,11 @@ def replacing(
 def _run(program: Any, values: Sequence[Value], replacement: Replacement) -> list[Value]:
     jaxpr, constants = getattr(program, "jaxpr", program), getattr(program, "consts", ())
     known = dict(
-        zip((*jaxpr.constvars, *jaxpr.invars), (*map(Value, constants), *values), strict=True)
+        zip((*jaxpr.constvars, *jaxpr.invars), (*map(_constant, constants), *values), strict=True)
     )
 
     def read(atom: Any) -> Value:
-        return Value(atom.val) if isinstance(atom, core.Literal) else known[atom]
+        return _constant(atom.val) if isinstance(atom, core.Literal) else known[atom]
 
     for equation in jaxpr.eqns:
         source = equation.source_info
@@ -103,6 +115,10 @@ def _run(program: Any, values: Sequence[Value], replacement: Replacement) -> lis
     return list(map(read, jaxpr.outvars))
 
 
+def _constant(array: Any) -> Value:
+    return Value(array, sources=())
+
+
 def _apply(equation: core.JaxprEqn, values: list[Value], replacement: Replacement) -> list[Value]:
     name, params = equation.primitive.name, equation.params
     if name == "jit" and params["name"] != "typed_like":
@@ -113,14 +129,18 @@ def _apply(equation: core.JaxprEqn, values: list[Value], replacement: Replacemen
         return _holding(values, _bind(equation, list(map(_array, values)), params))
 
     of_batch, wide = any(each.of_batch for each in values), [each.wide for each in values]
+    if name == "scan" and (stacked := _scanned(equation, values, replacement)) is not None:
+        return [Value(x, of_batch) for x in stacked]
+    origin = _origin(values)
     if _is_replaced(equation):
-        result = replacement(equation, *values)
-        return [Value(result, of_batch, result.dtype == jnp.bfloat16)]
+        result, is_weight = replacement(equation, *values), all(each.sources for each in values)
+        return [Value(result, of_batch, not _is_fp32(result), *origin if is_weight else ())]
+    half = next((each.array.dtype for each in values if each.is_narrow), None)
     if name == "jit":
         narrows = values[0].is_narrow
         results = [values[1].array if narrows else wide[1]]
     elif name in _EXACT and _is_narrow(equation, values):
-        cast = (x.astype(jnp.bfloat16) if _is_fp32(x) else x for x in map(_array, values))
+        cast = (x.astype(half) if _is_fp32(x) else x for x in map(_array, values))
         results, narrows = _bind(equation, list(cast), params), True
     elif name == "custom_jvp_call":  # Such as `relu`.
         results = _bind(equation, wide, params)
@@ -130,7 +150,48 @@ def _apply(equation: core.JaxprEqn, values: list[Value], replacement: Replacemen
             params = {key: _replaced(part, values, replacement) for key, part in params.items()}
         results = _bind(equation, wide, params)
         narrows = name in _ROUNDED and _is_narrow(equation, values)
-    return [Value(narrowed(x) if narrows else x, of_batch, narrows) for x in results]
+    return [Value(narrowed(x, half) if narrows else x, of_batch, narrows, *origin) for x in results]
+
+
+def _origin(values: list[Value]) -> tuple[tuple[str, ...] | None, Any]:
+    """The `sources` and the `turn` of what is computed from them. A scalar factor doesn't count."""
+    unknown = (each.array for each in values if each.sources is None)
+    if not all(_is_fp32(x) and not x.ndim for x in unknown):
+        return None, 0
+    paths = dict.fromkeys(path for each in values for path in each.sources or ())
+    return tuple(paths), next((each.turn for each in values if each.sources), 0)
+
+
+def _scanned(equation: Any, values: list[Value], replacement: Replacement) -> list[Any] | None:
+    """The results of a loop over a stack of layers, or None for any other loop. A weight that all
+    rounds share, as a recurrent layer's do, has no `sources` inside."""
+    params = equation.params
+    body, length = params["jaxpr"], params["length"]
+    # What is stacked has an axis more outside the body, and comes last.
+    first = sum(jnp.ndim(v.array) == t.ndim for v, t in zip(values, body.in_avals, strict=True))
+    if not any(each.sources for each in values[first:]):
+        return None
+    outputs = zip(equation.outvars, body.out_avals, strict=True)
+    carried = sum(outside.aval.ndim == inside.ndim for outside, inside in outputs)
+    shared, stacks = values[: first - carried], values[first:]
+
+    def step(carry: list[Any], each: tuple[Any, list[Any]]) -> tuple[list[Any], list[Any]]:
+        number, parts = each
+        given = [
+            *(Value(v.wide, v.of_batch, sources=None if v.sources else v.sources) for v in shared),
+            *(Value(x, v.of_batch) for v, x in zip(values[len(shared) :], carry, strict=False)),
+            *(
+                Value(x, v.of_batch, sources=v.sources, turn=v.turn * length + number)
+                for v, x in zip(stacks, parts, strict=True)
+            ),
+        ]
+        results = [result.wide for result in _run(body, given, replacement)]
+        return results[:carried], results[carried:]
+
+    start, parts = ([v.wide for v in part] for part in (values[len(shared) : first], stacks))
+    options = {key: params[key] for key in ("reverse", "unroll")}
+    carry, stacked = lax.scan(step, start, (jnp.arange(length), parts), **options)
+    return [*carry, *stacked]
 
 
 def _is_replaced(equation: core.JaxprEqn) -> bool:

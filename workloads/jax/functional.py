@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from flax import traverse_util
 
-from timetrial.workloads.jax import kernels
+from timetrial.workloads.jax import kernels, rounding
 from timetrial.workloads.jax.adapter import STATISTICS, JaxWorkload, nest
 from timetrial.workloads.jax.layers import Pass
 from timetrial.workloads.jax.model import Forward, Mode, Params, State
@@ -49,7 +49,7 @@ def forward(
             outputs = apply(workload.task.config, run, params, batch)
             return outputs, {STATISTICS: nest(run.statistics)} if state else None
 
-        return jax.jit(workload.apply_precision(call, policy, batch_argnum=2))
+        return workload.compile_forward(call, policy)
 
     def forward(
         params: Params, state: State, batch: DeviceBatch, mode: Mode
@@ -59,7 +59,7 @@ def forward(
         fixed, traced = (rate, None) if isinstance(rate, int | float) else (None, rate)
         given = {key: batch[key] for key in batch if key.startswith(("inputs", "targets"))}
         call = compiled(mode.policy, fixed, mode.uses_batch_statistics)
-        return call(params, state, given, mode.rng, traced)
+        return call(mode.tallies, params, state, given, mode.rng, traced)
 
     return forward
 
@@ -85,7 +85,7 @@ def _fused_attention(
     def cudnn(q: jax.Array, k: jax.Array, v: jax.Array, mask: jax.Array | None = None) -> jax.Array:
         return jax.nn.dot_product_attention(q, k, v, mask=mask, implementation="cudnn")
 
-    parts = [x.swapaxes(1, 2).astype(jnp.bfloat16) for x in qkv]
+    parts = [x.swapaxes(1, 2).astype(rounding.DTYPES[policy.half]) for x in qkv]
     if visible is not None:
         parts.append(jnp.broadcast_to(visible, (rows, 1, length, length)))
     mixed_BTHK = kernels.on_each_device(cudnn, rows, workload.mesh)(*parts)

@@ -12,7 +12,7 @@ _Kernel = Callable[..., jax.Array]
 
 def cudnn_serves(policy: Policy, head_size: int, has_tf32: bool) -> bool:
     """It needs Ampere or later, as TF32 does."""
-    return policy.mode == "bf16" and has_tf32 and head_size <= 128 and head_size % 8 == 0
+    return policy.half is not None and has_tf32 and head_size <= 128 and head_size % 8 == 0
 
 
 def count_shares(batch_size: int, mesh: Mesh) -> int:

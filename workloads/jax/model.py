@@ -31,6 +31,8 @@ class Mode:
     uses_batch_statistics: bool = False
     #: For what an objective draws outside training.
     eval_seed: jax.typing.ArrayLike = 0
+    #: As in `quantised.Pass`.
+    tallies: dict[str, jax.Array] | None = None
 
 
 Forward: TypeAlias = Callable[[Params, State, DeviceBatch, Mode], tuple[Outputs, State]]

@@ -1,12 +1,13 @@
 """Applies a precision policy to a function that knows nothing of it.
 
 fp32, and TF32 on a device that has it, need only the default matmul precision. For the other modes
-`autocast` replaces each fp32 product with one from here.
+`autocast` replaces each fp32 product with one from here. An 8 or 4-bit mode is bf16, from which
+`covering` takes the layers that it covers.
 """
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -15,7 +16,7 @@ from jax import lax
 from jax.extend import core
 from jax.sharding import Mesh
 
-from timetrial.workloads.jax import autocast, barriers, kernels, rounding
+from timetrial.workloads.jax import autocast, barriers, covering, kernels, quantised, rounding
 from timetrial.workloads.jax.autocast import Value
 from timetrial.workloads.precision import Policy
 
@@ -38,22 +39,30 @@ def apply_precision(
     reference: bool = False,
     mesh: Mesh | None = None,
     batch_argnum: int | None = None,
+    run: quantised.Pass | None = None,
+    coverable: Collection[str] = (),
 ) -> Callable[..., Any]:
     """`reference` computes the same values in a way that has forward-mode derivatives too.
 
-    Only what depends on the argument `batch_argnum` gets its gradients in bf16.
+    Only what depends on the argument `batch_argnum` gets its gradients in 16 bits. With `run`,
+    the first two arguments are the parameters and the model state, of which `coverable` names the
+    weights that the policy's recipe may cover.
     """
-    if policy.realisation == "emulated_tf32" or (policy.mode == "bf16" and reference):
-        function = autocast.replacing(
-            function, functools.partial(_rounded, policy.mode), batch_argnum
-        )
-    elif policy.mode == "bf16":
-        product = functools.partial(_mixed, platform, mesh, jnp.bfloat16)
-        function = autocast.replacing(function, product, batch_argnum)
+    product: autocast.Replacement | None = None
+    if policy.realisation in ("emulated_tf32", "emulated_fp16") or (policy.half and reference):
+        product = functools.partial(_rounded, policy.half or policy.mode)
+    elif policy.half:
+        half = rounding.DTYPES[policy.half]
+        product = functools.partial(_mixed, platform, mesh, half, half)
 
     def call(*arguments: Any) -> Any:
         with jax.default_matmul_precision(setting(policy, has_tf32)):
-            return function(*arguments)
+            if product is None:
+                return function(*arguments)
+            if run is None:
+                return autocast.replacing(function, product, batch_argnum)(*arguments)
+            mode, sources = covering.Mode(run, coverable, product), covering.sources(*arguments[:2])
+            return autocast.replacing(function, mode, batch_argnum, sources)(*arguments)
 
     return call
 
@@ -65,27 +74,35 @@ def _bound(equation: core.JaxprEqn, result_type: Any = jnp.float32) -> Callable[
 
 
 def _rounded(mode: str, equation: core.JaxprEqn, a: Value, b: Value) -> jax.Array:
-    product = rounding.product(_bound(equation), a.wide, b.wide, mode)
-    return autocast.narrowed(product) if mode == "bf16" else product
+    multiply = _bound(equation)
+    if mode == "fp16":  # A TPU's default would round the operands again, to bf16.
+        multiply = functools.partial(multiply, precision=(lax.Precision.HIGHEST,) * 2)
+    product = rounding.product(multiply, a.wide, b.wide, mode)
+    return product if mode == "tf32" else autocast.narrowed(product, rounding.DTYPES[mode])
 
 
 def _mixed(
-    platform: str, mesh: Mesh | None, result_type: Any, equation: core.JaxprEqn, *values: Value
+    platform: str,
+    mesh: Mesh | None,
+    half: Any,
+    result_type: Any,
+    equation: core.JaxprEqn,
+    *values: Value,
 ) -> jax.Array:
-    """bf16 operands, forward and backward. With plain casts, a weight's gradient would be bf16
-    when it is summed across devices."""
+    """16-bit operands, forward and backward. With plain casts, a weight's gradient would be as
+    narrow when it is summed across devices."""
     is_convolution = equation.primitive is core.primitives.conv_general_dilated_p
     given = [(each.array.dtype, each.of_batch) for each in values]
 
     def forward(a: jax.Array, b: jax.Array) -> tuple[jax.Array, tuple[jax.Array, ...]]:
-        operands = (a.astype(jnp.bfloat16), b.astype(jnp.bfloat16))
+        operands = (a.astype(half), b.astype(half))
         if platform == "cpu" and is_convolution:
             product = barriers.around_bf16_matmul(_bound(equation), *operands)
         elif platform == "cpu":
             product = _as_stacked_matmul(equation, *operands)
         else:  # The kernels accumulate in fp32. Asked for fp32, they would write that out in full.
             product = _bound(equation, result_type)(*operands)
-        return autocast.narrowed(product) if result_type == jnp.bfloat16 else product, operands
+        return autocast.narrowed(product, half) if result_type == half else product, operands
 
     def pull_back(place: int, result_type: Any, *arrays: jax.Array) -> jax.Array:
         def transposed(gradient: jax.Array, *operands: jax.Array) -> jax.Array:
@@ -94,20 +111,20 @@ def _mixed(
 
             return jax.linear_transpose(linear, operands[place])(gradient)[0]
 
-        if platform != "cpu" and result_type == jnp.bfloat16:
+        if platform != "cpu" and result_type == half:
             # With casts in it, XLA wouldn't know a convolution for cuDNN's backward kernel.
-            return transposed(*(x.astype(jnp.bfloat16) for x in arrays))
-        product = functools.partial(_mixed, platform, mesh, result_type)
+            return transposed(*(x.astype(half) for x in arrays))
+        product = functools.partial(_mixed, platform, mesh, half, result_type)
         return autocast.replacing(transposed, product)(*(x.astype(jnp.float32) for x in arrays))
 
     def backward(operands: tuple[jax.Array, ...], gradient: jax.Array) -> tuple[jax.Array, ...]:
         def by(place: int, dtype: Any, of_batch: bool) -> jax.Array:
             if of_batch:
-                return pull_back(place, jnp.bfloat16, gradient, *operands).astype(dtype)
+                return pull_back(place, half, gradient, *operands).astype(dtype)
             if place and platform == "gpu" and mesh and _splits_by_rows(equation, mesh):
                 # cuDNN has no kernel from bf16 to fp32, so XLA would widen the operands.
                 def one_device(gradient: jax.Array, images: jax.Array) -> jax.Array:
-                    return pull_back(1, jnp.bfloat16, gradient, images, operands[1])[None].astype(
+                    return pull_back(1, half, gradient, images, operands[1])[None].astype(
                         jnp.float32
                     )
 

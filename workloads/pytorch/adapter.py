@@ -19,6 +19,7 @@ from timetrial.workloads import param_spec, pytorch_devices, spec
 from timetrial.workloads.adapter import Adapter, completed, nudged
 from timetrial.workloads.audit import Operator
 from timetrial.workloads.execution import Execution
+from timetrial.workloads.loss_scale import unscaled_gradients
 from timetrial.workloads.model import DeviceBatch
 from timetrial.workloads.precision import Policy
 from timetrial.workloads.pytorch import (
@@ -26,6 +27,7 @@ from timetrial.workloads.pytorch import (
     cpu,
     global_batch,
     internals,
+    loss_scale,
     modules,
     numerics,
     quantised,
@@ -40,6 +42,7 @@ LEAST_COMPILED_BUDGET_SEC = 900
 
 class PyTorchWorkload(Adapter):
     model: PyTorchModel
+    loss_scale: loss_scale.LossScale | None
     framework = "pytorch"
 
     def __init__(
@@ -74,6 +77,8 @@ class PyTorchWorkload(Adapter):
         self._copy_stream = torch.cuda.Stream(self.device) if self.device.type == "cuda" else None
         #: The attention kernels by whether a plug-in asks for dropout, which may change them.
         self._kernels_by_dropout: dict[bool | None, set[str]] = {}
+        if self.precision.mode == "fp16":
+            self.loss_scale = loss_scale.LossScale()
         self._load_model(variant)
         tensors = self.model.parameters.tensors
         self.param_shapes = {name: spec.ShapeTuple(each.shape) for name, each in tensors.items()}
@@ -152,6 +157,7 @@ class PyTorchWorkload(Adapter):
         dropout_rate: float | None = None,
     ) -> tuple[Any, None]:
         self.model_was_run, trains = True, mode == spec.ForwardPassMode.TRAIN
+        self._check_is_scaled(trains and torch.is_grad_enabled())
         is_module = isinstance(params, nn.Module)  # Under torch.func it may be any function.
         if is_module:
             params.train(trains)
@@ -184,10 +190,17 @@ class PyTorchWorkload(Adapter):
         label_smoothing: float = 0.0,
     ) -> dict[str, spec.Tensor]:
         """Compiled, it widens bf16 outputs as it reads them, and keeps no copy."""
+        if self.loss_scale:  # A plug-in may have called the model without `model_fn`.
+            outputs = internals.tree_leaves(logits_batch)
+            self._check_is_scaled(any(getattr(x, "requires_grad", False) for x in outputs))
         if not self.compiled or self.model.compiles_in_parts or modules.is_traced():
             return super().loss_fn(label_batch, logits_batch, mask_batch, label_smoothing)
         arguments = (label_batch, logits_batch, mask_batch, float(label_smoothing))
         return numerics.compiled(Adapter.loss_fn)(self, *arguments)
+
+    def _check_is_scaled(self, has_gradient: bool) -> None:
+        if has_gradient and self.loss_scale and not self.loss_scale.is_applied:
+            raise unscaled_gradients("pytorch")
 
     @contextlib.contextmanager
     def _own_draws(self) -> Iterator[None]:
@@ -227,8 +240,8 @@ class PyTorchWorkload(Adapter):
             ):
                 stack.enter_context(context)
             outputs = self._forward_in(module.train(), batch, policy)
-            losses = Adapter.loss_fn(self, batch["targets"], outputs, batch.get("weights"))
-            (losses["summed"] / losses["n_valid_examples"].clamp_min(1e-9) * share).backward()
+            scale = self.loss_scale.value if self.loss_scale else 1
+            self._scaled_loss(outputs, batch, share * scale).backward()
         found = {
             name: tallies[id(p)].grad for name, p in module.named_parameters() if id(p) in tallies
         }
@@ -272,7 +285,7 @@ class PyTorchWorkload(Adapter):
         )
         covered: list[Operator] = []
         run = quantised.Pass("", operators=covered)
-        with self._watching() as watch, quantised.during(run):
+        with self._watching() as watch, quantised.during(run), self.scaling_loss():
             outputs = self.model.forward(module, batch)
             self.loss_fn(batch["targets"], outputs, batch["weights"])["summed"].backward()
         self.covered.update(name for name, p in module.named_parameters() if id(p) in run.weights)

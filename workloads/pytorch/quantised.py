@@ -107,7 +107,7 @@ def product(
 ) -> torch.Tensor:
     """`sources` are the parameters that the weight is made from, if it isn't one itself."""
     # Outside `model_fn`, the trial's seed comes through the global generator.
-    draws = not _passes and policy.recipe and policy.recipe.gradient.is_stochastic
+    draws = not _passes and policy.recipe and policy.recipe.is_stochastic
     run = _passes[-1] if _passes else Pass(str(torch.rand((), device="cpu").item() if draws else 0))
     run.layers_run += 1
     own, tally = [id(each) for each in sources or [weight]], None
@@ -166,14 +166,9 @@ class _Layer:
 
     def _multiply(self, multiply: Any, a: Scaled, b: Scaled, *like: Any, wide: bool = False) -> Any:
         result = multiply(a[0], b[0], *like)
-        # In fp32 first, since PyTorch may round the scale to the result's type.
-        result = result.float().mul_(a[1] * b[1]) if self._has_scales else result
+        if any(cast.scales_tensor for cast in self._recipe.casts.values()):
+            result = result.float().mul_(a[1] * b[1])  # In bf16, the scale might be rounded too.
         return result if wide else result.bfloat16()
-
-    @property
-    def _has_scales(self) -> bool:
-        recipe = self._recipe
-        return any(cast.scales_tensor for cast in (recipe.input, recipe.weight, recipe.gradient))
 
     def _seed(self, operand: int) -> int:
         return int.from_bytes(hashlib.shake_128(f"{self._label} {operand}".encode()).digest(4))

@@ -24,8 +24,7 @@ def quantise(
     axes = sorted(axes) if cast.block else ()
     values = _in_blocks(x.detach(), axes, cast.block).to(torch.float32, copy=True)
     within = [axis + n + 1 for n, axis in enumerate(axes)]
-    spare = values.abs()
-    largest = spare.amax(within, keepdim=True) if axes else spare
+    largest = values.abs().amax(within, keepdim=True) if axes else values.abs()
     factor = values.new_ones(())
     if cast.scales_tensor:
         factor = torch.div(cast.top * factor, largest.amax().clamp_min(formats.LEAST_MAGNITUDE))
@@ -46,7 +45,7 @@ def quantise(
 
 def round_to(x: torch.Tensor, to: Format, noise: torch.Tensor | None = None) -> torch.Tensor:
     """In place. It saturates, and rounds to nearest with ties to even, or by noise in [1, 2)."""
-    x.clamp_(-to.largest, to.largest)
+    x.clamp_min_(-to.largest).clamp_max_(to.largest)  # `vmap` has no rule for `clamp_`.
     power = (x.view(torch.int32) & formats.EXPONENT_MASK).view(torch.float32)
     step = power.clamp_min_(to.smallest_normal).mul_(2.0**-to.mantissa_bits)
     x.div_(step)
@@ -71,7 +70,8 @@ def _block_scales(largest: torch.Tensor, cast: Cast) -> torch.Tensor:
 
 
 def _noise(seed: int, like: torch.Tensor) -> torch.Tensor:
-    parts = formats.noise_bits(np.uint32(seed), like.shape)
+    places = np.arange(formats.count_draws(like.shape), dtype=np.uint32)
+    parts = formats.noise_bits(np.uint32(seed), places, like.shape)
     rows, columns = (torch.from_numpy(part.view(np.int32)).to(like.device) for part in parts)
     return (rows ^ columns).view(torch.float32)
 

@@ -52,9 +52,7 @@ class _Tryout:
         self._is_seeded = bool(file.seed_arguments)
         with self._task.explaining("jax_model()"):
             self._network = self._wrap(self._make(None))
-        self._compiled = functools.cache(
-            lambda policy: jax.jit(workload.apply_precision(self._apply, policy, batch_argnum=2))
-        )
+        self._compiled = functools.cache(functools.partial(workload.compile_forward, self._apply))
 
     def _make(self, seed: jax.Array | None) -> Any:
         """A function that takes no key makes its own, which then get the seed folded in."""
@@ -151,7 +149,8 @@ class _Tryout:
             )
         rate = mode.dropout_rate if self._has_dropout else None
         given = self._file.own_part(batch) if self._file.objective else self._file.inputs(batch)
-        return self._compiled(mode.policy)(params, state, given, mode.rng, rate, mode.eval_seed)
+        arguments = (params, state, given, mode.rng, rate, mode.eval_seed)
+        return self._compiled(mode.policy)(mode.tallies, *arguments)
 
     def _apply(
         self, params: Params, state: State, batch: DeviceBatch, rng: Any, rate: Any, seed: Any

@@ -148,6 +148,8 @@ class Referee:
         try:
             with self._originals.restored(), self._inspector.undisturbed():
                 self._reference = self._reference or self._build_reference()
+                if (scale := self._workload.loss_scale) and self._reference.loss_scale:
+                    self._reference.loss_scale.restore(scale.state())
                 yield self._reference
         finally:
             self._backend.drain()

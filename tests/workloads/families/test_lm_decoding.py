@@ -12,7 +12,7 @@ from timetrial.benchmarks.infer import accuracy
 from timetrial.benchmarks.infer.engine import Engine, Lengths, Request
 from timetrial.workloads.execution import Execution
 from timetrial.workloads.families.lm.workload import FINEWEBEDU_LM, SOTU_LM
-from timetrial.workloads.precision import MODES
+from timetrial.workloads.precision import EVAL_MODES
 
 
 class Served:
@@ -98,7 +98,7 @@ def test_cached_decoding_equals_uncached_on_a_gpu(framework):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("framework", FRAMEWORKS)
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", EVAL_MODES)
 def test_each_mode_meets_its_threshold_on_a_gpu(framework, mode):
     served = Served(framework, dataclasses.replace(FINEWEBEDU_LM.config, layers=2, context=256))
     assert passes(served.shortfalls(served.cached(mode, 16), 16, served.prompts(32)), mode)
@@ -121,7 +121,7 @@ def test_reduced_modes_meet_their_thresholds_and_are_not_fp32(framework, mode, p
         assert not passes(shortfalls, "fp32")
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", EVAL_MODES)
 def test_an_untrained_model_meets_the_thresholds(mode):
     served = Served("pytorch", weights=SMALL.param_spec().initial_weights([1, 2]))
     assert passes(served.shortfalls(served.cached(mode, 64), 64, served.prompts(128)), mode)

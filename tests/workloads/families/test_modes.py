@@ -11,7 +11,7 @@ from timetrial.runners.plugins.plugin_metrics import PluginMetrics
 from timetrial.runners.trials.checks import precision_check
 from timetrial.workloads import registry
 from timetrial.workloads.execution import Execution
-from timetrial.workloads.precision import MODES
+from timetrial.workloads.precision import EVAL_MODES
 
 KEY = np.array([1, 2], np.uint32)
 
@@ -37,7 +37,7 @@ def losses_on_one_batch(family, mode):
 @pytest.mark.parametrize("family", cases.family_names())
 @pytest.mark.usefixtures("quick_compiles")
 def test_jax_trains_in_each_mode_as_in_fp32(family):
-    losses = {mode: losses_on_one_batch(family, mode) for mode in MODES}
+    losses = {mode: losses_on_one_batch(family, mode) for mode in EVAL_MODES}
     start, _, end = losses.pop("fp32")
     assert end < start
     for first, _, last in losses.values():

@@ -15,7 +15,7 @@ from trials import FRAMEWORKS, SLOW_IN_JAX
 from timetrial.common import trees
 from timetrial.common.errors import UsageError
 from timetrial.runners.trials.checks import precision_check
-from timetrial.workloads.precision import MODES
+from timetrial.workloads.precision import EVAL_MODES
 
 DATA = """
 def arrays(rows, seed):
@@ -68,7 +68,7 @@ def written(folder, framework, stored="bfloat16", freezes=True):
 
 
 @pytest.mark.parametrize("framework", SLOW_IN_JAX)
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", EVAL_MODES)
 def test_it_computes_what_the_same_values_in_fp32_do(tmp_path, framework, mode):
     found = {}
     for stored in ("float32", "bfloat16"):

@@ -10,7 +10,7 @@ import trials
 from own_workloads import KEY
 
 from timetrial.runners.trials.checks import precision_check
-from timetrial.workloads.precision import MODES
+from timetrial.workloads.precision import EVAL_MODES
 from timetrial.workloads.pytorch import cpu
 
 # The block has a bare product and a part in fp32, and its input needs no gradient.
@@ -86,9 +86,9 @@ def gradients_and_flops(path, mode):
     return [p.grad for p in model[0].parameters()], found["flops_per_example"], escaping
 
 
-@pytest.mark.parametrize("mode", [*MODES, "bf16 with its instructions"])
+@pytest.mark.parametrize("mode", [*EVAL_MODES, "bf16 with its instructions"])
 def test_pytorchs_gradients_are_the_same_bits_in_every_form(tmp_path, monkeypatch, mode):
-    monkeypatch.setattr(cpu, "has_bf16", lambda: mode not in MODES)
+    monkeypatch.setattr(cpu, "has_bf16", lambda: mode not in EVAL_MODES)
     expected, plain_flops, _ = gradients_and_flops(written(tmp_path), mode[:4])
     for name, changes in FORMS.items():
         found, flops, escaping = gradients_and_flops(written(tmp_path, **changes), mode[:4])

@@ -49,6 +49,7 @@ def jax_model(config: LmConfig, workload: JaxWorkload) -> JaxModel:
         params: Params, state: State, batch: DeviceBatch, mode: Mode
     ) -> tuple[jax.Array, None]:
         inputs, context = batch["inputs"], context_for(workload, mode.policy)
+        context = dataclasses.replace(context, run=workload.new_pass(mode))
         if mode.rng is not None:
             kernel = attention.kernel_at(inputs.shape[-1], context.attention_kernel)
             workload.kernels_used.add(kernel)

@@ -15,7 +15,7 @@ from timetrial.workloads.families.lm.jax.matmul import (
     lax_precision,
     operand_dtype,
 )
-from timetrial.workloads.jax import kernels
+from timetrial.workloads.jax import kernels, rounding
 from timetrial.workloads.precision import Policy
 
 _SPLASH_MULTIPLE = 128
@@ -76,13 +76,20 @@ def attend(
 def _with_scores(q: jax.Array, k: jax.Array, v: jax.Array, policy: Policy) -> jax.Array:
     """By the whole score matrix. The queries are those of the last positions that have keys."""
     precision, queries, keys = lax_precision(policy), q.shape[1], k.shape[1]
-    if policy.mode == "bf16":
+
+    def einsum(equation: str, a: jax.Array, b: jax.Array) -> jax.Array:
+        multiply = functools.partial(jnp.einsum, equation, precision=precision)
+        if policy.realisation != "emulated_fp16":
+            return multiply(a, b)
+        return rounding.product(multiply, a.astype(jnp.float32), b.astype(jnp.float32), "fp16")
+
+    if policy.half and policy.realisation != "emulated_fp16":
         scores_BHTT = accumulate_in_fp32(q.transpose(0, 2, 1, 3), k.transpose(0, 2, 3, 1))
     else:
-        scores_BHTT = jnp.einsum("bqhk,bshk->bhqs", q, k, precision=precision)
+        scores_BHTT = einsum("bqhk,bshk->bhqs", q, k)
     visible = jnp.tri(queries, keys, keys - queries, dtype=bool)
     weights_BHTT = jax.nn.softmax(jnp.where(visible, scores_BHTT, -jnp.inf)).astype(v.dtype)
-    return jnp.einsum("bhqs,bshk->bqhk", weights_BHTT, v, precision=precision)
+    return einsum("bhqs,bshk->bqhk", weights_BHTT, v).astype(v.dtype)
 
 
 def _in_blocks(q: jax.Array, k: jax.Array, v: jax.Array, policy: Policy) -> jax.Array:

@@ -4,6 +4,8 @@ Shapes: B batch, T time, D width, H heads, K head size, V vocabulary. The residu
 """
 
 import dataclasses
+import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +15,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from timetrial.workloads.families.lm.config import HEAD_MULTIPLE, NORM_EPSILON, LmConfig
 from timetrial.workloads.families.lm.jax import attention, cpu, matmul, tpu_norms
+from timetrial.workloads.jax import quantised
 from timetrial.workloads.precision import Policy
 
 _KEPT = "kept"
@@ -30,6 +33,8 @@ class Context:
     remat: bool = False
     fsdp: bool = False
     for_gpu: bool = False
+    #: In an 8 or 4-bit mode.
+    run: quantised.Pass | None = dataclasses.field(default=None, compare=False)
 
     @property
     def for_splash(self) -> bool:
@@ -40,7 +45,16 @@ class Context:
     def is_on_cpu(self) -> bool:
         return not self.for_gpu and self.mesh.devices.flat[0].platform == "cpu"
 
-    def dense(self, x: jax.Array, kernel: jax.Array, axes: int = 1) -> jax.Array:
+    def dense(
+        self, x: jax.Array, kernel: jax.Array, axes: int = 1, paths: Sequence[str] = ()
+    ) -> jax.Array:
+        """Only a layer whose kernel comes with its parameters' `paths` may be covered."""
+        recipe, sides = (
+            self.policy.recipe,
+            map(math.prod, (kernel.shape[:axes], kernel.shape[axes:])),
+        )
+        if paths and self.run and recipe and recipe.fits(sides):
+            return self.keep_batch_split(quantised.linear(x, kernel, self.run, paths, axes))
         reference = self.attention_kernel == "reference"
         if self.policy.mode == "fp32" and self.is_on_cpu:
             return self.keep_batch_split(cpu.tensordot(x, kernel.astype(jnp.float32), axes))
@@ -74,6 +88,10 @@ class Weight(nn.Module):
         return self.param(self.key, nn.initializers.zeros, self.shape)
 
 
+def _kernels(layer: nn.Module, *names: str) -> list[str]:
+    return ["/".join((*layer.path, name, "kernel")) for name in names]
+
+
 class Norm(nn.Module):
     context: Context
 
@@ -102,11 +120,15 @@ class Attention(nn.Module):
         """The query (scaled), key and value, each of shape (B, T, H, K), from one matmul."""
         if self.context.for_splash:
             return self._project_for_splash(x_BTD, cos, sin)
-        config = self.context.config
-        kernels = (attention.split_pairs(self.query()), attention.split_pairs(self.key()))
+        config, kernels = self.context.config, [self.query(), self.key()]
+        # Reordering a kernel would change which of its values share a block's scale.
+        keeps_order = self.context.run is not None
+        kernels = kernels if keeps_order else list(map(attention.split_pairs, kernels))
         kernel = jnp.concatenate((*kernels, self.value()), axis=1).reshape(config.width, -1)
-        qkv = self.context.dense(x_BTD, kernel).reshape(*x_BTD.shape[:-1], -1, config.head_size)
+        qkv = self.context.dense(x_BTD, kernel, paths=_kernels(self, "query", "key", "value"))
+        qkv = qkv.reshape(*x_BTD.shape[:-1], -1, config.head_size)
         q, k, v = jnp.split(checkpoint_name(qkv, _KEPT), 3, axis=-2)
+        q, k = map(attention.split_pairs, (q, k)) if keeps_order else (q, k)
         q = attention.rotate_and_normalise(q, cos, sin, self.attn_scale)
         return q, attention.rotate_and_normalise(k, cos, sin, 1.0), v
 
@@ -120,7 +142,7 @@ class Attention(nn.Module):
         context = self.context
         mixed_BTHK = attention.attend(*qkv, context.policy, context.attention_kernel, context.mesh)
         kernel_HKD = self.attn_out_proj().reshape(*mixed_BTHK.shape[-2:], -1)
-        return context.dense(mixed_BTHK, kernel_HKD, axes=2)
+        return context.dense(mixed_BTHK, kernel_HKD, 2, _kernels(self, "attn_out_proj"))
 
 
 class Mlp(nn.Module):
@@ -131,8 +153,9 @@ class Mlp(nn.Module):
         config = self.context.config
         up = Weight("kernel", (config.width, 2 * config.mlp_width), name="Dense_0")()
         down = Weight("kernel", (config.mlp_width, config.width), name="Dense_1")()
-        hidden = checkpoint_name(self.context.dense(x_BTD, up), _KEPT)
-        return self.context.dense(nn.glu(hidden), down)
+        hidden = self.context.dense(x_BTD, up, paths=_kernels(self, "Dense_0"))
+        gated = nn.glu(checkpoint_name(hidden, _KEPT))
+        return self.context.dense(gated, down, paths=_kernels(self, "Dense_1"))
 
 
 class Block(nn.Module):
@@ -177,4 +200,8 @@ class Transformer(nn.Module):
         for layer in range(config.layers):
             x_BTD = block(context, name=f"blocks_{layer}")(x_BTD, cos, sin)
         x_BTD = Norm(context, name="out_ln")(x_BTD)
-        return context.dense(x_BTD, context.padded(table_VD).T)[..., : config.vocab_size]
+        recipe = context.policy.recipe
+        paths = ["embed/embedding"] if recipe and recipe.covers_output else []
+        return context.dense(x_BTD, context.padded(table_VD).T, paths=paths)[
+            ..., : config.vocab_size
+        ]
