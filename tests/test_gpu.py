@@ -10,7 +10,7 @@ import trials
 from trials import FRAMEWORKS
 
 from timetrial.runners.trials.checks import precision_check
-from timetrial.workloads.precision import MODES
+from timetrial.workloads.precision import EVAL_MODES
 
 pytestmark = pytest.mark.gpu
 SHAPE = dataclasses.replace(models.SMALL, width=256, heads=2, mlp_width=512, context=128)
@@ -31,7 +31,7 @@ def gradients(framework, **execution):
     return by_name
 
 
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", EVAL_MODES)
 def test_the_measured_error_is_in_the_modes_band(framework, mode):
     workload = models.build(framework, SHAPE, precision=mode)
     precision_check.audit_model(workload)
@@ -48,7 +48,7 @@ def test_the_tuned_path_gives_the_reference_paths_gradients(framework, mode, tol
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("mode", EVAL_MODES)
 def test_the_baseline_reaches_the_target_compiled(lab, sotu_data, framework, mode):
     flags = {"workload": "sotu_lm", "batch_size": None, "max_global_steps": None}
     flags |= {"data_dir": sotu_data, "torch_compile": True}

@@ -9,6 +9,8 @@ from typing import Any
 class Progress:
     step: int = 0
     batches_drawn: int = 0
+    #: Of those steps, the ones whose gradients overflowed in fp16.
+    skipped_steps: int = 0
     #: Rank 0's reading of the training clock, which all ranks decide by.
     training_sec: float = 0.0
     first_step_sec: float | None = None

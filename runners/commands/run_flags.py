@@ -14,7 +14,7 @@ from timetrial.runners.base.options import Options
 from timetrial.runners.plugins import compat
 from timetrial.runners.sweeps import entries, frameworks
 from timetrial.workloads.execution import ATTENTIONS, FRAMEWORKS, SHARDINGS
-from timetrial.workloads.precision import MODES
+from timetrial.workloads.precision import EVAL_MODES, MODES
 
 _USAGE = """
 Usage: timetrial run --workload=NAME --submission_path=FILE [--precision=fp32|tf32|bf16] ...
@@ -56,7 +56,7 @@ _CHOICES = {
     "framework": FRAMEWORKS,
     "tuning_ruleset": ("external", "self"),
     "precision": MODES,
-    "eval_precision": MODES,
+    "eval_precision": EVAL_MODES,
     "attention": ATTENTIONS,
     "sharding": SHARDINGS,
 }

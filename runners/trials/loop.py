@@ -155,6 +155,7 @@ class Loop:
             progress.complete = True
         progress.step += 1
         progress.batches_drawn = algorithm.queue.position
+        progress.skipped_steps = algorithm.skipped_steps
         progress.data_wait_sec = algorithm.queue.wait_sec
         self.backend.pace(algorithm.held_params)
         self._guard_precision()
