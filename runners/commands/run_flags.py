@@ -17,7 +17,7 @@ from timetrial.runners.plugins import compat
 from timetrial.runners.slurm import allocation
 from timetrial.runners.sweeps import entries, frameworks
 from timetrial.workloads.execution import ATTENTIONS, FRAMEWORKS, OPTIMIZER_FORMATS, SHARDINGS
-from timetrial.workloads.precision import MODES
+from timetrial.workloads.precision import EVAL_MODES, MODES
 
 _USAGE = """
 Usage: timetrial run --workload=NAME --submission_path=FILE [--precision=MODE] ...
@@ -63,8 +63,8 @@ _CHOICES = {
     "framework": FRAMEWORKS,
     "tuning_ruleset": ("external", "self"),
     "precision": MODES,
-    "eval_precision": MODES,
     **OPTIMIZER_FORMATS,
+    "eval_precision": EVAL_MODES,
     "attention": ATTENTIONS,
     "sharding": SHARDINGS,
     "executor": ("local", "slurm"),

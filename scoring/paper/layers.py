@@ -43,7 +43,7 @@ def costs(title: str, trials: Mapping[str, Sequence[Trial]]) -> list[Table]:
                 frame[c].dropna().median() for c in ("optimizer_share", "optimizer_state_bytes")
             )
             count = next((t.record.parameters for t in own if t.record), None) or math.nan
-            rows.append((label, _percent(share), _bytes(size), text.number(size / count)))
+            rows.append((label, _percent(share), text.size(size), text.number(size / count)))
     header = ("Optimizer", "Share of a step", "State", "Bytes for each parameter")
     return [Table(f"{title}: the optimizer's cost", header, rows, [_COSTS])] if rows else []
 
@@ -54,7 +54,7 @@ def in_brief(found: Diagnostics) -> str:
     if math.isfinite(found.optimizer_share):
         parts.append(f"optimizer {_percent(found.optimizer_share)} of a step")
     if math.isfinite(found.optimizer_state_bytes):
-        parts.append(f"state {_bytes(found.optimizer_state_bytes)}")
+        parts.append(f"state {text.size(found.optimizer_state_bytes)}")
     for place, name in enumerate(("weights", "gradient", "update"), 2):
         if known := [row for row in found.rows if math.isfinite(row[place])]:
             row = max(known, key=lambda row: row[place])
@@ -134,8 +134,3 @@ def _log_ticks(axis: Axis) -> None:
 
 def _percent(share: float) -> str:
     return f"{share:.0%}" if math.isfinite(share) else "-"
-
-
-def _bytes(size: float) -> str:
-    power = min(max(int(math.log2(size or 1) // 10), 0), 4)
-    return f"{text.number(size / 1024**power)} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
