@@ -8,10 +8,12 @@ from pathlib import Path
 from timetrial.common.errors import UsageError
 from timetrial.common.storage import Folder
 from timetrial.common.trial_folders import PLANS
+from timetrial.datasets import host
 from timetrial.runners.base.options import Options
 
 _TIME = re.compile(r"(\d+)|(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)")
 _DEFAULT_MINUTES, _CPUS_PER_GPU, _LONGEST_SAVE_SEC = 60, 4, 600
+_USERS_DEFAULTS = ("account", "partition", "qos", "reservation", "constraint")
 #: The options of sbatch that timetrial sets, with the flag that stands for each.
 _TAKEN = {
     **dict.fromkeys(("array", "job-name", "output", "error", "open-mode", "signal", "wrap"), None),
@@ -92,24 +94,32 @@ def sbatch_options(options: Options) -> dict[str, str | bool]:
     if any(name.startswith("gres") for name in given) and options.slurm_gpus:
         given.pop("gpus-per-node")  # Slurm refuses both. The flag still says how many there are.
     for name, value in given.items():
-        if not str(value).isprintable():
-            raise UsageError(f"Slurm's --{name} can't hold a line break or a control character.")
+        if not _is_plain(str(value), but="\"'\\"):
+            raise UsageError(f"sbatch would misread the quote, backslash or break in --{name}.")
     return given
 
 
+def kept_variables(options: Options) -> dict[str, str]:
+    """Of Slurm's own in this environment. Others may be an outer job's, or override a flag."""
+    unset = (name for name in _USERS_DEFAULTS if name not in sbatch_options(options))
+    names = ("SLURM_CONF", "SLURM_CONF_SERVER", *(f"SBATCH_{name.upper()}" for name in unset))
+    return {name: os.environ[name] for name in names if name in os.environ}
+
+
 def log_home(options: Options) -> Path:
-    top = Folder.at(options.slurm_log_dir or options.experiment_dir)
-    if not top.is_local:
-        raise UsageError(
-            "Slurm writes its logs to a disk. Give a --slurm_log_dir that all nodes see."
-        )
-    home = Path(top.path) if options.slurm_log_dir else Path(top.path, PLANS)
-    if re.search(r"[%\\]", str(home)) or not str(home).isprintable():
-        raise UsageError(
-            f"Slurm would misread the logs' folder {str(home)!r}. Give a --slurm_log_dir without "
-            "%, backslashes or line breaks."
-        )
-    return home
+    """Slurm can't write to a bucket, and takes % and backslashes in a path for patterns."""
+    usual = (Folder.at(options.experiment_dir) / PLANS, Folder.at(host.cache_dir() / "slurm"))
+    for home in [Folder.at(options.slurm_log_dir)] if options.slurm_log_dir else usual:
+        if home.is_local and _is_plain(home.path, but="%\\"):
+            return Path(home.path)
+    raise UsageError(
+        f"Slurm can't write its logs to {str(home)!r}. Give a --slurm_log_dir on a disk that all "
+        "nodes see, without % or backslashes."
+    )
+
+
+def _is_plain(text: str, but: str) -> bool:
+    return text.isprintable() and set(but).isdisjoint(text)
 
 
 def _other_options(text: str) -> dict[str, str | bool]:

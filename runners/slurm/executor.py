@@ -13,8 +13,9 @@ import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
-from timetrial.common import interrupts, processes, strict_json
+from timetrial.common import interrupts, patching, processes, strict_json
 from timetrial.common.errors import CommandError, UsageError, require
 from timetrial.common.storage import Folder
 from timetrial.datasets import host
@@ -39,7 +40,7 @@ _Place = tuple[Plan, int]
 def check(jobs: Sequence[Job]) -> list[Path]:
     """Refuses now what a job would refuse, and converts the data. Returns the plug-ins' files."""
     options = jobs[0].options
-    require("submitit", extra="slurm")
+    _submitit()
     queue.check_request(allocation.sbatch_options(options))
     console.say("Checking the workloads, the plug-ins and their hyperparameters.")
     given = [*rehearsal.samples(jobs)], allocation.devices(options)
@@ -166,8 +167,7 @@ class Executor:
 
     def _submit_array(self, jobs: Sequence[Job], after: Sequence[str]) -> str | None:
         """Returns its id, or None if the cluster takes no more jobs for now."""
-        import submitit
-
+        submitit = _submitit()
         from timetrial.runners.slurm import node
 
         options, self._count = self._options, self._count + 1
@@ -182,19 +182,23 @@ class Executor:
         with ownership.storage_errors(f"can't write to {self._home}"):
             batch.write(jobs, self._sources)
         plans.write(self._top, plan)  # First, so that no job is ever unaccounted for.
+        # The shell opens the log, since sbatch misreads a path with quotes in it.
+        job_id = "${SLURM_ARRAY_JOB_ID}_${SLURM_ARRAY_TASK_ID}" if jobs[1:] else "${SLURM_JOB_ID}"
+        log = f"{shlex.quote(str(batch.path))}/{job_id}_0_log.out"
         # -P: a file in the working folder must not shadow a module.
         executor = submitit.SlurmExecutor(batch.path, python=f"{shlex.quote(sys.executable)} -P")
         executor.update_parameters(
             job_name=plan.name,
             wckey=None,
             array_parallelism=options.slurm_max_jobs or len(jobs),
-            setup=(options.slurm_setup or "").splitlines(),
+            setup=[f"exec >>{log} 2>&1", *(options.slurm_setup or "").splitlines()],
             stderr_to_stdout=True,
             srun_args=["--cpu-bind=none", f"--cpus-per-task={asked['cpus-per-task']}"],
-            additional_parameters=asked,
+            additional_parameters=asked | {"output": os.devnull},
         )
         try:
-            with submitit.helpers.clean_env():
+            kept = allocation.kept_variables(options)
+            with submitit.helpers.clean_env(), patching.environment(kept):
                 queued = executor.map_array(functools.partial(node.run, batch), range(len(jobs)))
         except submitit.core.utils.FailedJobError as error:
             if not queue.is_full(str(error)):  # If the cause was a time-out, the array may exist.
@@ -262,11 +266,17 @@ def explain(log: Path | None, state: str) -> str:
     """Why a job left its trial without a result."""
     ending = "left the queue" if state == "UNKNOWN" else f"ended as {state}"
     if log is None:
-        return f"its job {ending}, and wrote no log. Do the nodes see --experiment_dir?"
+        return f"its job {ending}, and wrote no log. Do the nodes see its logs' folder?"
     causes = [""]
     with contextlib.suppress(OSError):
         causes += processes.tail(log)[0]
     return f"its job {ending}{causes[-1] and ': '}{causes[-1].rstrip('.')}. Its log is {log}"
+
+
+def _submitit() -> Any:
+    """By default, importing it closes every logging handler that the process has."""
+    with patching.environment({"SUBMITIT_LOG_LEVEL": "NOCONFIG"}):
+        return require("submitit", extra="slurm")
 
 
 def _batch(plan: Plan) -> Batch:
