@@ -5,9 +5,10 @@ import math
 import statistics
 from collections import Counter
 
+from timetrial.common.metrics import SHARED_SECONDS
 from timetrial.scoring import intervals
 from timetrial.scoring.studies import Study
-from timetrial.scoring.trials import CHOSEN, SHARED_SECONDS, Trial
+from timetrial.scoring.trials import CHOSEN, Trial
 
 
 @dataclasses.dataclass(frozen=True)

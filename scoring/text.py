@@ -53,7 +53,7 @@ def size(count: float) -> str:
     """Of bytes."""
     for unit, name in ((1e9, "GB"), (1e6, "MB"), (1e3, "kB")):
         if abs(count) >= unit:
-            return f"{'-' * (count < 0)}{number(abs(count) / unit)} {name}"
+            return f"{'-' if count < 0 else ''}{number(abs(count) / unit)} {name}"
     return "-" if math.isnan(count) else f"{count:z.0f} B"
 
 

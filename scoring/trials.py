@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from timetrial.common.errors import UsageError, unknown
-from timetrial.common.metrics import Metric
+from timetrial.common.metrics import SHARED_SECONDS, Metric
 from timetrial.common.trial_folders import EVAL_LOG
 from timetrial.scoring import diagnostics, eval_log, files, pooling, trial_facts
 from timetrial.scoring.diagnostics import Diagnostics
@@ -28,8 +28,8 @@ INCOMPLETE = (
 )
 PRUNED = "pruned"
 NO_TARGET = "none"
-#: How the non-standard reason starts that concerns only seconds.
-SHARED_SECONDS = "seconds are shared"
+#: Parts of the non-standard reasons that a paper states as its setting.
+STATED = ("is a custom workload", "evals every ")
 CHOSEN = "its seed chose its point"
 
 

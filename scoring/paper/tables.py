@@ -2,13 +2,15 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
+from timetrial.common.metrics import SHARED_SECONDS
 from timetrial.scoring import text, wording
 from timetrial.scoring.findings import Findings, Workload
 from timetrial.scoring.paper.formats import Cell, Table
 from timetrial.scoring.precisions import NUDGED
 from timetrial.scoring.results import Result
+from timetrial.scoring.trials import STATED
 from timetrial.scoring.verdicts import measures
 from timetrial.scoring.verdicts.comparisons import Comparison
 from timetrial.scoring.verdicts.precision import COSTS, GAINS, Effect
@@ -79,12 +81,34 @@ def _in_short(findings: Findings, workload: Workload) -> Table:
         rows.append(row)
         if found and (others := [key for key in found.differences if key != "precision"]):
             notes.append(f"{name} also differs in {', '.join(others)}.")
-    for mark in wording.MARKS:
-        if marked := [name for name, sample in samples.items() if mark in wording.marks(sample)]:
-            names = "all" if len(marked) == len(samples) else ", ".join(marked)
-            notes.append(f"{mark.capitalize()}: {names}.")
     header = ["entry", *_header(workload), "interval", "verdict"]
-    return Table(_title(workload), header, rows, notes + _notes(workload))
+    return Table(_title(workload), header, rows, [*notes, *_marks(workload), *_notes(workload)])
+
+
+def _marks(workload: Workload) -> Iterator[str]:
+    """A custom model or cadence that all entries share is the table's setting, and no fault."""
+    samples = workload.samples[workload.key]
+    reasons = {name: set(sample.result.non_standard_reasons) for name, sample in samples.items()}
+    stated = {r for r in set.intersection(*reasons.values()) if any(s in r for s in STATED)}
+    if stated:
+        model = workload.trials[0].facts.get("model")
+        told = [f"{r}, with {model}" if model and STATED[0] in r else r for r in sorted(stated)]
+        yield f"Setting: {'; '.join(told)}."
+    for mark in wording.MARKS:
+        marked = [name for name, sample in samples.items() if mark in wording.marks(sample)]
+        if mark == "non-standard":
+            is_timed = {name: samples[name].measure.depends_on_clock for name in marked}
+            marked = [
+                name
+                for name in marked
+                if any(
+                    is_timed[name] or not r.startswith(SHARED_SECONDS)
+                    for r in reasons[name] - stated
+                )
+            ]
+        if marked:
+            names = "all" if len(marked) == len(samples) else ", ".join(marked)
+            yield f"{mark.capitalize()}: {names}."
 
 
 def _title(workload: Workload) -> str:

@@ -1,6 +1,7 @@
 """`timetrial paper`. Most tests replace training with a law, in which Muon is 1.5 times as fast."""
 
 import dataclasses
+import json
 import math
 import re
 import shutil
@@ -367,3 +368,17 @@ def test_only_untimed_trials_share_code_and_fill_the_machine(quick, monkeypatch)
     quick.paper('metric = "seconds"\n' + text)  # No trial of those may be taken for a timed one.
     assert ways() == {(1, False)}
     assert len(quick.ran) > 8
+
+
+def test_seconds_from_two_kinds_of_node_choose_no_point(quick):
+    text = 'metric = "seconds"\n' + SMALL + "[set]\ntarget = 6.0\n"
+    quick.stop_after = 6
+    with pytest.raises(KeyboardInterrupt):
+        quick.paper(text)
+    file = Path(quick.ran[0].folder.path, "result.json")
+    result = json.loads(file.read_text())
+    result["provenance"]["devices"]["kind"] = "another"
+    file.write_text(json.dumps(result))
+    quick.stop_after = math.inf
+    with pytest.raises(UsageError, match=r"ran on different hardware.*another"):
+        quick.paper(text)
