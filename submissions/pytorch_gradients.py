@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 import torch
@@ -51,8 +51,10 @@ def loss_and_gradients(
 
 def _backward(workload: spec.Workload, params: torch.nn.Module, *arguments: Any) -> torch.Tensor:
     own = cast(PyTorchWorkload, workload)
-    run = functools.partial(_scaled_backward, own, params, *arguments)
-    return own.loss_scale.backward(params, run) if own.loss_scale else run(1)
+    run: Callable[[float], torch.Tensor] = functools.partial(
+        _scaled_backward, own, params, *arguments
+    )
+    return own.loss_scale.backward(params, run) if own.loss_scale else run(1.0)
 
 
 def _scaled_backward(

@@ -1,6 +1,7 @@
 """The 8 and 4-bit modes as data. Each framework's `quantiser` applies a row of `RECIPES`."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -89,7 +90,9 @@ RECIPES = {
     ),
 }
 #: No mode to train in. It shows what fp16 does to operands that come to it with their whole range.
-FP16_OPERANDS = Recipe(*[Cast(FP16)] * 3, band=(0, 1e-2), multiple=1, covers_output=True)
+FP16_OPERANDS = Recipe(
+    Cast(FP16), Cast(FP16), Cast(FP16), band=(0, 1e-2), multiple=1, covers_output=True
+)
 
 #: fp32's fields.
 EXPONENT_MASK, MANTISSA_MASK = 0x7F800000, 0x007FFFFF
@@ -127,9 +130,10 @@ def noise_bits(seed: Any, places: Any, shape: tuple[int, ...]) -> tuple[Any, Any
     return rows | np.uint32(bits_of(1)), draws[shape[0] :].reshape(shape[1:])
 
 
+@functools.cache
 def hadamard_matrix(points: int) -> np.ndarray:
     """Orthogonal. Each column has a random sign, which is the same in every trial."""
-    matrix = np.ones((1, 1))
+    matrix: np.ndarray = np.ones((1, 1))
     while len(matrix) < points:
         matrix = np.kron([[1, 1], [1, -1]], matrix)
     signs = np.random.RandomState(0).choice([-1, 1], points)

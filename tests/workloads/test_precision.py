@@ -166,7 +166,7 @@ def test_the_two_tf32_emulations_round_alike():
     ("platform", "has_tf32", "realisations"),
     [
         ("cpu", False, ["ieee_fp32", "emulated_tf32", "bf16"]),
-        ("gpu", False, ["ieee_fp32", "emulated_tf32", "bf16"]),
+        ("gpu", False, ["ieee_fp32", "emulated_tf32", "emulated_bf16"]),
         ("gpu", True, ["ieee_fp32", "tf32", "bf16"]),
         ("tpu", False, ["bf16x6", "bf16x3", "bf16"]),
     ],

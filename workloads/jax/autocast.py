@@ -165,6 +165,8 @@ def _origin(values: list[Value]) -> tuple[tuple[str, ...] | None, Any]:
 def _scanned(equation: Any, values: list[Value], replacement: Replacement) -> list[Any] | None:
     """The results of a loop over a stack of layers, or None for any other loop. A weight that all
     rounds share, as a recurrent layer's do, has no `sources` inside."""
+    if not any(each.sources for each in values):
+        return None
     params = equation.params
     body, length = params["jaxpr"], params["length"]
     # What is stacked has an axis more outside the body, and comes last.

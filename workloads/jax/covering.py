@@ -22,7 +22,7 @@ from timetrial.workloads.jax.model import FROZEN, Params, State
 
 def sources(params: Params, state: State) -> list[tuple[str, ...]]:
     """For each leaf of the two: its `Value.sources`."""
-    found = []
+    found: list[tuple[str, ...]] = []
     for (place, *path), leaf in programs.by_path((params, state)).items():
         is_weight = jnp.ndim(leaf) > 1 and (place == "0" or path[0] == FROZEN)
         found.append(("/".join(path[place == "1" :]),) if is_weight else ())
@@ -53,9 +53,8 @@ class Mode:
     def _dense(self, equation: Any, a: Value, b: Value) -> jax.Array | None:
         summed, stacked = equation.params["dimension_numbers"]
         is_on_the_left = bool(a.sources)
-        (x, of_x), (weight, of_weight) = list(zip((a, b), summed, strict=True))[
-            :: -1 if is_on_the_left else 1
-        ]
+        x, weight = (b, a) if is_on_the_left else (a, b)
+        of_x, of_weight = reversed(summed) if is_on_the_left else summed
         inputs = math.prod(weight.array.shape[axis] for axis in of_weight)
         sides = [inputs, weight.array.size // max(inputs, 1)]
         if stacked[0] or not self._covers(x, weight, sides):

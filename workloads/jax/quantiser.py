@@ -1,6 +1,6 @@
 """Rounds a tensor as a `formats.Cast` says, in fp32 arithmetic. `pytorch.quantiser` mirrors it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -21,17 +21,19 @@ def quantise(
     tally: list[jax.Array] | None = None,
 ) -> Scaled:
     """Blocks lie along `axes`. `tally` gets the counts that `formats.shares_lost` reads."""
-    x, axes = x.astype(jnp.float32), sorted(axes) if cast.block else ()
-    values = _in_blocks(lax.stop_gradient(x), axes, cast.block)
-    within = [axis + n + 1 for n, axis in enumerate(axes)]
-    largest = abs(values).max(within, keepdims=True) if axes else abs(values)
+    # A side that is shorter than a block needs no padding.
+    blocks = {axis: min(cast.block, x.shape[axis]) for axis in sorted(axes) if cast.block}
+    x = x.astype(jnp.float32)
+    values = _in_blocks(lax.stop_gradient(x), blocks)
+    within = [axis + n + 1 for n, axis in enumerate(blocks)]
+    largest = abs(values).max(within, keepdims=True) if blocks else abs(values)
     factor = jnp.ones(())
     if cast.scales_tensor:
         factor = cast.top / jnp.maximum(largest.max(), formats.LEAST_MAGNITUDE)
-    scales = _block_scales(largest * factor, cast) if axes else 1.0
+    scales = _block_scales(largest * factor, cast) if blocks else 1.0
     scaled = values * (factor / scales)
-    noise = _in_blocks(_noise(seed, x), axes, cast.block) if cast.is_stochastic else None
-    values = _out_of_blocks(round_to(scaled, cast.elements, noise) * scales, axes, x.shape)
+    noise = _in_blocks(_noise(seed, x), blocks) if cast.is_stochastic else None
+    values = _out_of_blocks(round_to(scaled, cast.elements, noise) * scales, blocks, x.shape)
     if tally is not None:
         is_clipped = abs(scaled) > cast.elements.largest * formats.CLIP_MARGIN
         kinds = (x != 0, (values == 0) & (x != 0), is_clipped)
@@ -50,7 +52,7 @@ def round_to(x: jax.Array, to: Format, noise: jax.Array | None = None) -> jax.Ar
 def hadamard(x: jax.Array, points: int, axis: int = 0) -> jax.Array:
     """Mixes each run of that many rows. Rows of zeros fill up the last run."""
     rows = jnp.moveaxis(x.astype(jnp.float32), axis, 0)
-    runs = _in_blocks(rows, [0], points)
+    runs = _in_blocks(rows, {0: points})
     matrices = jnp.broadcast_to(formats.hadamard_matrix(points), (len(runs), points, points))
     mixed = jnp.matmul(matrices, runs.reshape(len(runs), points, -1), precision="highest")
     return jnp.moveaxis(mixed.reshape(-1, *rows.shape[1:]), 0, axis)
@@ -84,15 +86,15 @@ def _noise(seed: jax.typing.ArrayLike, like: jax.Array) -> jax.Array:
     return (rows ^ columns).view(jnp.float32)
 
 
-def _in_blocks(x: jax.Array, axes: Sequence[int], block: int) -> jax.Array:
-    for axis in reversed(axes):
+def _in_blocks(x: jax.Array, blocks: Mapping[int, int]) -> jax.Array:
+    for axis, block in reversed(list(blocks.items())):
         if missing := -x.shape[axis] % block:
             x = jnp.pad(x, [(0, missing * (n == axis)) for n in range(x.ndim)])
         x = x.reshape(*x.shape[:axis], -1, block, *x.shape[axis + 1 :])
     return x
 
 
-def _out_of_blocks(x: jax.Array, axes: Sequence[int], shape: Sequence[int]) -> jax.Array:
-    for axis in axes:
+def _out_of_blocks(x: jax.Array, blocks: Mapping[int, int], shape: Sequence[int]) -> jax.Array:
+    for axis in blocks:
         x = lax.slice_in_dim(lax.collapse(x, axis, axis + 2), 0, shape[axis], axis=axis)
     return x

@@ -20,6 +20,8 @@ from timetrial.common import patching
 # The documented way to see operators as they run, backward ones included, has a private home.
 DispatchMode = _python_dispatch.TorchDispatchMode
 without_dispatch_modes = _python_dispatch._disable_current_modes
+# Nothing public steps out of all function modes, each of which costs more than a small operation.
+without_function_modes = torch._C.DisableTorchFunction
 # Libraries register their output classes with this, so it alone can map over them.
 map_tensors = functools.partial(_pytree.tree_map_only, torch.Tensor)
 tree_leaves = _pytree.tree_leaves
@@ -39,6 +41,14 @@ multi_head_attention_in_parts = types.FunctionType(
     _attention.__globals__ | {"has_torch_function": lambda tensors: False},
     argdefs=_attention.__defaults__,
 )
+
+
+def apply(function: Any, *arguments: Any) -> Any:
+    """`function.apply`, without its look at `forward`'s signature, which costs more than a small
+    layer. So every argument must be given."""
+    if torch.compiler.is_compiling() or functorch_is_active():
+        return function.apply(*arguments)
+    return super(torch.autograd.Function, function).apply(*arguments)
 
 
 def count_forward_hooks(module: nn.Module) -> int:

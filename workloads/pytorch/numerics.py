@@ -16,7 +16,6 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from timetrial.common import patching
 from timetrial.workloads.precision import Policy
 from timetrial.workloads.pytorch import covering, cpu, internals, recomputation, recurrent, rounding
 
@@ -188,8 +187,8 @@ class _Mode(TorchFunctionMode):
 
     def _recurrent(self, func: Any, name: str, args: Any) -> Any:
         if self._emulates:
-            with self, patching.attributes(torch.backends.mkldnn, enabled=False):
-                return internals.recurrent_layer_in_steps(name, recurrent.is_packed(args))(*args)
+            with autocast(self._device, False):
+                return recurrent.in_steps(name, self._mode, *args)
         if name == "lstm":
             return self._lstm(func, *args)
         # CUDA's autocast would choose fp16 for cuDNN, whichever type it was asked for.

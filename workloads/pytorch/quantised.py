@@ -107,7 +107,8 @@ def product(
 ) -> torch.Tensor:
     """`sources` are the parameters that the weight is made from, if it isn't one itself."""
     # Outside `model_fn`, the trial's seed comes through the global generator.
-    draws = not _passes and policy.recipe and policy.recipe.is_stochastic
+    has_gradient = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
+    draws = not _passes and has_gradient and policy.recipe and policy.recipe.is_stochastic
     run = _passes[-1] if _passes else Pass(str(torch.rand((), device="cpu").item() if draws else 0))
     run.layers_run += 1
     own, tally = [id(each) for each in sources or [weight]], None
@@ -116,7 +117,7 @@ def product(
         new = functools.partial(x.new_zeros, 3, dtype=torch.float64, requires_grad=True)
         tally = sum(run.tallies.setdefault(each, new()) for each in own)
     layer = _Layer(kind, policy, f"{run.label} {run.layers_run}", run.operators)
-    return _Products.apply(x, weight, tally, layer)
+    return internals.apply(_Products, x, weight, tally, layer)
 
 
 class _Layer:
@@ -126,6 +127,10 @@ class _Layer:
         assert policy.recipe
         self._kind, self._mode, self._recipe = kind, policy.mode, policy.recipe
         self._label, self._operators, self._flops = label, operators, 0
+        #: The weight as the forward pass rounded it, if the backward pass would round it alike.
+        self._kept: Scaled | None = None
+        cast = self._recipe.weight
+        self._keeps = (cast.is_square or not cast.block) and not internals.functorch_is_active()
 
     def forward(self, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         y = self._multiply(self._kind.forward, *self._forward_operands(x, weight))
@@ -161,8 +166,12 @@ class _Layer:
 
     def _weight(self, weight: torch.Tensor, summed: int, tally: Any) -> Scaled:
         cast, axes = self._recipe.weight, self._kind.weight_axes
+        if self._kept and tally is None and not torch.is_grad_enabled():
+            return self._kept
         axes = axes if cast.is_square else [axes[summed]]
-        return quantiser.quantise(weight, cast, axes, self._seed(4), tally)
+        rounded = quantiser.quantise(weight, cast, axes, self._seed(4), tally)
+        self._kept = rounded if self._keeps and not torch.is_grad_enabled() else None
+        return rounded
 
     def _multiply(self, multiply: Any, a: Scaled, b: Scaled, *like: Any, wide: bool = False) -> Any:
         result = multiply(a[0], b[0], *like)
@@ -179,9 +188,10 @@ class _Layer:
 
     @contextlib.contextmanager
     def apart(self, x: torch.Tensor) -> Iterator[None]:
-        """From autocast, and from the audit, which would count the Hadamard transform."""
+        """From the mode around it, and from the audit, which would count the Hadamard transform."""
         is_audited = self._operators is not None
         with (
+            internals.without_function_modes(),
             torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False),
             internals.without_dispatch_modes() if is_audited else contextlib.nullcontext(),
         ):

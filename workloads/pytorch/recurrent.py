@@ -1,9 +1,10 @@
-"""Keeps a recurrent layer's dropout away from cuDNN.
+"""Runs a recurrent layer in parts: in steps to emulate a mode, and in layers for its dropout.
 
-cuDNN has a generator of its own, which no checkpoint holds. PyTorch builds that again whenever its
-CUDA generator is seeded, as it is for every training pass.
+cuDNN's dropout has a generator of its own, which no checkpoint holds. PyTorch builds that again
+whenever its CUDA generator is seeded, as it is for every training pass.
 """
 
+import dataclasses
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +12,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from timetrial.workloads.pytorch import internals
+from timetrial.common import patching
+from timetrial.workloads.pytorch import internals, rounding
 
 KERNELS = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
@@ -42,6 +44,35 @@ class _LayerByLayer(TorchFunctionMode):
             )
             lasts.append(last)
         return x, *map(torch.cat, zip(*lasts, strict=True))
+
+
+def in_steps(name: str, mode: str, *arguments: Any) -> Any:
+    """A kernel's result in an emulated mode. Each weight is rounded once for all steps."""
+
+    def rounded(weight: torch.Tensor) -> Any:
+        if weight.dtype == torch.float64 or (weight.ndim == 1 and mode == "tf32"):
+            return weight
+        operand = rounding.operand(weight, mode)
+        return _Matrix(operand, mode) if weight.ndim > 1 else operand
+
+    given, place = list(arguments), 2 + is_packed(arguments)
+    given[place] = list(map(rounded, given[place]))
+    with patching.attributes(torch.backends.mkldnn, enabled=False):
+        return internals.recurrent_layer_in_steps(name, is_packed(arguments))(*given)
+
+
+@dataclasses.dataclass
+class _Matrix:
+    """Takes over the `F.linear` that it is given to. A function mode would slow every operation."""
+
+    rounded: torch.Tensor
+    mode: str
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        x, matrix, *bias = args
+        y = func(rounding.operand(x, matrix.mode), matrix.rounded, *bias)
+        return rounding.product(y, matrix.mode)
 
 
 def is_packed(arguments: Any) -> bool:
