@@ -14,7 +14,7 @@ from timetrial.common.errors import UsageError, unknown
 from timetrial.runners.base.options import Options
 from timetrial.runners.commands import run_flags
 from timetrial.workloads.execution import FRAMEWORKS
-from timetrial.workloads.precision import MODES
+from timetrial.workloads.precision import EVAL_MODES, MODES
 
 _USAGE = """
 Usage: timetrial bench [--framework=pytorch,jax] [--precision=bf16,tf32] [--workload=NAME] ...
@@ -32,7 +32,7 @@ _FLAGS: dict[str, tuple[Any, str]] = {
     "workload": (_Text, "A name or a file. Default: finewebedu_lm, or on a CPU sotu_lm."),
     "layers": (_Int, "Give the workload's model this many layers."),
     "framework": (_List, "pytorch, jax or both. Default: those installed."),
-    "precision": (_List, "Any of bf16, tf32 and fp32. Default: bf16 and tf32, or without it fp32."),
+    "precision": (_List, "Any of `run`'s modes. Default: bf16 and tf32, or without it fp32."),
     "contenders": (_List, "Any of ours, plain and peer (the default), and empty: no training."),
     "devices": (_Int, "How many devices train together. Default: 1, or all of a TPU host's."),
     "batch_size": (_Int, "The global batch size. Default: 16 for each device, or the workload's."),
@@ -48,7 +48,7 @@ _FLAGS: dict[str, tuple[Any, str]] = {
         "Stop then. Default: 580, or none with --repeats or --other_python.",
     ),
     "other_python": (_Text, "Take turns with this Python or environment, and compare the two."),
-    "eval_precision": (_Text, "The evals' mode. Default: each row's own."),
+    "eval_precision": (_Text, "The evals' mode. Default: each row's own, if evals can have it."),
     "skip_evals": (_Bool, "Don't measure evals."),
     "torch_compile": (_Bool, "All contenders. Default: as `run`; on for the LM's plain and peer."),
     "reuse_compile_cache": (_Bool, "Start from earlier runs' compiled code: no first-step time."),
@@ -101,7 +101,9 @@ def parse(argv: Sequence[str]) -> Request:
     for name, known in _LISTS.items():
         given[name] = _choices(name, given[name] or [], known)
     if given["eval_precision"]:
-        (given["eval_precision"],) = _choices("eval_precision", [given["eval_precision"]], MODES)
+        (given["eval_precision"],) = _choices(
+            "eval_precision", [given["eval_precision"]], EVAL_MODES
+        )
     for name in ("layers", "devices", "batch_size", "repeats", "steps", "time_limit_sec"):
         if given[name] is not None and not 0 < given[name] < math.inf:
             raise UsageError(f"--{name} must be above 0, not {given[name]}.")

@@ -11,6 +11,7 @@ from timetrial.benchmarks.plan import costs
 from timetrial.common import patching
 from timetrial.runners.trials.setup import Setup
 from timetrial.submissions import jax_recipe
+from timetrial.workloads.jax import rounding
 from timetrial.workloads.jax.adapter import JaxWorkload
 
 
@@ -38,16 +39,17 @@ def matmuls(workload: JaxWorkload, side: int) -> list[Callable[[], object]]:
 
     An fp32 product has the process's precision, and an emulated mode multiplies in fp32.
     """
-    is_bf16 = workload.precision.mode == "bf16"
+    policy = workload.precision
+    half = policy.half if policy.realisation == policy.half else None
 
     def square(count: int, sharding: jax.sharding.Sharding) -> jax.Array:
-        shape, dtype = (count * side, side), jnp.bfloat16 if is_bf16 else jnp.float32
+        shape, dtype = (count * side, side), rounding.DTYPES[half]
         draw = jax.jit(jax.random.normal, static_argnums=(1, 2), out_shardings=sharding)
         return draw(jax.random.key(0), shape, dtype)
 
     a, b = square(workload.device_count, workload.batch_sharding), square(1, workload.replicated)
     # On a CPU, only a product into fp32 uses the bf16 instructions.
     result_type = jnp.float32 if workload.platform == "cpu" else a.dtype
-    precision = "default" if is_bf16 else None
+    precision = "default" if half else None
     multiply = jax.jit(partial(jnp.matmul, precision=precision, preferred_element_type=result_type))
     return [lambda: multiply(a, b).block_until_ready()]

@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import profiler
 
 from timetrial.runners.trials.setup import Setup
-from timetrial.workloads.pytorch import cpu, flops
+from timetrial.workloads.pytorch import flops, rounding
 from timetrial.workloads.pytorch.adapter import PyTorchWorkload
 
 _COLLECTIVE = re.compile(r"(?:gloo|nccl):(\w+)")
@@ -62,10 +62,9 @@ def _flops(event: Any) -> int:
 
 def matmuls(workload: PyTorchWorkload, side: int) -> list[Callable[[], object]]:
     """Functions that multiply two squares and wait. An emulated mode multiplies in fp32."""
-    is_bf16 = workload.precision.mode == "bf16" and (workload.platform == "gpu" or cpu.has_bf16())
-    a, b = torch.randn(2, side, side, device=workload.device).to(
-        torch.bfloat16 if is_bf16 else torch.float32
-    )
+    policy = workload.precision
+    half = policy.half if policy.realisation == policy.half else None
+    a, b = torch.randn(2, side, side, device=workload.device).to(rounding.DTYPES[half])
     products = [lambda: F.linear(a, b)]
     if workload.platform == "cpu":  # Its convolutions are another library's, and may be faster.
         products.append(lambda: F.conv2d(a[None, None].permute(0, 3, 1, 2), b[..., None, None]))

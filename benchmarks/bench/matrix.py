@@ -17,6 +17,7 @@ from timetrial.runners.base.options import Options
 from timetrial.runners.trials.checks import idle_gpu
 from timetrial.workloads import families, registry
 from timetrial.workloads.execution import FRAMEWORKS
+from timetrial.workloads.precision import EVAL_MODES
 from timetrial.workloads.task import Task
 
 
@@ -126,11 +127,12 @@ def _cases(request: Request, task: Task, frameworks: list[str], support: Support
 
 def _run_flags(request: Request, case: Case) -> dict[str, Any]:
     flags = request.ours_only if case.contender == "ours" else {}
+    own_evals = case.precision if case.precision in EVAL_MODES else None
     return flags | {
         "allow_cpu": bool(request.allow_cpu),
         "framework": case.framework,
         "precision": case.precision,
-        "eval_precision": request.eval_precision or case.precision,
+        "eval_precision": request.eval_precision or own_evals,
         "torch_compile": request.torch_compile,
         # The launcher decides which caches those are.
         "reuse_compile_cache": True,
@@ -155,6 +157,8 @@ def _obstacle(case: Case, task: Task, support: Support, platform: str) -> str | 
     is_ours = case.contender in ("ours", "empty")
     if not (is_ours or _has_model(task, case.framework, case.contender)):
         return f"this workload has no {case.contender} model"
+    if not is_ours and case.precision not in EVAL_MODES:
+        return f"only timetrial's model has {case.precision}"
     if case.contender == "peer" and not support.has_peer:
         return (
             "transformers is not installed: in timetrial's checkout, run `make peer-env`, "

@@ -56,10 +56,11 @@ def _tpu(bf16: float) -> dict[str, float]:
 _PEAK_TFLOPS: dict[str, dict[str, float]] = {
     r"(NVIDIA )?A100[- ](SXM4-\d+GB|PCIE-\d+GB|\d+GB PCIe)": {
         "bf16": 312,
+        "fp16": 312,
         "tf32": 156,
         "ieee_fp32": 19.5,
     },
-    r"NVIDIA (H100 80GB HBM3|H200)": {"bf16": 989, "tf32": 494, "ieee_fp32": 67},
+    r"NVIDIA (H100 80GB HBM3|H200)": {"bf16": 989, "fp16": 989, "tf32": 494, "ieee_fp32": 67},
     r"TPU v5( lite|e)": _tpu(197),
     r"TPU v6( lite|e)": _tpu(918),
 }

@@ -21,7 +21,7 @@ from timetrial.runners.base import console
 from timetrial.runners.records.ownership import storage_errors
 from timetrial.workloads import registry
 from timetrial.workloads.execution import FRAMEWORKS
-from timetrial.workloads.precision import MODES
+from timetrial.workloads.precision import EVAL_MODES, MODES
 
 _USAGE = """
 Usage: timetrial infer TRIAL_DIR --scenario=offline|server|interactive --output_dir=OUT
@@ -112,6 +112,11 @@ def main(argv: list[str]) -> int:
 
 
 def _settings(given: dict[str, Any], trial: trained.Trial) -> Settings:
+    if (mode := given.get("precision", trial.precision)) not in EVAL_MODES:
+        raise UsageError(
+            f"a model can't be served in {mode}, which is a mode for training. Choose a "
+            f"--precision from: {', '.join(EVAL_MODES)}."
+        )
     defaults = defaults_for(trial.task)
     duration_sec = given.get("min_duration_sec", defaults.min_duration_sec)
     if load := defaults.loads.get(given["scenario"]):
@@ -123,7 +128,7 @@ def _settings(given: dict[str, Any], trial: trained.Trial) -> Settings:
     return Settings(
         scenario=given["scenario"],
         framework=given.get("framework", trial.framework),
-        precision=given.get("precision", trial.precision),
+        precision=mode,
         batch_size=given["batch_size"],
         min_duration_sec=duration_sec,
         load=load,

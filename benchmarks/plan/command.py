@@ -20,6 +20,7 @@ from timetrial.runners.plugins import plugin_source
 from timetrial.runners.records.ownership import storage_errors
 from timetrial.runners.sweeps import search_space
 from timetrial.workloads import registry
+from timetrial.workloads.precision import EVAL_MODES
 
 _USAGE = """
 Usage: timetrial plan --workload=NAME --topology=a100-40gb:4|v6e:2x2 [--framework=jax|pytorch] ...
@@ -66,6 +67,11 @@ def parse(argv: Sequence[str]) -> tuple[Options, Topology, str]:
     common_flags.require_flags(values, "workload", "topology")
     given = {"submission_path": "adamw"} | run_flags.given(values)
     options = run_flags.check(run_flags.options_of(given, default_framework="jax"))
+    if options.precision not in (None, *EVAL_MODES):
+        raise UsageError(
+            f"plan can't size a run in {options.precision}. Choose --precision from: "
+            f"{', '.join(EVAL_MODES)}."
+        )
     return options, Topology.parse(values.topology), values.output_dir or _OUTPUT_DIR
 
 

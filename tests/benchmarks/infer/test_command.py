@@ -186,7 +186,8 @@ def test_a_folder_that_is_not_one_trial_is_refused(infer, trial):
     ("flags", "message"),
     [
         ("--scenario=ofline", "Did you mean 'offline'?"),
-        ("--precision=fp16", "unknown --precision"),
+        ("--precision=fp64", "unknown --precision"),
+        ("--precision=fp8", "can't be served in fp8"),
         ("--target_qps=5", "is for --scenario=server"),
         ("--scenario=server --uncached_baseline", "is for --scenario=offline"),
         ("--scenario=server --ttft_limit_ms=nan", "must be above 0"),
