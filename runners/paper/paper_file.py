@@ -19,7 +19,7 @@ from timetrial.scoring.paper_report.inputs import BUDGETS
 from timetrial.scoring.verdicts.measures import CHOICES
 from timetrial.workloads import families, registry, settings
 from timetrial.workloads.execution import ATTENTIONS, FRAMEWORKS, SHARDINGS
-from timetrial.workloads.precision import MODES
+from timetrial.workloads.precision import EVAL_MODES, MODES
 from timetrial.workloads.settings import COUNT, TEXT, Rule, one_of
 from timetrial.workloads.task import Task
 
@@ -27,7 +27,8 @@ FORMAT_VERSION = 1
 _SWITCH: Rule = ("true or false", lambda v: isinstance(v, bool))
 #: The keys of [set] and [vary] that are flags of `timetrial run`.
 RUN_KEYS: dict[str, Rule] = {
-    **dict.fromkeys(("precision", "eval_precision"), one_of(MODES)),
+    "precision": one_of(MODES),
+    "eval_precision": one_of(EVAL_MODES),
     **dict.fromkeys(("batch_size", "micro_batch_size"), COUNT),
     **dict.fromkeys(("torch_compile", "remat", "deterministic"), _SWITCH),
     "attention": one_of(ATTENTIONS),

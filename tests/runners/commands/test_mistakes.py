@@ -27,7 +27,7 @@ def refused(lab, capsys):
     [
         ({"workload": "sotu"}, "unknown workload 'sotu'. Did you mean 'sotu_lm'"),
         ({"workload": "absent.toml"}, "can't read the workload file absent.toml"),
-        ({"precision": "fp16"}, "unknown --precision 'fp16'. Choose from: fp32, tf32, bf16"),
+        ({"precision": "fp64"}, "unknown --precision 'fp64'. Choose from: fp32, tf32, bf16"),
         ({"framework": "keras"}, "unknown --framework 'keras'"),
         ({"submission_path": "absent.py"}, "no plug-in file at absent.py.*adamw"),
         ({"submission_path": None}, "missing --submission_path"),

@@ -77,7 +77,7 @@ def test_hparams_are_typed_as_people_write_them():
         ({"grid": "beta2=[0.9]", "tuning_search_space": "adamw"}, "is a range"),
         ({"grid": ",".join(f"{name}=[1,2,3,4,5,6,7,8,9,0]" for name in "abcdef")}, "1,000,000"),
         ({"hparams": "lr=1", "precision": "bf16,bf16"}, "each of its values once"),
-        ({"hparams": "lr=1", "precision": "bf16,fp16"}, "unknown --precision 'fp16'"),
+        ({"hparams": "lr=1", "precision": "bf16,fp64"}, "unknown --precision 'fp64'"),
         ({"hparams": "lr=1", "budget_steps": 1, "budget_tokens": 1}, "not both"),
     ],
 )
