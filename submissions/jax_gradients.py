@@ -10,6 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from timetrial.common.errors import UsageError
 from timetrial.workloads import spec
+from timetrial.workloads.jax import loss_scale
 from timetrial.workloads.jax.adapter import JaxWorkload
 
 __all__ = ["gradients", "loss_and_gradients"]
@@ -59,6 +60,7 @@ def gradients(
         if own.loss_scale:
             grads = jax.tree.map(lambda gradient: gradient / scale, grads)
             own.loss_scale.note(grads)
+            value = loss_scale.without_derivative(value)  # A derivative of it would have no scale.
         if own.fsdp:
             grads = jax.lax.with_sharding_constraint(grads, own.param_shardings)
         return new, (value, grads, counted)

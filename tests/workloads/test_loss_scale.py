@@ -127,7 +127,7 @@ def test_pytorch_repeats_a_pass_whose_step_has_moved_the_weights(tmp_path):
     assert workload.loss_scale.value < 2**20
 
 
-@pytest.mark.parametrize("framework", FRAMEWORKS)
+@pytest.mark.parametrize("framework", SLOW_IN_JAX)
 def test_a_plugin_that_takes_its_own_gradients_is_refused(framework):
     workload = models.build(framework, precision="fp16")
     params, batch = workload.dummy_model()[0], workload.to_device(workload.sample(2))
@@ -140,8 +140,13 @@ def test_a_plugin_that_takes_its_own_gradients_is_refused(framework):
             assert models.logits_of(workload, params, batch).dtype == torch.float16
 
 
+@pytest.mark.slow
 def test_jax_refuses_what_it_could_not_scale_or_undo():
-    scale = models.build("jax", precision="fp16").loss_scale
+    workload = models.build("jax", precision="fp16")
+    scale, batch = workload.loss_scale, workload.to_device(workload.sample(2))
+    by_helper = jax.grad(lambda p: jax_gradients.jitted_gradients(workload, p, None, batch, KEY)[0])
+    with pytest.raises(UsageError, match="its own gradients"):
+        jax.eval_shape(by_helper, workload.abstract_model()[0])
     with pytest.raises(UsageError, match="no pytree"):
         scale.begin_step((types.SimpleNamespace(mean=jax.numpy.ones(2)), None, None))
     with pytest.raises(UsageError, match="under pmap"):

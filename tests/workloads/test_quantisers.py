@@ -88,6 +88,7 @@ def test_values_beyond_the_range_and_below_it_are_counted(framework):
 CASTS = {cast: name for name, recipe in RECIPES.items() for cast in recipe.casts.values()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cast", CASTS, ids=CASTS.values())
 def test_the_frameworks_round_ragged_blocks_alike_and_keep_zeros_and_nans(cast):
     x = normal(21, 40, 3) * np.exp(3 * normal(21, 40, 3, seed=1))

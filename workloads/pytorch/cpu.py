@@ -69,7 +69,8 @@ def _has_bf16_instructions() -> bool:
 
 @functools.cache
 def _has_fp16_instructions() -> bool:
-    return torch.backends.mkldnn.is_available() and internals.onednn_has_fp16()
+    is_native = any(has for name, has in torch.cpu.get_capabilities().items() if "fp16" in name)
+    return is_native and torch.backends.mkldnn.is_available() and internals.onednn_has_fp16()
 
 
 @functools.cache

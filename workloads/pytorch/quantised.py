@@ -217,5 +217,6 @@ class _Products(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
+        saved = ctx.saved_tensors  # This may compute a block again, which needs the modes.
         with ctx.layer.apart(gradient):
-            return *ctx.layer.backward(gradient, *ctx.saved_tensors, ctx.needs_input_grad), None
+            return *ctx.layer.backward(gradient, *saved, ctx.needs_input_grad), None

@@ -79,8 +79,9 @@ def gradients_and_flops(path, mode):
     workload = own_workloads.build(path, "pytorch", precision=mode)
     model, batch = workload.init_model_fn(KEY), workload.to_device(workload.sample(8))
     workload.begin_call("a step")
-    outputs, _ = own_workloads.outputs(workload, model, batch)
-    workload.loss_fn(batch["targets"], outputs)["summed"].backward()
+    with workload.scaling_loss():
+        outputs, _ = own_workloads.outputs(workload, model, batch)
+        workload.loss_fn(batch["targets"], outputs)["summed"].backward()
     found = precision_check.audit_model(workload)
     escaping = found["flops_per_example"] * (1 - found["share_in_mode"])
     return [p.grad for p in model[0].parameters()], found["flops_per_example"], escaping
@@ -96,6 +97,15 @@ def test_pytorchs_gradients_are_the_same_bits_in_every_form(tmp_path, monkeypatc
         assert flops >= plain_flops + 2 * (6 * 16 + 16 * 16), name
         # At most the small layer that turns autocast off: two backward, and four forward products.
         assert escaping <= ("bf16" in mode) * 6 * 2 * 16 * 2, name
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["fp16", "fp8"])
+def test_every_form_keeps_a_mode_below_bf16(tmp_path, mode):
+    expected, *_ = gradients_and_flops(written(tmp_path), mode)
+    for name, changes in FORMS.items():
+        found, *_ = gradients_and_flops(written(tmp_path, **changes), mode)
+        assert all(map(torch.equal, found, expected)), name
 
 
 @pytest.mark.slow
