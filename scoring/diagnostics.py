@@ -12,7 +12,7 @@ from timetrial.common.trial_folders import DIAGNOSTICS
 from timetrial.scoring import files
 
 #: The columns of a measurement, besides `step` and `layer`.
-QUANTITIES = ("weight_rms", "gradient_rms", "update_rms")
+QUANTITIES = ("weight_rms", "gradient_rms", "update_rms", "underflow", "clipped")
 COLUMNS = {
     "optimizer_share": "float64",
     "optimizer_state_bytes": "float64",

@@ -67,7 +67,8 @@ class Runs:
     @functools.cached_property
     def layers(self) -> pd.DataFrame:
         """A row for each layer at each measured step: `step`, `layer`, and the root mean squares
-        `weight_rms`, `gradient_rms` and `update_rms`."""
+        `weight_rms`, `gradient_rms` and `update_rms`. Below bf16, `underflow` and `clipped` are
+        the shares of its values that the format loses."""
         rows = [(*map(key.get, _KEYS), *row) for key, own in self._measured for row in own.rows]
         measured = dict.fromkeys(diagnostics.QUANTITIES, "float64")
         return _frame(rows, _KEYS | {"step": "float64", "layer": "string"} | measured)

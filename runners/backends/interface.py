@@ -87,6 +87,8 @@ def distance(found: Sequence[spec.Tensor], expected: Sequence[spec.Tensor]) -> f
 
 #: This process's numbers of each layer, flat and in fp32. They are copies, on the host.
 Layers = dict[str, np.ndarray]
+#: The gradients, and the workload's `format_losses`.
+Pass = tuple[Layers, dict[str, dict[str, float]]]
 
 
 @dataclasses.dataclass(eq=False)
@@ -102,7 +104,7 @@ class Meter(abc.ABC):
         """Of the layers that are trained."""
 
     @abc.abstractmethod
-    def gradients(self, model: spec.ModelInitState, batch: Batch, smoothing: float) -> Layers:
+    def gradients(self, model: spec.ModelInitState, batch: Batch, smoothing: float) -> Pass:
         """Of the global batch's loss, from a pass of the runner's own."""
 
     def end_step(self) -> None:  # noqa: B027

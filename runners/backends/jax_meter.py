@@ -15,7 +15,7 @@ import numpy as np
 from timetrial.common import patching
 from timetrial.datasets.examples import Batch
 from timetrial.runners.backends import interface
-from timetrial.runners.backends.interface import Layers
+from timetrial.runners.backends.interface import Layers, Pass
 from timetrial.submissions.jax_gradients import jitted_gradients
 from timetrial.workloads import spec
 from timetrial.workloads.jax.adapter import JaxWorkload
@@ -31,7 +31,7 @@ class Meter(interface.Meter):
         leaves = jax.tree.leaves_with_path(params)
         return {jax.tree_util.keystr(p, simple=True, separator="/"): _on_host(x) for p, x in leaves}
 
-    def gradients(self, model: spec.ModelInitState, batch: Batch, smoothing: float) -> Layers:
+    def gradients(self, model: spec.ModelInitState, batch: Batch, smoothing: float) -> Pass:
         """The model is a pure function, so the trial's own will do, and may be compiled already."""
         own = cast(JaxWorkload, self.inspector.workload)
         with contextlib.ExitStack() as stack:
@@ -49,7 +49,7 @@ class Meter(interface.Meter):
             if seconds < _SHORTEST_TIMING_SEC:  # Short steps overlap, and so must their passes.
                 grads, seconds = _timed(run, math.ceil(_SHORTEST_TIMING_SEC / seconds))
             self._pass_secs = (seconds, *self._pass_secs)[:_TIMED_PASSES]
-        return self.weights(grads)
+            return self.weights(grads), workload.format_losses(given[:2], given[2])
 
     def optimizer_sec(self, steps_sec: float, batches: int) -> float | None:
         """A step is one program, so this is what it takes beyond the gradients alone."""

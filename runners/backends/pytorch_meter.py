@@ -17,7 +17,7 @@ from torch.utils.hooks import RemovableHandle, unserializable_hook
 from timetrial.common import patching, trees
 from timetrial.datasets.examples import Batch
 from timetrial.runners.backends import interface
-from timetrial.runners.backends.interface import Layers
+from timetrial.runners.backends.interface import Layers, Pass
 from timetrial.submissions import pytorch_gradients
 from timetrial.workloads import spec
 from timetrial.workloads.pytorch import modules
@@ -35,7 +35,7 @@ class Meter(interface.Meter):
         named = modules.unwrap(params).named_parameters()
         return {name: _on_host(p) for name, p in named if p.requires_grad}
 
-    def gradients(self, model: spec.ModelInitState, batch: Batch, smoothing: float) -> Layers:
+    def gradients(self, model: spec.ModelInitState, batch: Batch, smoothing: float) -> Pass:
         """On the reference model, since a pass of the plug-in's own would reach its hooks."""
         own = cast(PyTorchWorkload, self.inspector.workload)
         self._timer = self._timer or _UpdateTimer(model[0], own.device)
@@ -53,7 +53,10 @@ class Meter(interface.Meter):
             torch.enable_grad(),
         ):
             options: Any = {"label_smoothing": smoothing, "dropout_rate": own.dropout_rate}
-            placed = reference.to_device(batch)
+            if reference.loss_scale and own.loss_scale:
+                reference.loss_scale.restore(own.loss_scale.state())
+            reference.dropout_rate, placed = own.dropout_rate, reference.to_device(batch)
+            lost = reference.format_losses((copy, None), placed)
             grads = pytorch_gradients.gradients(reference, copy, None, placed, None, **options)[1]
             found = {}
             for name, p in copy.named_parameters():
@@ -62,7 +65,7 @@ class Meter(interface.Meter):
                     if own.device_count > 1:
                         dist.all_reduce(gradient)
                     found[name] = _on_host(gradient / own.device_count)
-            return found
+            return found, lost
 
     @contextlib.contextmanager
     def _copy_of(self, params: nn.Module, reference: PyTorchWorkload) -> Iterator[nn.Module]:

@@ -21,6 +21,10 @@ _FIRST_STEP = 2
 _PER_STEP_HINT, _LEAST_PER_STEP_HINT, _USUAL_LEAST_GAP = 20, 4, 50
 # A share that is a difference of two timings may fall this far below zero.
 _NOISE = 0.1
+_LOST = ("underflow", "clipped")
+
+#: Each layer's value of each quantity.
+_ByQuantity = dict[str, dict[str, float]]
 
 
 class Diagnostics:
@@ -32,8 +36,8 @@ class Diagnostics:
         least = min(_USUAL_LEAST_GAP, hint // _LEAST_PER_STEP_HINT)
         self._gap = max(hint // _PER_STEP_HINT, least, _FIRST_STEP)
         self._seen_step, self._due = progress.step, self._next_step(progress.step + 1)
-        #: The weights before the step that is being measured, and the sizes of its gradients.
-        self._before: tuple[Layers, dict[str, float]] | None = None
+        #: The weights before the step that is being measured, and what the runner's pass found.
+        self._before: tuple[Layers, _ByQuantity] | None = None
         self._timed_from: tuple[float, float, int] | None = None
         self._has_gradients = True
         self._found: dict[str, Any] = {"optimizer_state_bytes": None, "measurements": []}
@@ -99,33 +103,31 @@ class Diagnostics:
             self._found["optimizer_state_bytes"] = earlier["optimizer_state_bytes"]
             self._found["measurements"] = [r for r in earlier["measurements"] if r["step"] <= step]
 
-    def _gradients(self) -> dict[str, float]:
+    def _gradients(self) -> _ByQuantity:
         setup, problem = self._setup, ""
         if not self._has_gradients:
             return {}
         batch = trees.apply(np.copy, setup.algorithm.queue.upcoming)  # A model may edit its inputs.
         smoothing = (setup.job.point or {}).get("label_smoothing") or 0.0
         try:
-            gradients = self._meter.gradients(setup.algorithm.model, batch, smoothing)
+            gradients, lost = self._meter.gradients(setup.algorithm.model, batch, smoothing)
         except Exception as error:  # Such as too little memory. The trial matters more.
             problem = f"{type(error).__name__}: {error}".splitlines()[0][:200]
         if problem := max(setup.backend.ranks.gather(problem)):
             self._has_gradients = False
             setup.warn(f"the diagnostics will have no gradients, as their pass raised {problem}")
             return {}
-        return sizes(gradients, setup.backend.ranks)
+        shares = {key: {name: lost[name][key] for name in lost} for key in _LOST if lost}
+        return {"gradient_rms": sizes(gradients, setup.backend.ranks)} | shares
 
-    def _after(
-        self, progress: Progress, before: Layers, gradients: dict[str, float]
-    ) -> dict[str, Any]:
+    def _after(self, progress: Progress, before: Layers, of_pass: _ByQuantity) -> dict[str, Any]:
         setup, ranks = self._setup, self._setup.backend.ranks
         after = self._meter.weights(setup.algorithm.params)
         weights = sizes(before, ranks)
         with np.errstate(all="ignore"):
             alike = (name for name in before if np.shape(after.get(name)) == before[name].shape)
             changes = {name: np.subtract(after[name], before[name], after[name]) for name in alike}
-        found = {"weight_rms": weights, "gradient_rms": gradients}
-        found["update_rms"] = sizes(changes, ranks)
+        found = {"weight_rms": weights, "update_rms": sizes(changes, ranks)} | of_pass
         start, self._timed_from = self._timed_from or (0, 0, 0), _position(progress)
         steps_sec, stall_sec, batches = (
             b - a for a, b in zip(start, self._timed_from, strict=True)

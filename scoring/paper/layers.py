@@ -21,10 +21,13 @@ _LABELS = {
     "weight_rms": "weights, RMS",
     "gradient_rms": "gradient, RMS",
     "update_rms": "update, RMS",
+    "underflow": "share of the values that underflow",
+    "clipped": "share of the values that are clipped",
 }
 _CAPTION = (
     "Each layer's median over the measured steps of the trials that didn't diverge. A star in a "
-    "name joins the numbered layers. The last figure has the median over the layers."
+    "name joins the numbered layers, and a value of zero has no mark. The last figure has the median "
+    "over the layers."
 )
 _COSTS = (
     "Medians over the trials. The share is the optimizer's part of a step's time. The state is "
@@ -55,8 +58,8 @@ def in_brief(found: Diagnostics) -> str:
         parts.append(f"optimizer {_percent(found.optimizer_share)} of a step")
     if math.isfinite(found.optimizer_state_bytes):
         parts.append(f"state {text.size(found.optimizer_state_bytes)}")
-    for place, name in enumerate(("weights", "gradient", "update"), 2):
-        if known := [row for row in found.rows if math.isfinite(row[place])]:
+    for place, name in enumerate(("weights", "gradient", "update", "underflow", "clipping"), 2):
+        if known := [row for row in found.rows if 0 < row[place] < math.inf]:
             row = max(known, key=lambda row: row[place])
             parts.append(f"largest {name} {row[place]:.3g} ({row[1]}, step {row[0]:,.0f})")
     return text.printable(" ".join(filter(None, (found.remark, "; ".join(parts)))))

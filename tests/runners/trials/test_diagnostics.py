@@ -204,3 +204,26 @@ def test_they_reach_load_and_the_report(lab):
     ):
         assert words in page
     assert len([*out.glob("figures/layers_*.pdf")]) == 4
+
+
+@pytest.mark.parametrize("framework", SLOW_IN_JAX)
+def test_a_narrower_format_loses_more_of_each_layers_values(lab, framework):
+    for mode in ("fp8", "nvfp4"):
+        run(lab, framework, precision=mode, experiment_name=mode, budget_steps=2)
+    layers = timetrial.load(lab.path).layers.dropna().pivot(index="layer", columns="entry")
+    assert len(layers) >= 4
+    assert (layers["underflow", "fp8"] < 0.01).all()
+    assert layers["underflow", "nvfp4"].between(0.03, 0.6).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_they_change_nothing_in_fp16_with_narrow_state(lab, framework):
+    flags = {"precision": "fp16", "state_precision": "bf16", "weight_precision": "bf16_stochastic"}
+    on = run(lab, framework, **flags)
+    off = run(lab, framework, experiment_name="off", diagnostics=False, **flags)
+    assert trials.losses(on) == trials.losses(off)
+    assert trials.result(on)["skipped_steps"] == trials.result(off)["skipped_steps"]
+    count = trials.result(on)["provenance"]["parameters"]
+    assert trials.result(on)["optimizer_state_bytes"] / count == pytest.approx(4, abs=0.02)
+    assert any(sizes["underflow"] is not None for sizes in measured(on)[20].values())
