@@ -26,8 +26,8 @@ _LABELS = {
 }
 _CAPTION = (
     "Each layer's median over the measured steps of the trials that didn't diverge. A star in a "
-    "name joins the numbered layers, and a value of zero has no mark. The last figure has the median "
-    "over the layers."
+    "name joins the numbered layers, and a value of zero has no mark. The last figure has the "
+    "median over the layers."
 )
 _COSTS = (
     "Medians over the trials. The share is the optimizer's part of a step's time. The state is "

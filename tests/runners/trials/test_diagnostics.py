@@ -210,7 +210,11 @@ def test_they_reach_load_and_the_report(lab):
 def test_a_narrower_format_loses_more_of_each_layers_values(lab, framework):
     for mode in ("fp8", "nvfp4"):
         run(lab, framework, precision=mode, experiment_name=mode, budget_steps=2)
-    layers = timetrial.load(lab.path).layers.dropna().pivot(index="layer", columns="entry")
+    layers = (
+        timetrial.load(lab.path)
+        .layers.dropna(subset="underflow")
+        .pivot(index="layer", columns="entry")
+    )
     assert len(layers) >= 4
     assert (layers["underflow", "fp8"] < 0.01).all()
     assert layers["underflow", "nvfp4"].between(0.03, 0.6).all()
