@@ -187,7 +187,8 @@ def train_step(
         return _train_step(*given)
     # The gradients are a program of their own, which a sweep compiles once for all its points.
     loss, grads, new_model_state = _gradients(workload, settings, params, model_state, batch, rng)
-    return *_update(*given, loss, grads), new_model_state, loss
+    state, params = _update(*given, loss, grads)
+    return state, params, new_model_state, loss
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=(3, 4, 5))
@@ -196,7 +197,8 @@ def _train_step(
 ) -> tuple[optax.OptState, spec.ParameterContainer, spec.ModelAuxiliaryState, jax.Array]:
     """As one program, an accelerator can free each gradient as soon as it is applied."""
     loss, grads, model_state = _gradients(workload, settings, *at)
-    return *_update(workload, settings, update, state, *at, loss, grads), model_state, loss
+    state, params = _update(workload, settings, update, state, *at, loss, grads)
+    return state, params, model_state, loss
 
 
 def _gradients(

@@ -7,18 +7,17 @@ import math
 import os
 import re
 import reprlib
-import tomllib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from timetrial.benchmarks.suite.case import COMMANDS, RESERVED_FLAGS, Case, as_text
+from timetrial.common import toml_text
 from timetrial.common.errors import UsageError, unknown
 
 FORMAT_VERSION = 1
 #: What may name a folder, on a disk or in a bucket.
 NAME = re.compile(r"\w[\w-]{0,59}")
-_LARGEST_FILE = 2**20
 _MOST_CASES = 1000
 _LONGEST_ID_BYTES = 120
 _DEFAULT_LIMIT_SEC = 3600
@@ -89,16 +88,7 @@ def read(location: str) -> Suite:
     if "://" in location:
         raise UsageError(f"a suite file must be local, since its cases run beside it: {location}")
     path = Path(os.path.abspath(os.path.expanduser(location)))
-    try:
-        with path.open("rb") as file:
-            content = file.read(_LARGEST_FILE + 1)
-        if len(content) > _LARGEST_FILE:
-            raise UsageError(f"{path} is over 1 MiB, the limit for a suite file.")
-        table = tomllib.loads(content.decode("utf-8-sig"))
-    except OSError as error:
-        raise UsageError(f"can't read the suite file {path}: {error.strerror}.") from None
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"{path} is not valid TOML in UTF-8: {error}") from None
+    table, _ = toml_text.read(path, "suite file")
     try:
         return _suite(table, path)
     except UsageError as error:

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import csv
+import dataclasses
 import functools
 import math
 import posixpath
@@ -30,8 +31,16 @@ metric are those of its last eval. It works for sweeps on a cluster and on this 
 """
 _STATES = ("finished", "running", "queued", "stopped", "failed")
 
-#: A state, and a remark on it.
-_Seen = tuple[str, str]
+
+@dataclasses.dataclass(frozen=True)
+class _Seen:
+    """What a sweep or the queue says of a trial."""
+
+    state: str
+    remark: str = ""
+    has_job: bool = False
+    #: When the local sweep that is to run it started.
+    since: float = math.inf
 
 
 def main(argv: list[str]) -> int:
@@ -66,19 +75,19 @@ def _planned(folder: Folder) -> dict[str, _Seen]:
         known = plans.read(top)
         entries = queue.entries(known)
         for plan in sorted(known, key=lambda plan: plan.process is not None):
-            is_alive = plan.process and (
-                processes.is_elsewhere(plan.process) or processes.find(plan.process)
-            )
+            is_alive = plan.process and plan.may_be_running()
             for index, path in enumerate(map(top.file, plan.trials)):
                 entry = entries.get((plan.name, index))
                 if not plans.is_within(path, folder.path):
                     continue
-                if plan.process:
-                    seen[path] = ("queued", "") if is_alive else seen.get(path, ("stopped", ""))
+                if plan.process and is_alive:
+                    seen[path] = _Seen("queued", since=plan.process["started"])
+                elif plan.process:
+                    seen.setdefault(path, _Seen("stopped"))
                 elif entry and entry.state == "PENDING":
-                    seen[path] = "queued", f"job {entry.job_id}: {entry.reason}"
+                    seen[path] = _Seen("queued", f"job {entry.job_id}: {entry.reason}", True)
                 elif entry and entry.is_active:
-                    seen[path] = "running", f"job {entry.job_id}"
+                    seen[path] = _Seen("running", f"job {entry.job_id}", True)
                 elif Folder(top.fs, path).has(""):  # Or it was removed since.
                     seen[path] = _ended(Batch(Path(str(plan.logs))), index, entry, logs(plan.logs))
     return seen
@@ -87,8 +96,28 @@ def _planned(folder: Folder) -> dict[str, _Seen]:
 def _ended(batch: Batch, index: int, entry: queue.Entry | None, logs: dict[int, Path]) -> _Seen:
     state = entry.state if entry else "UNKNOWN"
     if batch.has_failed(index) or state not in ("COMPLETED", "CANCELLED", "UNKNOWN"):
-        return "failed", executor.explain(logs.get(index), state)
-    return "stopped", ""
+        return _Seen("failed", executor.explain(logs.get(index), state))
+    return _Seen("stopped")
+
+
+def _state(result: dict[str, Any] | None, owner: dict[str, Any], planned: _Seen | None) -> _Seen:
+    """`owner` is the process of the trial's last attempt."""
+    if result and result["status"] not in ("failed", "interrupted"):
+        return _Seen("finished", result["status"].replace("_", " "))
+    if planned and planned.has_job:
+        return planned
+    if not result and processes.find(owner):
+        return _Seen("running")
+    if planned and planned.state == "failed":
+        return planned
+    is_tried = owner.get("started", 0) >= planned.since if planned else False
+    if planned and planned.state == "queued" and not is_tried:
+        return planned
+    if result and result["status"] == "failed":
+        return _Seen("failed", str(result["error"]).partition("\n")[0])
+    if not result and owner and processes.is_elsewhere(owner) and (is_tried or not planned):
+        return _Seen("running", "on another machine, unless it was killed")
+    return _Seen("failed", "its process died") if is_tried and not result else _Seen("stopped")
 
 
 def _row(trial: Folder, names: tuple[str, ...], planned: _Seen | None) -> dict[str, str]:
@@ -96,17 +125,8 @@ def _row(trial: Folder, names: tuple[str, ...], planned: _Seen | None) -> dict[s
     with contextlib.suppress(UsageError):  # Another program's, such as AlgoPerf's own.
         result = documents.read_result(trial) if trial_folders.RESULT in names else None
         provenance = result["provenance"] if result else documents.read_provenance(trial)
-    state, remark = planned or ("stopped", "")
-    has_job = remark.startswith("job ")
-    if result and result["status"] not in ("failed", "interrupted"):
-        state, remark = "finished", result["status"].replace("_", " ")
-    elif not has_job and result and result["status"] == "failed" and state == "stopped":
-        state, remark = "failed", str(result["error"]).partition("\n")[0]
-    elif not (has_job or result) and (owner := ownership.last_process(trial, names)):
-        if processes.find(owner):
-            state, remark = "running", ""
-        elif processes.is_elsewhere(owner) and state != "failed" and planned != ("stopped", ""):
-            state, remark = "running", "on another machine, unless it was killed"
+    seen = _state(result, ownership.last_process(trial, names), planned)
+    state, remark = seen.state, seen.remark
     row = {"state": state, "step": "", "metric": "", "time left": "", "remark": remark}
     if provenance and (last := _last_eval(trial, result)):
         name = (provenance["workload"].get("metric") or {"name": "ppl"})["name"]

@@ -5,11 +5,11 @@ import functools
 import itertools
 import math
 import os
-import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from timetrial.common import toml_text
 from timetrial.common.errors import UsageError, unknown
 from timetrial.runners.paper import search
 from timetrial.runners.plugins import plugin_source
@@ -37,7 +37,6 @@ RUN_KEYS: dict[str, Rule] = {
     "sharding": one_of(SHARDINGS),
 }
 
-_MOST_BYTES = 2**20
 _LABELS = {
     "adamw": "AdamW",
     "nadamw": "NAdamW",
@@ -127,17 +126,7 @@ class Paper:
 
 def read(location: str | os.PathLike[str]) -> Paper:
     path = Path(os.path.abspath(os.path.expanduser(location)))
-    try:
-        with path.open("rb") as file:
-            content = file.read(_MOST_BYTES + 1)
-        if len(content) > _MOST_BYTES:
-            raise UsageError(f"{path} is over 1 MiB, the limit for a paper's file.")
-        text = content.decode("utf-8-sig")
-        table = tomllib.loads(text)
-    except OSError as error:
-        raise UsageError(f"can't read {path}: {error.strerror}.") from None
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"{path} is not valid TOML in UTF-8: {error}") from None
+    table, text = toml_text.read(path, "paper's file")
     try:
         return _paper(table, path, text)
     except UsageError as error:

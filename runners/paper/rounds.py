@@ -4,6 +4,7 @@ import collections
 import contextlib
 import statistics
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from timetrial.common import processes, tables
 from timetrial.runners.base import console
@@ -35,7 +36,7 @@ def run(cells: Sequence[Cell]) -> Sweep:
 
 def _check_hardware(cells: Sequence[Cell]) -> None:
     """Or a faster node would choose the best point."""
-    results = collections.defaultdict(list)
+    results = collections.defaultdict[str, list[dict[str, Any]]](list)
     for cell in (cell for cell in cells if cell.paper.metric == "seconds"):
         name = described(cell.job.task.name, cell.setting.varied)
         results[name] += filter(None, map(cell.result, cell.jobs()))

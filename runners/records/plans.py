@@ -38,6 +38,11 @@ class Plan:
     digests: list[str] = dataclasses.field(default_factory=list)
     number: int = 0
 
+    def may_be_running(self) -> bool:
+        """Of a local sweep. One on another machine can't be seen from here."""
+        process = self.process or {}
+        return processes.is_elsewhere(process) or processes.find(process) is not None
+
 
 def new(jobs: Sequence[Job], **more: Any) -> Plan:
     top = Folder.at(jobs[0].options.experiment_dir)
@@ -71,7 +76,7 @@ def read(top: Folder) -> list[Plan]:
 
 def around(folder: Folder) -> Iterator[Folder]:
     """Each --experiment_dir with plans that is this folder, holds it, or is directly inside it."""
-    above, path = [], folder.path
+    above, path = list[Folder](), folder.path
     while len(above) < _MOST_LEVELS and path.strip("/"):
         above.append(Folder(folder.fs, path))
         path = posixpath.dirname(path)
@@ -90,10 +95,11 @@ def announced(jobs: Sequence[Job]) -> Iterator[None]:
     """While this process runs them."""
     top, plan = Folder.at(jobs[0].options.experiment_dir), new(jobs, process=processes.identity())
     is_new = not top.has("")
-    for old in (old for old in read(top) if old.process):
-        if not (processes.is_elsewhere(old.process or {}) or processes.find(old.process or {})):
-            remove(top, old)  # Its sweep was killed.
-    write(top, plan)
+    with contextlib.suppress(UsageError, OSError):  # The trials can do without.
+        for old in read(top):
+            if old.process and not old.may_be_running():  # Its sweep was killed.
+                remove(top, old)
+        write(top, plan)
     try:
         yield
     finally:

@@ -89,7 +89,9 @@ def sbatch_options(options: Options) -> dict[str, str | bool]:
         # In place of submitit's USR2, which would kill the ranks: they save on SIGTERM.
         "signal": f"TERM@{save_sec(options)}",
     }
-    given = {name: value is True or str(value) for name, value in own.items() if value}
+    given: dict[str, str | bool] = {
+        name: value is True or str(value) for name, value in own.items() if value
+    }
     given |= _other_options(options.slurm_options or "")
     if any(name.startswith("gres") for name in given) and options.slurm_gpus:
         given.pop("gpus-per-node")  # Slurm refuses both. The flag still says how many there are.

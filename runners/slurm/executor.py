@@ -57,6 +57,8 @@ class Executor:
         self._sources: dict[str, bytes] = {}
         self._frozen: set[object] = set()
         self._has_checked = False
+        #: The largest array that is worth trying.
+        self._room = sys.maxsize
 
     def run(self, jobs: Sequence[Job]) -> list[tuple[Job, Exception]]:
         """Returns the failures, once all jobs have ended or the command is to stop."""
@@ -157,13 +159,14 @@ class Executor:
         with ownership.storage_errors(f"can't write to {self._home}"):
             self._home.mkdir(parents=True, exist_ok=True)
         with host.locked(self._home / "lock"):
-            active, size = self._attach(), queue.largest_array()
+            active, size = self._attach(), min(queue.largest_array(), self._room)
             left = [job for at, job in self._jobs.items() if at not in self._followed]
             while left and size and not (self._stop.signal or self._is_cancelled()):
                 if array := self._submit_array(left[:size], after=active):
                     active, left = [array], left[size:]
                 else:
                     size = min(size, len(left)) // 2
+            self._room = max(2 * size, 1)
 
     def _submit_array(self, jobs: Sequence[Job], after: Sequence[str]) -> str | None:
         """Returns its id, or None if the cluster takes no more jobs for now."""

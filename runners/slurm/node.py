@@ -110,7 +110,7 @@ def _is_shared(env: submitit.JobEnvironment) -> bool:
 def _container(job: Job, batch: Batch) -> list[str]:
     """Each folder that the trial uses is at its own path inside."""
     options, file = job.options, job.task.file
-    places = [os.getcwd(), batch.path, host.cache_dir(), job.plugin_path.parent]
+    places: list[str | Path] = [os.getcwd(), batch.path, host.cache_dir(), job.plugin_path.parent]
     places += [options.experiment_dir, options.data_dir, job.data_location]
     places += [*options.data_paths.values(), *([Path(file.path).parent] if file else [])]
     folders = (Folder.at(place) for place in places if "://" not in str(place))

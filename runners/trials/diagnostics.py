@@ -125,7 +125,7 @@ class Diagnostics:
         after = self._meter.weights(setup.algorithm.params)
         weights = sizes(before, ranks)
         with np.errstate(all="ignore"):
-            alike = (name for name in before if np.shape(after.get(name)) == before[name].shape)
+            alike = (n for n in before if n in after and after[n].shape == before[n].shape)
             changes = {name: np.subtract(after[name], before[name], after[name]) for name in alike}
         found = {"weight_rms": weights, "update_rms": sizes(changes, ranks)} | of_pass
         start, self._timed_from = self._timed_from or (0, 0, 0), _position(progress)

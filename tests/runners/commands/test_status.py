@@ -44,17 +44,19 @@ def test_finished_failed_and_killed_trials_are_told_apart(lab, capsys):
 
 @pytest.mark.slow
 def test_a_local_sweep_shows_its_queue_and_can_be_cancelled(lab, capsys):
-    flags = {"tuning_ruleset": "external", "grid": "learning_rate=[0.01,0.02,0.03]"}
+    flags = {"tuning_ruleset": "external", "grid": "dropout_rate=[0.0,0.1,0.2]"}
     flags |= {"max_global_steps": None, "budget_steps": 10**6, "eval_every_steps": 500}
+    extra = "def on_step(w, n): assert w.dropout_rate or n < 3"
+    flags["submission_path"] = plugin_kit.write(lab.path, "pytorch", extra)
     with subprocess.Popen(trials.command("run", *lab.flags("pytorch", **flags))) as sweep:
-        while not (lab.trial("pytorch") / "checkpoint_1").exists():
+        while not (lab.trial("pytorch", number=2) / "checkpoint_1").exists():
             assert sweep.poll() is None
             time.sleep(0.1)
         shown = status(lab.path / "run", capsys)
         assert dispatch.main(["cancel", str(lab.path / "run")]) == 0
-    assert shown.endswith("1 running, 2 queued.\n")
+    assert shown.endswith("1 running, 1 queued, 1 failed.\n")
     assert sweep.returncode == 143
-    assert status(lab.path, capsys).endswith("1 stopped.\n")
+    assert status(lab.path, capsys).endswith("1 stopped, 1 failed.\n")
     assert not (lab.path / ".timetrial").exists()
 
 

@@ -234,9 +234,18 @@ def test_a_paper_takes_its_table_and_runs_its_rounds_in_an_image(lab, monkeypatc
     assert all("--time=20" in f.read_text() for f in lab.path.glob("**/*_submission.sh"))
 
 
-def test_calibrate_runs_its_seeds_as_jobs(lab):
+def test_calibrate_queues_its_seeds_as_a_limit_on_jobs_allows(lab, monkeypatch, capsys):
+    limited = lab.path / "bin" / "sbatch"
+    limited.parent.mkdir()
+    limited.write_text(
+        '#!/bin/bash\nif grep -qs -e --array -- "$1"; then\n'
+        "  echo 'sbatch: error: QOSMaxSubmitJobPerUserLimit' >&2; exit 1\nfi\n"
+        f'exec {shutil.which("sbatch")} "$@"\n'
+    )
+    limited.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{limited.parent}:{os.environ['PATH']}")
     flags = {"workload": lab.workload(step_hint=40), "data_dir": lab.data_dir, "num_seeds": 2}
     flags |= {"experiment_dir": lab.path, "framework": "pytorch", "executor": "slurm"}
     assert dispatch.main(["calibrate", *(f"--{k}={v}" for k, v in flags.items())]) == 0
     assert "target_rule" in (lab.path / "tiny_calibrated.toml").read_text()
-    assert queued_count(lab) == 2
+    assert (capsys.readouterr().out.count("Queued 1 as job"), queued_count(lab)) == (2, 2)
