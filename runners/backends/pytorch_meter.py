@@ -53,8 +53,6 @@ class Meter(interface.Meter):
             torch.enable_grad(),
         ):
             options: Any = {"label_smoothing": smoothing, "dropout_rate": own.dropout_rate}
-            if reference.loss_scale and own.loss_scale:
-                reference.loss_scale.restore(own.loss_scale.state())
             reference.dropout_rate, placed = own.dropout_rate, reference.to_device(batch)
             lost = reference.format_losses((copy, None), placed)
             grads = pytorch_gradients.gradients(reference, copy, None, placed, None, **options)[1]
