@@ -80,7 +80,7 @@ class Options:
     set_pytorch_max_split_size: bool = _flag("Set CUDA's max_split_size_mb to 256.", False)
     allow_cpu: bool = _flag("Train on the CPU if the GPU can't be used. Non-standard.", False)
 
-    sharding: str = _flag("JAX: data replicates the parameters, and fsdp splits them.", "data")
+    sharding: str = _flag("data replicates the parameters, and fsdp splits them.", "data")
     distributed: bool = _flag("JAX: join the other hosts of a TPU slice or a Slurm job.", False)
     coordinator_address: str | None = _flag("JAX: HOST:PORT of process 0, to join hosts by hand.")
     num_processes: int | None = _flag("JAX: the number of processes, with --coordinator_address.")

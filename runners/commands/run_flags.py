@@ -163,8 +163,6 @@ def check(options: Options) -> Options:
 
 
 def _check_cluster(options: Options) -> None:
-    if options.framework != "jax" and options.sharding == "fsdp":
-        raise UsageError("--sharding=fsdp is for JAX. PyTorch runs data parallel, with DDP.")
     if options.framework != "jax" and options.joins_jax_cluster:
         raise UsageError("--distributed and --coordinator_address are for JAX. Use torchrun.")
     explicit = (options.coordinator_address, options.num_processes, options.process_id)

@@ -25,6 +25,7 @@ from timetrial.workloads.precision import Policy
 from timetrial.workloads.pytorch import (
     audit,
     cpu,
+    fsdp,
     global_batch,
     internals,
     loss_scale,
@@ -147,6 +148,8 @@ class PyTorchWorkload(Adapter):
     def distribute(self, module: nn.Module) -> nn.Module:
         if not dist.is_initialized():
             return module
+        if self.is_sharded:
+            return self._shard(module)
         wrapper = DistributedDataParallel(
             module,
             device_ids=[self.device] if self.platform == "gpu" else None,
@@ -157,6 +160,18 @@ class PyTorchWorkload(Adapter):
             find_unused_parameters=self.execution.deterministic or self.model.has_unused_parameters,
         )
         return widening.note_types(wrapper)
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.execution.sharding == "fsdp" and self.device_count > 1
+
+    def _shard(self, module: nn.Module) -> nn.Module:
+        def run() -> None:
+            self.model.forward(module, self.to_device(self.sample(self.audited_rows)))
+
+        # A search calls the layers as often as its own rank's examples need.
+        blocks = [] if self.model.decode else fsdp.find_blocks(module, run, self.device)
+        return fsdp.shard(module, blocks, self.device, self.model.has_unused_parameters)
 
     def model_fn(
         self,
@@ -371,8 +386,10 @@ class PyTorchWorkload(Adapter):
                 for buffer in modules.buffers(module).values():
                     parts.sync_buffer(buffer)
             found = parts.eval_outputs(parts.loss, self._forward_in(params, batch, policy), batch)
-            with numerics.applying(policy, self.device):
-                return found | (parts.decode(module, batch) if parts.decode else {})
+            if not parts.decode:
+                return found
+            with numerics.applying(policy, self.device), fsdp.gathered(module):
+                return found | parts.decode(module, batch)
 
     def eval_whole_batch(self, model: spec.ModelInitState, batch: Batch, seed: int) -> Batch:
         # Compiled code would draw other numbers, and compile each shape anew.

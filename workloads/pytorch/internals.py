@@ -92,6 +92,23 @@ def around_backward_passes(decorator: Any) -> contextlib.AbstractContextManager[
     return patching.attributes(torch.autograd, _engine_run_backward=decorator(run))
 
 
+def after_backward_pass(callback: Callable[[], None]) -> None:
+    """Call it during the pass. No public hook runs once every gradient has been accumulated."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+@functools.cache
+def read_whole_values() -> None:
+    """`item()` of a DTensor gives this rank's part of a sum or a norm, with no error. From now on
+    it combines the ranks' parts, as every other operator does."""
+
+    def read(operator: Any, args: Any, kwargs: Any) -> Any:
+        return operator(args[0].full_tensor())
+
+    dispatcher = importlib.import_module("torch.distributed.tensor").DTensor._op_dispatcher
+    dispatcher._custom_op_handlers[READ_VALUE] = read
+
+
 def without_rng_wrapper(func: Any, args: Any) -> tuple[Any, Any]:
     """In a compiled checkpoint, an operator that may draw, as attention may, is inside another."""
     if not func.__name__.endswith("_rng_state"):
@@ -109,9 +126,9 @@ def base_of(view: torch.Tensor) -> Any:
     return view._base
 
 
-def storage_id(tensor: torch.Tensor) -> int:
+def storage_id(storage: torch.UntypedStorage) -> int:
     """A meta tensor has no address to tell its storage by."""
-    return tensor.untyped_storage()._cdata
+    return storage._cdata
 
 
 def onednn_has_bf16() -> bool:
@@ -209,6 +226,22 @@ def composites_as_on_a_gpu() -> Iterator[None]:
     finally:
         for op, kernel in kernels.items():
             op.py_impl(keys.Meta)(kernel)
+
+
+@contextlib.contextmanager
+def fsdp_as_on_a_gpu() -> Iterator[None]:
+    """FSDP2 asks a device for its streams and its index, and refuses to train meta parameters."""
+    package = "torch.distributed.fsdp._fully_shard"
+    setup = importlib.import_module(f"{package}._fully_shard")
+    group = importlib.import_module(f"{package}._fsdp_param_group").FSDPParamGroup
+    vars(torch)["meta"] = torch.cpu
+    with (
+        contextlib.ExitStack() as stack,
+        patching.attributes(setup, _get_device_from_mesh=lambda mesh: torch.device("meta")),
+        patching.attributes(group, _validate_no_meta_params=lambda self: None),
+    ):
+        stack.callback(vars(torch).pop, "meta")
+        yield
 
 
 def store_without_peers() -> Any:

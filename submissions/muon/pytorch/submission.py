@@ -3,6 +3,7 @@ AdamW on the rest: embeddings, the output layer, and whatever isn't a matrix."""
 
 import collections
 import dataclasses
+import functools
 import math
 from typing import Any, cast
 
@@ -14,7 +15,7 @@ from timetrial.submissions.pytorch_recipe import backward, scheduler
 from timetrial.submissions.weight_average import with_average
 from timetrial.workloads import pytorch_devices, spec
 from timetrial.workloads.adapter import Adapter
-from timetrial.workloads.pytorch import cpu
+from timetrial.workloads.pytorch import cpu, shards
 
 get_batch_size, data_selection = recipe.get_batch_size, recipe.data_selection
 
@@ -93,6 +94,44 @@ class Muon(torch.optim.Muon):
             torch._foreach_add_(batch, update.float().unbind(), alpha=-rate * scale)
 
 
+class ShardedMuon(torch.optim.Optimizer):
+    """The same under `--sharding=fsdp`, where a rank has some rows of each parameter.
+
+    One rank gathers a parameter's direction, orthogonalises it, and sends each rank its rows.
+    """
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        (group,) = self.param_groups
+        params, rate, momentum = group["params"], group["lr"], group["momentum"]
+        if not params:
+            return
+        for p in () if self.state else params:
+            self.state[p] = {"momentum_buffer": torch.zeros_like(p)}
+        means = [shards.local(self.state[p]["momentum_buffer"]) for p in params]
+        gradients = [shards.local(p.grad) for p in params]
+        torch._foreach_lerp_(means, gradients, 1 - momentum)
+        torch._foreach_lerp_(gradients, means, momentum)
+        torch._foreach_mul_([shards.local(p) for p in params], 1 - rate * group["weight_decay"])
+
+        by_shape = collections.defaultdict(list)
+        for p, stacked in zip(params, group["stacked"], strict=True):
+            by_shape[p.shape, stacked].append(p)
+        sent_as = torch.bfloat16 if _has_bf16(params[0].device) else torch.float32
+        for (shape, stacked), alike in by_shape.items():
+            matrix = (shape[0] // stacked, shape[1:].numel())
+            each = functools.partial(_orthogonalised_as, matrix, group)
+            updates = shards.map_whole(each, [p.grad for p in alike], sent_as, _BATCH_NUMBERS)
+            for p, update in zip(alike, updates, strict=True):
+                shards.local(p).add_(update, alpha=-rate * 0.2 * math.sqrt(max(matrix)))
+
+
+def _orthogonalised_as(
+    matrix: tuple[int, int], group: dict[str, Any], stack: torch.Tensor
+) -> torch.Tensor:
+    return _orthogonalised(stack.reshape(-1, *matrix), group).view(stack.shape)
+
+
 def _batches(matrices: list[Any], ranks: int) -> list[tuple[int, list[Any]]]:
     """Batches of one shape, each with its rank. The costliest go first, to the least busy rank."""
     by_shape = collections.defaultdict(list)
@@ -147,12 +186,16 @@ def _init(
         "weight_decay": settings.weight_decay,
     }
     # As groups, since either list may be empty.
-    muon = Muon(
-        [{"params": _matrices(hidden)}],
+    is_fsdp = cast(Adapter, workload).execution.sharding == "fsdp"
+    muon: torch.optim.Optimizer = Muon(
+        [{"params": [] if is_fsdp else _matrices(hidden)}],
         momentum=settings.momentum,
         adjust_lr_fn="match_rms_adamw",
         **shared,
     )
+    if is_fsdp:  # On one device too, so that its state can resume on any number.
+        group = {"params": [p for p, _ in hidden], "stacked": [count for _, count in hidden]}
+        muon = ShardedMuon([group], muon.defaults)
     adamw = torch.optim.AdamW(
         [{"params": rest}], betas=settings.betas, eps=settings.epsilon, fused=True, **shared
     )
@@ -172,10 +215,10 @@ def _update(
     **unused: Any,
 ) -> spec.UpdateReturn:
     loss = backward(workload, Settings.of(hyperparameters), current_param_container, batch, rng)
-    muon, (hidden, _) = optimizer_state["muon"], _split(workload, current_param_container)
-    gradients = _matrices(hidden, gradients=True)
-    for matrix, gradient in zip(muon.param_groups[0]["params"], gradients, strict=True):
-        matrix.grad = gradient
+    if isinstance(muon := optimizer_state["muon"], Muon):
+        gradients = _matrices(_split(workload, current_param_container)[0], gradients=True)
+        for matrix, gradient in zip(muon.param_groups[0]["params"], gradients, strict=True):
+            matrix.grad = gradient
     for part in (muon, optimizer_state["adamw"], *optimizer_state["schedulers"]):
         part.step()
     muon.zero_grad()

@@ -187,7 +187,6 @@ def test_the_time_limit_ends_a_process_that_hangs(machine):
         (["--repeats=0"], "--repeats must be above 0"),
         (["--devices=8"], "the number of GPUs here is 4"),
         (["--devices=4", "--batch_size=6"], "doesn't divide among 4"),
-        (["--sharding=fsdp"], "--sharding=fsdp is for JAX"),
         (["--framework=jax", "--contenders=peer"], "transformers has no JAX models"),
         (["--other_python=~/no/such/python"], "neither a Python nor an environment"),
         (["--data_dir=/no/such/data"], "there is no prepared data"),
