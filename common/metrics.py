@@ -3,6 +3,8 @@
 import dataclasses
 import math
 
+#: Starts the mark of a trial that was resumed on another number of devices.
+MIXED_SECONDS = "seconds are mixed"
 _MOST_STALL_SHARE = 0.05
 # In a run of a few steps, less than this is the noise of starting.
 _LEAST_STALL_SEC = 0.5

@@ -4,6 +4,7 @@ import abc
 import contextlib
 import dataclasses
 import math
+import pickle
 import random
 import resource
 import sys
@@ -18,6 +19,7 @@ from timetrial.common import machine
 from timetrial.datasets.examples import Batch
 from timetrial.runners.base.ranks import Ranks
 from timetrial.runners.checkpoints.codec import Codec
+from timetrial.runners.checkpoints.regrouping import Move, Regrouper
 from timetrial.workloads import spec
 from timetrial.workloads.adapter import Adapter
 from timetrial.workloads.spec import ParameterContainer, RandomState
@@ -130,6 +132,10 @@ class Backend(abc.ABC):
         random.seed(seed)
         np.random.seed(seed % 2**32)
 
+    def generator_states(self) -> bytes:
+        """Of the generators that `seed` seeds, to compare between ranks."""
+        return pickle.dumps((random.getstate(), np.random.get_state()))
+
     @abc.abstractmethod
     def keys(self, seeds: np.ndarray) -> list[RandomState]:
         """A plug-in's `rng` argument for each row of `seeds`, which is a pair of uint32."""
@@ -140,6 +146,9 @@ class Backend(abc.ABC):
 
     def check_placement(self, params: ParameterContainer) -> None:  # noqa: B027
         """Refuses parameters that a step left otherwise than the run claims."""
+
+    def explain(self, error: BaseException) -> None:  # noqa: B027
+        """Raises a message in place of a step's error, if the run's placement has caused it."""
 
     @abc.abstractmethod
     def pace(self, params: ParameterContainer) -> None:
@@ -176,6 +185,10 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def codecs(self, first_params: ParameterContainer) -> Callable[[], Codec]:
         """Makes a codec for each save or load of the model that `init_model_fn` returned."""
+
+    @abc.abstractmethod
+    def regrouper(self, move: Move, params: ParameterContainer) -> Regrouper:
+        """For one checkpoint that another number of devices wrote."""
 
     @abc.abstractmethod
     def start_trace(self, scratch: Path) -> None: ...

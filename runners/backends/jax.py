@@ -20,8 +20,9 @@ from timetrial.common.storage import Folder
 from timetrial.runners.backends import interface, jax_gpus, jax_inspector, jax_meter
 from timetrial.runners.base import console, ranks
 from timetrial.runners.base.options import Options
-from timetrial.runners.checkpoints import jax_files
+from timetrial.runners.checkpoints import jax_files, jax_regrouping
 from timetrial.runners.checkpoints.codec import Codec
+from timetrial.runners.checkpoints.regrouping import Move, Regrouper
 from timetrial.runners.records.ownership import storage_errors
 from timetrial.workloads import jax_devices
 from timetrial.workloads.adapter import Adapter
@@ -161,6 +162,9 @@ class Backend(interface.Backend):
 
     def codecs(self, first_params: ParameterContainer) -> Callable[[], Codec]:
         return jax_files.Codec
+
+    def regrouper(self, move: Move, params: ParameterContainer) -> Regrouper:
+        return jax_regrouping.Regrouper(move, params, cast(JaxWorkload, self.workload))
 
     def start_trace(self, scratch: Path) -> None:
         jax.profiler.start_trace(scratch, create_perfetto_trace=True)

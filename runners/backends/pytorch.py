@@ -4,28 +4,34 @@ import collections
 import contextlib
 import datetime
 import importlib
+import re
 import secrets
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import DTensor
 
 from timetrial.common.errors import CommandError, UsageError
 from timetrial.runners.backends import gloo_interface, interface, pytorch_inspector, pytorch_meter
 from timetrial.runners.base import ranks
 from timetrial.runners.base.options import Options
-from timetrial.runners.checkpoints import pytorch_files
+from timetrial.runners.checkpoints import pytorch_files, pytorch_regrouping
 from timetrial.runners.checkpoints.codec import Codec
+from timetrial.runners.checkpoints.regrouping import Move, Regrouper
 from timetrial.workloads import pytorch_devices
 from timetrial.workloads.adapter import Adapter
-from timetrial.workloads.pytorch import cpu, internals
+from timetrial.workloads.pytorch import cpu, internals, shards
+from timetrial.workloads.pytorch.adapter import PyTorchWorkload
 from timetrial.workloads.spec import ParameterContainer, RandomState
 
 T = TypeVar("T")
+_OF_SHARDS = re.compile("DTensor|FSDP|torch/distributed/tensor/")
 
 
 def preload() -> None:
@@ -69,8 +75,35 @@ class Backend(interface.Backend):
         super().seed(seed)
         torch.manual_seed(seed)
 
+    def generator_states(self) -> bytes:
+        on_gpu = [torch.cuda.get_rng_state()] if self._on_gpu else []
+        own = torch.cat([torch.get_rng_state(), *on_gpu])
+        return super().generator_states() + own.numpy().tobytes()
+
     def keys(self, seeds: np.ndarray) -> list[RandomState]:
         return list(seeds)
+
+    @property
+    def _is_sharded(self) -> bool:
+        return cast(PyTorchWorkload, self.workload).is_sharded
+
+    def check_placement(self, params: ParameterContainer) -> None:
+        if self._is_sharded and shards.mesh_of(params) is None:
+            raise UsageError("the plug-in's step replicated the parameters. Drop --sharding=fsdp.")
+
+    def explain(self, error: BaseException) -> None:
+        is_unexplained = isinstance(error, Exception) and not isinstance(error, CommandError)
+        if not (self._is_sharded and is_unexplained):
+            return
+        frames = traceback.extract_tb(error.__traceback__)
+        if _OF_SHARDS.search(f"{error} {frames[-1].filename}"):
+            own = [frame for frame in frames if not frame.filename.startswith(torch.__path__[0])]
+            cause = f"{type(error).__name__}: {error}".partition("\n")[0][:300]
+            raise UsageError(
+                f"the plug-in can't work on sharded parameters. In {own[-1].filename}, line "
+                f"{own[-1].lineno}: {cause}\nUnder --sharding=fsdp they are DTensors: see "
+                "docs/sharding.md. Adapt the plug-in, or drop the flag."
+            ) from error
 
     def pace(self, params: ParameterContainer) -> None:
         if self._on_gpu:
@@ -88,6 +121,8 @@ class Backend(interface.Backend):
     def hold(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return value
+        if isinstance(value, DTensor):
+            value = value.full_tensor()
         # Reading a GPU tensor later would wait for every step queued since.
         return value.detach().to("cpu", non_blocking=True, copy=True)
 
@@ -115,6 +150,9 @@ class Backend(interface.Backend):
 
     def codecs(self, first_params: ParameterContainer) -> Callable[[], Codec]:
         return lambda: pytorch_files.Codec(first_params)
+
+    def regrouper(self, move: Move, params: ParameterContainer) -> Regrouper:
+        return pytorch_regrouping.Regrouper(move, params, self._is_sharded)
 
     def start_trace(self, scratch: Path) -> None:
         self._profiler = torch.profiler.profile()

@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import functools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 import numpy as np
@@ -20,7 +20,7 @@ from timetrial.runners.backends import interface
 from timetrial.runners.backends.interface import Layers, Pass
 from timetrial.submissions import pytorch_gradients
 from timetrial.workloads import spec
-from timetrial.workloads.pytorch import modules
+from timetrial.workloads.pytorch import modules, shards
 from timetrial.workloads.pytorch.adapter import PyTorchWorkload
 
 # The runner's pass isn't compiled, and so may need more memory than a compiled step.
@@ -45,11 +45,12 @@ class Meter(interface.Meter):
             size = -(-len(trees.leaves(batch)[0]) // _PARTS_IF_COMPILED)
             size = min(size, execution.micro_batch_size or size)
             execution = dataclasses.replace(execution, micro_batch_size=size)
+        copy_of = self._sharded_copy_of if own.is_sharded else self._copy_of
         with (
             modules.seeded(0, own.device),
             self.inspector.using_reference() as reference,
             patching.attributes(reference, execution=execution),
-            self._copy_of(model[0], cast(PyTorchWorkload, reference)) as copy,
+            copy_of(model[0], cast(PyTorchWorkload, reference)) as copy,
             torch.enable_grad(),
         ):
             options: Any = {"label_smoothing": smoothing, "dropout_rate": own.dropout_rate}
@@ -60,9 +61,10 @@ class Meter(interface.Meter):
             for name, p in copy.named_parameters():
                 if p.requires_grad:  # All ranks must exchange the same layers.
                     gradient = grads[name].to_dense() if name in grads else torch.zeros_like(p)
-                    if own.device_count > 1:
+                    if own.device_count > 1 and not own.is_sharded:
                         dist.all_reduce(gradient)
-                    found[name] = _on_host(gradient / own.device_count)
+                        gradient = gradient / own.device_count
+                    found[name] = _on_host(gradient)
             return found, lost
 
     @contextlib.contextmanager
@@ -82,6 +84,27 @@ class Meter(interface.Meter):
             for p in copy.parameters():
                 p.grad, p.data = None, p.new_empty(0)
 
+    @contextlib.contextmanager
+    def _sharded_copy_of(
+        self, params: nn.Module, reference: PyTorchWorkload
+    ) -> Iterator[nn.Module]:
+        """As `_copy_of`, since a rank may have no room for the whole model and its gradients."""
+        if self._copy is None:
+            self._copy = reference.distribute(reference.dummy_model()[0])
+        source, copy = modules.unwrap(params), self._copy
+        own = {name: shards.local(p) for name, p in copy.named_parameters()}
+        try:
+            for name, rows in own.items():
+                theirs = shards.local(source.get_parameter(name))
+                rows.untyped_storage().resize_(theirs.untyped_storage().nbytes())  # With padding.
+                rows.copy_(theirs)
+            modules.load_buffers(copy, modules.buffers(source))
+            yield copy
+        finally:
+            copy.zero_grad(set_to_none=True)
+            for rows in own.values():
+                rows.untyped_storage().resize_(0)
+
     def end_step(self) -> None:
         if self._timer:
             self._timer.end_step()
@@ -96,7 +119,7 @@ class _UpdateTimer:
     def __init__(self, params: nn.Module, device: torch.device) -> None:
         self._on_gpu = device.type == "cuda"
         self._hooks: dict[int, RemovableHandle] = {
-            number: p.register_hook(unserializable_hook(functools.partial(self._note, number)))
+            number: _on_gradient(p, unserializable_hook(functools.partial(self._note, number)))
             for number, p in enumerate(params.parameters())
             if p.requires_grad
         }
@@ -132,6 +155,15 @@ class _UpdateTimer:
         while self._spans and (not self._on_gpu or self._spans[0][1].query()):
             start, end = self._spans.popleft()
             self._total_sec += start.elapsed_time(end) / 1000 if self._on_gpu else end - start
+
+
+def _on_gradient(p: torch.Tensor, hook: Callable[[torch.Tensor], None]) -> RemovableHandle:
+    """FSDP computes a shard's gradient itself, and calls only the second kind of hook."""
+    return (
+        p.register_post_accumulate_grad_hook(hook)
+        if shards.is_sharded(p)
+        else p.register_hook(hook)
+    )
 
 
 def _on_host(tensor: torch.Tensor) -> np.ndarray:

@@ -1,6 +1,7 @@
 """What a checkpoint needs from a framework: its weights, its arrays and its random state."""
 
 import abc
+import hashlib
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,11 @@ class Codec(abc.ABC):
     @abc.abstractmethod
     def sample(self, array: Any) -> np.ndarray:
         """About SAMPLE_SIZE of this process's numbers, evenly spaced, in fp32. Or none at all."""
+
+    def whole_digest(self, array: Any, has_device_axis: bool) -> str | None:
+        """The same on all ranks that hold one value, however it is split. None if the rows along
+        a leading axis of devices differ."""
+        return hashlib.sha256(self.sample(array).tobytes()).hexdigest()
 
     @abc.abstractmethod
     def held_bytes(self, arrays: list[Any], params: ParameterContainer) -> int:

@@ -28,8 +28,8 @@ def read_weights(files_by_rank: list[dict[str, bytes]]) -> dict[str, Any]:
         for name, node in json.loads(saved["layout"]).items():
             if name not in whole:
                 whole[name] = np.full(node["shape"], np.nan, np.float32)
-            for offsets, shard in saved["shards"][name].items():
-                starts = json.loads(offsets)
+            for at, shard in saved["shards"][name].items():
+                starts = json.loads(at)
                 whole[name][tuple(map(slice, starts, np.add(starts, shard.shape)))] = shard
     return traverse_util.unflatten_dict(whole, sep="/")
 
@@ -49,6 +49,14 @@ class Codec(codec.Codec):
             array = jax.random.key_data(array)
         flat = np.array(array.addressable_data(0)).ravel()
         return flat[:: 1 + flat.size // codec.SAMPLE_SIZE].real.astype(np.float32)
+
+    def whole_digest(self, array: jax.Array, has_device_axis: bool) -> str | None:
+        if len(array.sharding.device_set) == 1:
+            return super().whole_digest(array, has_device_axis)
+        if has_device_axis and array.shape[:1] == (jax.device_count(),):
+            rows = {self.sample(shard.data).tobytes() for shard in array.addressable_shards}
+            return "" if len(rows) == 1 else None
+        return ""
 
     def held_bytes(self, arrays: list[jax.Array], params: ParameterContainer) -> int:
         weights = set(map(id, jax.tree.leaves(params)))
@@ -112,9 +120,9 @@ def _take_apart(array: jax.Array) -> tuple[Node, _Shards]:
         (device,) = array.devices()
         node["device"] = [device.platform, jax.local_devices(backend=device.platform).index(device)]
         node["memory_kind"] = sharding.memory_kind
-    shards = {_offsets(shard.index): shard.data for shard in array.addressable_shards}
+    shards = {offsets(shard.index): shard.data for shard in array.addressable_shards}
     # Copies, since a view would keep the next step from reusing the buffer.
-    return node, {offsets: np.array(data) for offsets, data in shards.items()}
+    return node, {at: np.array(data) for at, data in shards.items()}
 
 
 def _put_together(node: Node, shards: _Shards) -> jax.Array:
@@ -123,8 +131,8 @@ def _put_together(node: Node, shards: _Shards) -> jax.Array:
     if "sharding" in node:
         array = jax.make_array_from_callback(
             tuple(node["shape"]),
-            _sharding(node["sharding"]),
-            lambda index: shards[_offsets(index)].copy(),
+            sharding_from(node["sharding"]),
+            lambda index: shards[offsets(index)].copy(),
         )
     elif "device" in node:
         platform, index = node["device"]
@@ -145,7 +153,7 @@ def _weakly_typed(array: jax.Array) -> jax.Array:
     return jnp.full(array.shape, np.zeros((), array.dtype).item()).at[...].set(array)
 
 
-def _offsets(index: Any) -> str:
+def offsets(index: Any) -> str:
     return json.dumps([part.start or 0 for part in index])
 
 
@@ -164,7 +172,7 @@ def _describe(sharding: NamedSharding) -> Node:
     }
 
 
-def _sharding(saved: Node) -> NamedSharding:
+def sharding_from(saved: Node) -> NamedSharding:
     devices = np.array(jax.devices(saved["platform"]))[np.array(saved["devices"])]
     kinds = tuple(AxisType[kind] for kind in saved["axes"].values())
     mesh = Mesh(devices, tuple(saved["axes"]), axis_types=kinds)

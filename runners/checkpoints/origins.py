@@ -15,6 +15,8 @@ from timetrial.runners.checkpoints.codec import Codec
 
 _CODE = ("function", "method", "partial", "weakref", "cell")
 _CONTAINERS = ("dict", "sequence", "object")
+# Each checkpoint lists them, and a schedule may be a table with a number for each step.
+_MOST_INITIAL_VALUES = 5000
 
 
 class Origins:
@@ -34,6 +36,8 @@ class Origins:
         self._classes: dict[type, None] = dict.fromkeys(map(type, known.values()))
         #: The class, shape or length at each path, to tell whether another plug-in's state fits.
         self.outline: dict[str, str] = {}
+        #: The numbers and texts nearest the top, to tell which depend on the devices.
+        self.initial: dict[str, str] = {}
         skipped = {id(value) for value in known.values()}
         waiting = collections.deque(state.items())
         while waiting:
@@ -49,6 +53,18 @@ class Origins:
 
     def arrays(self, codec: Codec) -> list[Any]:
         return [value for value in self._objects.values() if codec.is_array(value)]
+
+    def digests(self, codec: Codec, has_device_axis: bool) -> dict[str, str | None]:
+        """Of the arrays and the random generators, to compare between ranks."""
+        kinds = {path: introspection.kind_of(value, codec) for path, value in self._objects.items()}
+        return {
+            path: codec.whole_digest(value, has_device_axis)
+            if kinds[path] == "array"
+            else introspection.digest(value, codec)
+            for path, value in self._objects.items()
+            if kinds[path] in ("array", "numpy", "pickle")
+            and not introspection.ADDRESS.search(path)
+        }
 
     def at(self, path: str | None) -> Any:
         return self._objects.get(path or "")
@@ -80,6 +96,9 @@ class Origins:
     def _visit(self, value: Any, path: str, kind: str) -> list[tuple[str, Any]]:
         """Notes the value, and returns its parts."""
         if kind == "plain":
+            is_address = type(value) is not float and introspection.ADDRESS.search(f"{value}")
+            if len(self.initial) < _MOST_INITIAL_VALUES and not (is_address or value is None):
+                self.initial[path] = repr(value)[:200]
             return []
         self._classes[value if isinstance(value, type) else type(value)] = None
         if kind in (*_CONTAINERS, "tuple", "array", "numpy") and ".cell_contents" not in path:

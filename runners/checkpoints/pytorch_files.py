@@ -2,7 +2,8 @@
 
 `weights.pt` and, if the model has buffers, `buffers.pt` are its state dict, under its bare names.
 They are apart since only the buffers differ between ranks. `arrays.pt` is a list that holds the
-bytes of each storage once, so views stay views, also those of another dtype.
+bytes of each storage once, so views stay views, also those of another dtype. Under FSDP,
+`weights_shard.pt` takes the place of `weights.pt`, with this rank's rows of each parameter.
 """
 
 import base64
@@ -12,16 +13,28 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from timetrial.runners.checkpoints import codec, names
 from timetrial.runners.checkpoints.codec import Node
-from timetrial.workloads.pytorch import modules
+from timetrial.workloads.pytorch import modules, shards
 from timetrial.workloads.pytorch.modules import unwrap
+
+WEIGHTS, WEIGHTS_SHARD = "weights.pt", "weights_shard.pt"
+#: What PyTorch hangs on a tensor for its own use.
+_LIBRARY_ATTRIBUTES = ("_dynamo", "_fsdp", "_is_param")
 
 
 def read_weights(files_by_rank: list[dict[str, bytes]]) -> dict[str, np.ndarray]:
-    """Rank 0's weights in fp32, under their PyTorch names."""
-    weights = _from_bytes(files_by_rank[0]["weights.pt"])
+    """In fp32, under their PyTorch names: rank 0's, or under FSDP the rows of all ranks."""
+    if WEIGHTS in files_by_rank[0]:
+        weights = from_bytes(files_by_rank[0][WEIGHTS])
+    else:
+        parts = [from_bytes(files[WEIGHTS_SHARD]) for files in files_by_rank]
+        weights = {
+            name: torch.cat([part[name] for part in parts]) if first.ndim else first
+            for name, first in parts[0].items()
+        }
     return {name: w.float().numpy() for name, w in weights.items()}
 
 
@@ -32,6 +45,8 @@ class Codec(codec.Codec):
         self._first, self._model = first, unwrap(first)
         self._parameters = dict(self._model.named_parameters())
         self._device = next(self._model.parameters()).device
+        self._mesh = shards.mesh_of(self._model)
+        self._weights_file = WEIGHTS if self._mesh is None else WEIGHTS_SHARD
         self._weights: dict[str, torch.Tensor] = {}
         self._buffers: dict[str, torch.Tensor] = {}
         self._stored: list[torch.Tensor] = []
@@ -48,10 +63,15 @@ class Codec(codec.Codec):
 
     def attributes(self, array: Any) -> dict[str, Any]:
         """A plug-in may accumulate a gradient over steps, or hang its state on a tensor."""
-        if not isinstance(array, torch.Tensor) or _is_wrapper(array):
+        if not torch.is_tensor(array) or (_is_wrapper(array) and not self._is_on_mesh(array)):
             return {}
-        found = {name: v for name, v in vars(array).items() if not name.startswith("_dynamo")}
+        found = {k: v for k, v in vars(array).items() if not k.startswith(_LIBRARY_ATTRIBUTES)}
         return found | ({"grad": array.grad} if array.is_leaf and array.grad is not None else {})
+
+    def _is_on_mesh(self, array: Any) -> bool:
+        """Whether it is split or replicated among the ranks that the model is split among."""
+        is_own = isinstance(array, DTensor) and array.device_mesh == self._mesh
+        return is_own and [*map(type, array.placements)] in ([Shard], [Replicate])
 
     def sample(self, array: Any) -> np.ndarray:
         while _is_wrapper(array):
@@ -61,6 +81,9 @@ class Codec(codec.Codec):
             return np.zeros(0, np.float32)
         picked = array.detach().reshape(-1)[:: 1 + array.numel() // codec.SAMPLE_SIZE]
         return (picked.abs() if picked.is_complex() else picked).float().cpu().numpy()
+
+    def whole_digest(self, array: Any, has_device_axis: bool) -> str | None:
+        return "" if shards.is_sharded(array) else super().whole_digest(array, has_device_axis)
 
     def held_bytes(self, arrays: list[Any], params: torch.nn.Module) -> int:
         weights = {each for p in params.parameters() for each in _addresses(p)}
@@ -75,12 +98,13 @@ class Codec(codec.Codec):
 
     def begin_save(self, params: torch.nn.Module) -> Any:
         model = unwrap(params)
-        copies = {id(p): p.detach().to("cpu", copy=True) for p in model.parameters()}
-        self._weights = {name: copies[id(p)] for name, p in _by_stored_name(model).items()}
+        copies = {id(p): shards.local(p).to("cpu", copy=True) for p in model.parameters()}
+        self._weights = {name: copies[id(p)] for name, p in by_stored_name(model).items()}
         moved = {}
         for name, p in self._parameters.items():
-            if model is self._model and _fills_storage(p):
-                self._places[_address(p)] = (name, p.untyped_storage())
+            if model is self._model and (self._is_on_mesh(p) or _fills_storage(p)):
+                own = shards.local(p)
+                self._places[_address(own)] = (name, own.untyped_storage())
             else:  # As in a plug-in's flat buffer.
                 moved[name] = p.detach()
         for name, buffer in modules.buffers(self._model).items():
@@ -109,6 +133,12 @@ class Codec(codec.Codec):
             "is_parameter": isinstance(array, torch.nn.Parameter),
             "on_host": array.is_cpu,
         }
+        if self._is_on_mesh(array):
+            return node | {
+                "split": getattr(array.placements[0], "dim", None),
+                "shape": [list(array.shape), list(array.stride())],
+                "local": self.put(shards.local(array)),
+            }
         if _is_wrapper(array):
             inner, context = _flatten(array)
             return node | {
@@ -131,20 +161,22 @@ class Codec(codec.Codec):
         return self._store(torch.frombuffer(bytearray(content), dtype=torch.uint8))
 
     def end_save(self) -> dict[str, bytes]:
-        files = {"weights.pt": _to_bytes(self._weights), "arrays.pt": _to_bytes(self._stored)}
-        return files | ({"buffers.pt": _to_bytes(self._buffers)} if self._buffers else {})
+        files = {self._weights_file: to_bytes(self._weights), "arrays.pt": to_bytes(self._stored)}
+        return files | ({"buffers.pt": to_bytes(self._buffers)} if self._buffers else {})
 
     def begin_load(self, files: dict[str, bytes]) -> None:
-        weights, self._stored = _from_bytes(files["weights.pt"]), _from_bytes(files["arrays.pt"])
-        stored = {id(p): name for name, p in reversed(_by_stored_name(self._model).items())}
+        weights = from_bytes(files.get(WEIGHTS_SHARD) or files[WEIGHTS])
+        self._stored = from_bytes(files["arrays.pt"])
+        stored = {id(p): name for name, p in reversed(by_stored_name(self._model).items())}
         for name, p in self._parameters.items():
-            values = weights[stored[id(p)]]
-            if p.dtype != values.dtype or p.nbytes != p.untyped_storage().nbytes():
+            values = shards.local(weights[stored[id(p)]])
+            if self._mesh is None and (
+                p.dtype != values.dtype or p.nbytes != p.untyped_storage().nbytes()
+            ):
                 p.data = torch.empty_like(values, device=p.device)
-            p.detach().copy_(values)
-            self._places[name] = (name, p.untyped_storage())
+            self._places[name] = (name, shards.local(p).copy_(values).untyped_storage())
         for name, saved in (
-            _from_bytes(files["buffers.pt"]) if "buffers.pt" in files else {}
+            from_bytes(files["buffers.pt"]) if "buffers.pt" in files else {}
         ).items():
             self._places[name] = (name, self._load_buffer(name, saved).untyped_storage())
 
@@ -162,6 +194,8 @@ class Codec(codec.Codec):
             return self._device if node["device"] == "own" else torch.device(node["device"])
         if "requires_grad" not in node:
             return getattr(torch, node["dtype"])
+        if "split" in node:
+            return self._get_on_mesh(node, fresh)
         if "wrapper" in node:
             return self._get_wrapper(node, fresh)
         device = torch.device("cpu") if node["on_host"] else self._device
@@ -171,7 +205,10 @@ class Codec(codec.Codec):
         else:
             tensor = torch.empty(0, dtype=getattr(torch, node["dtype"]), device=device)
             tensor.set_(self._storage(node, device), *node["geometry"])
-        if isinstance(fresh, torch.Tensor) and fresh.layout == tensor.layout and fresh.is_leaf:
+        is_alike = (
+            torch.is_tensor(fresh) and not _is_wrapper(fresh) and fresh.layout == tensor.layout
+        )
+        if is_alike and fresh.is_leaf:
             fresh.data = tensor  # The same object still, for whatever else holds it.
             tensor = fresh
         elif node["is_parameter"]:
@@ -212,6 +249,23 @@ class Codec(codec.Codec):
             self._places[place] = (place, content.untyped_storage())
         return self._places[place][1]
 
+    def _get_on_mesh(self, node: Node, fresh: Any) -> torch.Tensor:
+        placement = Replicate() if node["split"] is None else Shard(node["split"])
+        shape, stride = node["shape"]
+        if self._is_on_mesh(fresh) and (fresh.placements[0], [*fresh.shape]) == (placement, shape):
+            (inner,) = _flatten(fresh)[0].values()
+            if str(inner.dtype) == f"torch.{node['local']['dtype']}":
+                self.get(node["local"], inner)
+                return fresh
+        own, geometry = (
+            self.get(node["local"], None),
+            {"shape": torch.Size(shape), "stride": tuple(stride)},
+        )
+        tensor = DTensor.from_local(own, self._mesh, [placement], **geometry)  # type: ignore[arg-type]
+        if node["is_parameter"]:
+            return torch.nn.Parameter(tensor, node["requires_grad"])
+        return tensor.requires_grad_(node["requires_grad"])
+
     def _get_wrapper(self, node: Node, fresh: Any) -> torch.Tensor:
         old = _flatten(fresh)[0] if _is_wrapper(fresh) else {}
         inner = {name: self.get(part, old.get(name)) for name, part in node["inner"].items()}
@@ -223,7 +277,7 @@ class Codec(codec.Codec):
         return rebuild(inner | others, context, torch.Size(shape), tuple(stride))
 
 
-def _by_stored_name(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+def by_stored_name(model: torch.nn.Module) -> dict[str, torch.Tensor]:
     """Its parameters, which a state dict may rename, as `checkpoint_wrapper`'s does, or lack."""
     own = {id(p): (name, p) for name, p in model.named_parameters()}
     named = {name: p for name, p in model.state_dict(keep_vars=True).items() if id(p) in own}
@@ -261,11 +315,11 @@ def _addresses(tensor: torch.Tensor) -> list[tuple[Any, ...]]:
     return [_address(tensor)] if tensor.layout == torch.strided and not tensor.is_meta else []
 
 
-def _to_bytes(value: Any) -> bytes:
+def to_bytes(value: Any) -> bytes:
     buffer = io.BytesIO()
     torch.save(value, buffer)
     return buffer.getvalue()
 
 
-def _from_bytes(content: bytes) -> Any:
+def from_bytes(content: bytes) -> Any:
     return torch.load(io.BytesIO(content), weights_only=True)

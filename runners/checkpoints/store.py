@@ -82,8 +82,10 @@ def committed(trial: Folder) -> list[Checkpoint]:
     return sorted(found, reverse=True)
 
 
-def read_newest(trial: Folder, ranks: Ranks) -> dict[str, bytes] | None:
-    """This rank's files of the newest checkpoint that is whole on every rank, if there is any."""
+def read_newest(
+    trial: Folder, ranks: Ranks, read: Callable[[Checkpoint], dict[str, bytes]]
+) -> dict[str, bytes] | None:
+    """What `read` makes of the newest checkpoint that is whole on every rank, if there is any."""
     with storage_errors(f"can't read {trial}"):
         checkpoints = ranks.from_leader(lambda: committed(trial))
     for checkpoint in checkpoints:
@@ -92,7 +94,7 @@ def read_newest(trial: Folder, ranks: Ranks) -> dict[str, bytes] | None:
         files, problem = {}, ""
         with storage_errors(f"can't read {checkpoint.folder}"):
             try:
-                files = checkpoint.read(ranks.rank)
+                files = read(checkpoint)
             except Damaged as damage:
                 problem = str(damage)
         if not (problem := max(ranks.gather(problem))):

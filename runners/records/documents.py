@@ -72,9 +72,10 @@ def check_same_hardware(results: Iterable[dict[str, Any]], what: str) -> None:
         )
 
 
-def read_provenance(trial: Folder) -> dict[str, Any] | None:
-    """The provenance of the latest attempt that got as far as writing one."""
-    for _, name in reversed(numbered(trial.names(), META_DATA)):
+def read_provenance(trial: Folder, attempt: int | None = None) -> dict[str, Any] | None:
+    """That attempt's provenance, or that of the latest attempt that got as far as writing one."""
+    found = reversed(numbered(trial.names(), META_DATA))
+    for _, name in sorted(found, key=lambda each: each[0] != attempt):
         if meta_data := _read(trial, name):
             return meta_data["provenance"]
     return None

@@ -17,13 +17,13 @@ from timetrial.runners.base.clock import Clock
 from timetrial.runners.base.job import Job, Outcome
 from timetrial.runners.base.progress import Progress
 from timetrial.runners.base.ranks import Ranks
-from timetrial.runners.checkpoints import store
 from timetrial.runners.plugins import compat
 from timetrial.runners.records import dashboards, documents, ownership, reservation
 from timetrial.runners.trials import (
     divergence,
     errors,
     libraries,
+    other_devices,
     resuming,
     reuse,
     snapshot,
@@ -120,6 +120,7 @@ def _start_algorithm(setup: Setup) -> None:
                 recorder = TrialRecorder(setup, ownership.claim(folder, 0))
                 recorder.open(progress)
                 recorder.close(_result(setup, progress, 0, "failed", _reason(error)))
+        setup.backend.explain(error)
         raise
 
 
@@ -138,9 +139,10 @@ class Attempt:
         self._complained: set[str] = set()
         if options.save_checkpoints or options.resume_last_run:
             self._snapshots = Snapshots(setup.algorithm, setup.backend, setup.sources)
+            self._checkpoints = other_devices.Checkpoints(setup, self._snapshots)
             # Restored first: if that is refused, the folder is as it was and its owner goes on.
             if options.resume_last_run:
-                self._saved, self._is_edited = _restore(setup, self._snapshots)
+                self._saved, self._is_edited = _restore(setup, self._snapshots, self._checkpoints)
         self._progress = dataclasses.replace(self._saved.progress) if self._saved else Progress()
         for reason in setup.non_standard:
             self._progress.mark_non_standard(reason)
@@ -178,6 +180,7 @@ class Attempt:
                     self._explain_divergence()
             except BaseException as error:
                 self._fail(error)
+                setup.backend.explain(error)
                 errors.explain_cast(error, setup.backend, setup.algorithm)
                 raise
             result = self._close(status)
@@ -202,8 +205,7 @@ class Attempt:
         if progress.diverged and self._snapshots:  # The new checkpoint may replace it.
             self._open().finish()
             with contextlib.suppress(CommandError):
-                folder, ranks = self._setup.job.folder, self._setup.backend.ranks
-                self._last_sound_checkpoint = store.read_newest(folder, ranks)
+                self._last_sound_checkpoint = self._checkpoints.newest()
         self._open().save(progress)
 
     def _explain_divergence(self) -> None:
@@ -303,11 +305,13 @@ def _reason(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
 
 
-def _restore(setup: Setup, snapshots: Snapshots) -> tuple[RunnerState | None, bool]:
+def _restore(
+    setup: Setup, snapshots: Snapshots, checkpoints: other_devices.Checkpoints
+) -> tuple[RunnerState | None, bool]:
     """Loads the newest checkpoint. Returns its state or None, and whether the plug-in is edited."""
     ranks = setup.backend.ranks
     say = console.say if ranks.is_leader else lambda message: None
-    files = store.read_newest(setup.job.folder, ranks)
+    files = checkpoints.newest()
     if files is None:
         say("There is no checkpoint yet, so the trial starts from step 0.")
         return None, False
@@ -315,7 +319,10 @@ def _restore(setup: Setup, snapshots: Snapshots) -> tuple[RunnerState | None, bo
     setup.update_provenance()
     changed = resuming.changes(before, resuming.conditions(setup.provenance))
     is_edited = any(ranks.gather(resuming.is_edited(changed)))
-    if is_edited and (difference := max(ranks.gather(snapshots.misfit(files) or ""))):
+    if checkpoints.moved_from:
+        checkpoints.check_initial_state(files)
+        changed = [what for what in changed if what not in other_devices.HARDWARE]
+    elif is_edited and (difference := max(ranks.gather(snapshots.misfit(files) or ""))):
         raise _misfit(setup, difference)
 
     saved = snapshots.restore(files)
@@ -326,6 +333,8 @@ def _restore(setup: Setup, snapshots: Snapshots) -> tuple[RunnerState | None, bo
     setup.algorithm.point.read.update(progress.hyperparameters_read)
     setup.referee.note_stop()
     say(f"Resuming at step {progress.step:,}, {progress.training_sec:,.2f} s.")
+    if checkpoints.moved_from:
+        checkpoints.after_restoring(files, progress)
     for what in changed:
         progress.mark_non_standard(f"the {what} changed during the trial")
     for part in dict.fromkeys(part for lost in ranks.gather(saved.lost) for part in lost):
