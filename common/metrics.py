@@ -11,6 +11,8 @@ _LEAST_STALL_SEC = 0.5
 
 #: Starts each non-standard reason that concerns only a trial's seconds.
 SHARED_SECONDS = "seconds are shared"
+#: How the non-standard reasons start that concern only seconds.
+ONLY_SECONDS = (SHARED_SECONDS, MIXED_SECONDS)
 
 
 @dataclasses.dataclass(frozen=True)

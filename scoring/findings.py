@@ -41,7 +41,8 @@ class Workload:
         """What an axis of seconds must add to its label."""
         modes = sorted({trial.facts["precision"] for trial in self.trials if trial.is_emulated})
         shared = ", shared between trials" * any(trial.shares_seconds for trial in self.trials)
-        return shared + f", {' and '.join(modes)} emulated" * bool(modes)
+        mixed = ", on changing devices" * any(trial.mixes_seconds for trial in self.trials)
+        return shared + mixed + f", {' and '.join(modes)} emulated" * bool(modes)
 
     def label(self, key: str) -> str:
         """The measure's name, and where it was read if that is one place for all entries."""

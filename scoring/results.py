@@ -5,7 +5,7 @@ import math
 import statistics
 from collections import Counter
 
-from timetrial.common.metrics import SHARED_SECONDS
+from timetrial.common.metrics import ONLY_SECONDS
 from timetrial.scoring import intervals
 from timetrial.scoring.studies import Study
 from timetrial.scoring.trials import CHOSEN, Trial
@@ -44,9 +44,9 @@ class Result:
         return not any(self.non_standard_reasons)
 
     def is_standard_in(self, seconds: bool) -> bool:
-        """Trials that ran side by side are standard in every measure but seconds."""
-        only_shared = all(reason.startswith(SHARED_SECONDS) for reason in self.non_standard_reasons)
-        return self.is_standard if seconds else only_shared
+        """Trials that ran side by side, or changed devices, are standard in all but seconds."""
+        only_seconds = all(reason.startswith(ONLY_SECONDS) for reason in self.non_standard_reasons)
+        return self.is_standard if seconds else only_seconds
 
     @property
     def non_standard_reasons(self) -> Counter[str]:

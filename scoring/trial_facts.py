@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from timetrial.common.errors import UsageError, unknown
-from timetrial.common.metrics import PERPLEXITY, Metric
+from timetrial.common.metrics import MIXED_SECONDS, PERPLEXITY, Metric
 from timetrial.common.storage import Folder
 from timetrial.common.trial_folders import META_DATA, RESULT, numbered
 from timetrial.scoring import files, precisions
@@ -111,6 +111,10 @@ def read_record(folder: Folder, names: Sequence[str]) -> Record | None:
     if not contents:
         return None
     *earlier, record = (_parse(folder, name, value) for name, value in contents.items())
+    if any(reason.startswith(MIXED_SECONDS) for reason in record.non_standard):
+        record = _on_devices_of(record, earlier[0] if earlier else record)
+    # Whether steps on another number of devices count in the result, only the trial's mark tells.
+    earlier = [r if _counts(r) == _counts(record) else _on_devices_of(r, record) for r in earlier]
     changed = [
         key
         for key, value in record.conditions.items()
@@ -124,6 +128,15 @@ def read_record(folder: Folder, names: Sequence[str]) -> Record | None:
         return record
     reason = f"the {', '.join(changed)} changed part of the way through"
     return dataclasses.replace(record, non_standard=(*record.non_standard, reason))
+
+
+def _counts(record: Record) -> tuple[str, str]:
+    return record.conditions["device"].partition(" ")[0], record.conditions["processes"]
+
+
+def _on_devices_of(record: Record, other: Record) -> Record:
+    devices = {key: other.conditions[key] for key in ("device", "processes")}
+    return dataclasses.replace(record, conditions=record.conditions | devices)
 
 
 def _parse(folder: Folder, name: str, content: dict[str, Any]) -> Record:

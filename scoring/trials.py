@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from timetrial.common.errors import UsageError, unknown
-from timetrial.common.metrics import SHARED_SECONDS, Metric
+from timetrial.common.metrics import MIXED_SECONDS, SHARED_SECONDS, Metric
 from timetrial.common.trial_folders import EVAL_LOG
 from timetrial.scoring import diagnostics, eval_log, files, pooling, trial_facts
 from timetrial.scoring.diagnostics import Diagnostics
@@ -146,6 +146,11 @@ class Trial:
             return False
         marked = any(reason.startswith(SHARED_SECONDS) for reason in record.non_standard)
         return marked or record.parallel_trials > 1
+
+    @property
+    def mixes_seconds(self) -> bool:
+        """Whether it was resumed on another number of devices."""
+        return any(reason.startswith(MIXED_SECONDS) for reason in self.non_standard)
 
     @functools.cached_property
     def hyperparameters(self) -> dict[str, Any]:

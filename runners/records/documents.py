@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from timetrial.common.errors import UsageError
-from timetrial.common.metrics import SHARED_SECONDS
+from timetrial.common.metrics import ONLY_SECONDS
 from timetrial.common.storage import Folder
 from timetrial.common.trial_folders import META_DATA, RESULT, numbered
 from timetrial.runners.base.options import Options
@@ -55,7 +55,7 @@ def calls(result: dict[str, Any]) -> int:
 
 
 def shares_seconds(result: dict[str, Any]) -> bool:
-    return any(reason.startswith(SHARED_SECONDS) for reason in result.get("non_standard", ()))
+    return any(reason.startswith(ONLY_SECONDS) for reason in result.get("non_standard", ()))
 
 
 def hardware_of(results: Iterable[dict[str, Any]]) -> list[str]:

@@ -25,8 +25,6 @@ _IDENTITY = {
     "seed": "seed",
     "hyperparameters": "hyperparameters",
     "execution": "execution",
-    "number of devices": "devices.count",
-    "number of processes": "devices.processes",
     "platform": "devices.platform",
 }
 # The same, but compared only if both have them. Earlier releases had neither.
@@ -86,6 +84,17 @@ def finished_result(
     if result["status"] == "stopped" and not has_checkpoint:
         raise UsageError(f"{trial} has no checkpoint to go on from. --overwrite starts again.")
     return None
+
+
+def check_batch_divides(before: dict[str, Any], devices: int, trial: Folder) -> None:
+    """A resumed trial keeps its batches, so the advice can't be another batch size."""
+    size = before["execution"]["batch_size"]
+    if size % devices:
+        fewer = max(count for count in range(1, devices) if size % count == 0)
+        raise UsageError(
+            f"can't resume {trial} on {devices} devices: its batch of {size} doesn't divide among "
+            f"them. Resume on a number that divides {size}, such as {fewer}."
+        )
 
 
 def conditions(provenance: dict[str, Any]) -> dict[str, Any]:

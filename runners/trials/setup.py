@@ -76,11 +76,18 @@ class Setup:
         self.workload = (
             kept[key].as_new(data) if key in kept else self._build_workload(variant, before)
         )
+        if before:
+            resuming.check_batch_divides(before, self.workload.device_count, job.folder)
         self.workload.eval_period_time_sec = self.rules.eval_period_sec
         backend.attach(self.workload)
         self._check_device()
         self.metrics = PluginMetrics(backend.hold)
-        self.workload.metrics_logger = self.metrics if backend.ranks.is_leader else None
+        # A value of sharded tensors takes every rank to compute, so each must enter that branch.
+        logs = backend.ranks.is_leader or (options.framework, options.sharding) == (
+            "pytorch",
+            "fsdp",
+        )
+        self.workload.metrics_logger = self.metrics if logs else None
         self.evaluator = Evaluator(self.workload, data, backend.ranks)
         if key not in kept:
             columns = model_check.inspect(self.workload, data, self.evaluator, bool(before))

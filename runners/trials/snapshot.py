@@ -58,6 +58,10 @@ class Snapshots:
         self._origins = Origins(self._state(), codec, self._known(codec), algorithm.plugin.files)
         self._modules = ModuleState(sources, codec)
 
+    @property
+    def origins(self) -> Origins:
+        return self._origins
+
     def capture(self, runner: RunnerState) -> dict[str, bytes]:
         """Raises Unsavable."""
         codec = self._new_codec()
@@ -74,6 +78,7 @@ class Snapshots:
         saved: dict[str, Any] = dataclasses.asdict(runner) | {
             "weights": self._checksum(self._algorithm.params),
             "outline": self._origins.outline,
+            "initial": self._origins.initial,
             "globals": self._modules.changed(codec),
             "lost": ["the id() of an object"] * encoder.has_stale_addresses(),
         }

@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-from timetrial.common.metrics import SHARED_SECONDS
+from timetrial.common.metrics import ONLY_SECONDS
 from timetrial.scoring import text, wording
 from timetrial.scoring.findings import Findings, Workload
 from timetrial.scoring.paper.formats import Cell, Table
@@ -102,7 +102,7 @@ def _marks(workload: Workload) -> Iterator[str]:
                 name
                 for name in marked
                 if any(
-                    is_timed[name] or not r.startswith(SHARED_SECONDS)
+                    is_timed[name] or not r.startswith(ONLY_SECONDS)
                     for r in reasons[name] - stated
                 )
             ]

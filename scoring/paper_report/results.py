@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from timetrial.common.metrics import SHARED_SECONDS
+from timetrial.common.metrics import ONLY_SECONDS
 from timetrial.scoring import caveats, discovery, findings, studies, targets, text, trials
 from timetrial.scoring.findings import Workload
 from timetrial.scoring.leaderboard import build_leaderboard
@@ -136,7 +136,7 @@ def _inside(given: ReportInput, place: discovery.TrialFolder) -> str:
 def _as_stated(trial: Trial, metric: str) -> Trial:
     if not (record := trial.record):
         return trial
-    harmless = (*_STATED, *[SHARED_SECONDS] * (metric != "seconds"))
+    harmless = (*_STATED, *ONLY_SECONDS * (metric != "seconds"))
     reasons = (r for r in record.non_standard if not any(each in r for each in harmless))
     record = dataclasses.replace(record, non_standard=tuple(reasons))
     facts = trial.facts

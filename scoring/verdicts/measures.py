@@ -116,6 +116,8 @@ class Sample:
             return f"{self.result.facts['precision']} is emulated"
         if self.measure.depends_on_clock and any(t.shares_seconds for t in self.result.trials):
             return "seconds are shared"
+        if self.measure.depends_on_clock and any(t.mixes_seconds for t in self.result.trials):
+            return "seconds are mixed"
         return self.result.doubt
 
     @property
