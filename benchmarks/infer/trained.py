@@ -78,8 +78,8 @@ def read_weights(trial: Trial) -> dict[str, np.ndarray]:
     reader = importlib.import_module(f"timetrial.runners.checkpoints.{trial.framework}_files")
     with storage_errors(f"can't read {checkpoint.folder}", error_type=UsageError):
         try:
-            # A PyTorch rank holds the whole model, and a JAX process may hold only shards.
-            ranks = len(checkpoint.ranks()) if trial.framework == "jax" else 1
+            # A rank may hold only shards, unless it has this file.
+            ranks = 1 if "weights.pt" in checkpoint.ranks()[0] else len(checkpoint.ranks())
             files = [checkpoint.read(rank, only=_WEIGHTS_FILES) for rank in range(ranks)]
         except store.Damaged as damage:
             raise _damaged(checkpoint, trial.folder, str(damage)) from None

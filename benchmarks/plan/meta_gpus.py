@@ -31,6 +31,7 @@ def attached(gpus: Gpus) -> Iterator[None]:
         patching.attributes(F, scaled_dot_product_attention=_fused_attention, ctc_loss=_ctc_loss),
         internals.optimizers_as_on_a_gpu(),
         internals.composites_as_on_a_gpu(),
+        internals.fsdp_as_on_a_gpu(),
         contextlib.ExitStack() as stack,
     ):
         if gpus.count > 1:

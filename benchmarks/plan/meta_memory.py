@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 from functorch.compile import make_boxed_func
+from torch.distributed.tensor import DTensor
 
+from timetrial.common import patching
 from timetrial.workloads.pytorch import internals
 
 _aten = torch.ops.aten
@@ -27,13 +29,16 @@ class Meter(internals.DispatchMode):
         self.live_bytes = self.peak_bytes = 0
         #: Whether something asked for a tensor's numbers, and was given ones.
         self.has_faked_values = False
-        self._counted: set[int] = set()
+        #: The bytes of each live storage.
+        self._counted: dict[int, int] = {}
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if DTensor in types:  # It calls the operator on this rank's shards, which come here.
+            return NotImplemented
         kwargs = kwargs or {}
         if args and _is_meta(x := args[0]):
             to_host = func is internals.COPY_TO and str(kwargs.get("device")) == "cpu"
@@ -59,19 +64,33 @@ class Meter(internals.DispatchMode):
         finally:
             torch.compiler.reset()
 
+    def following_resizes(self) -> contextlib.AbstractContextManager[None]:
+        """FSDP frees gathered weights by resizing their storage, which is no operator."""
+        stock = torch.UntypedStorage.resize_
+
+        def resize(storage: torch.UntypedStorage, size: int) -> Any:
+            if (identity := internals.storage_id(storage)) in self._counted:
+                self._set_size(identity, size)
+            return stock(storage, size)
+
+        return patching.attributes(torch.UntypedStorage, resize_=resize)
+
     def _count(self, result: Any) -> Any:
         for tensor in filter(_is_meta, internals.tree_leaves(result)):
-            storage, identity = tensor.untyped_storage(), internals.storage_id(tensor)
-            if identity not in self._counted:
-                self._counted.add(identity)
-                self.live_bytes += storage.nbytes()
-                weakref.finalize(storage, self._free, identity, storage.nbytes())
+            storage = tensor.untyped_storage()
+            if (identity := internals.storage_id(storage)) not in self._counted:
+                self._set_size(identity, storage.nbytes())
+                weakref.finalize(storage, self._free, identity)
         self.peak_bytes = max(self.peak_bytes, self.live_bytes)
         return result
 
-    def _free(self, address: int, size: int) -> None:
-        self._counted.remove(address)
-        self.live_bytes -= size
+    def _set_size(self, identity: int, size: int) -> None:
+        self.live_bytes += size - self._counted.get(identity, 0)
+        self._counted[identity] = size
+        self.peak_bytes = max(self.peak_bytes, self.live_bytes)
+
+    def _free(self, identity: int) -> None:
+        self.live_bytes -= self._counted.pop(identity)
 
 
 class _Fusing(torch.fx.Interpreter):

@@ -18,7 +18,7 @@ from timetrial.runners.plugins.algorithm import Algorithm, train_state
 from timetrial.runners.plugins.plugin_metrics import PluginMetrics
 from timetrial.workloads import registry
 from timetrial.workloads.model import DeviceBatch
-from timetrial.workloads.pytorch import adapter
+from timetrial.workloads.pytorch import adapter, shards
 from timetrial.workloads.task import Task
 
 _STEPS = 2  # Most optimizers make their state in the first.
@@ -37,7 +37,10 @@ class Sizer(sizing.Sizer):
         data = registry.shaping_data(task, options.data_dir)
         workload = _Workload(task, options.execution, data)
         workload.set_matmul_precision(workload.precision)
-        workload.operators()  # Finds the attention kernel.
+        with Meter() if workload.is_sharded else contextlib.nullcontext() as audit:
+            workload.operators()  # Finds the attention kernel.
+        #: Under FSDP a step may take less than this pass, in which a rank has the whole model.
+        self._audit_bytes = audit.peak_bytes if audit else 0
         workload.metrics_logger = PluginMetrics(hold=lambda value: None)
         super().__init__(workload, options, point)
         self.limit_bytes = gpus.card.memory_bytes
@@ -71,8 +74,8 @@ class Sizer(sizing.Sizer):
 
     def restoring_bytes(self) -> int:
         """The saved state and gradients arrive beside what a new process has made by then."""
-        weights = sum(p.nbytes for p in self._algorithm.params.parameters())
-        return self._fresh_bytes + self._trained_bytes - weights
+        weights = sum(shards.local(p).nbytes for p in self._algorithm.params.parameters())
+        return max(self._fresh_bytes + self._trained_bytes - weights, self._audit_bytes)
 
     def _step(self) -> sizing.Step:
         """`arguments` are what stays between two steps: weights, gradients and optimizer state."""
@@ -86,7 +89,8 @@ class Sizer(sizing.Sizer):
     @contextlib.contextmanager
     def _measuring(self) -> Iterator[None]:
         try:
-            with self._meter.compiling(self.workload.compiled), self._meter:
+            meter = self._meter
+            with meter.compiling(self.workload.compiled), meter.following_resizes(), meter:
                 yield
         except NotImplementedError as error:
             cause = str(error).partition("\n")[0][:200]
@@ -98,7 +102,7 @@ class Sizer(sizing.Sizer):
 
 class _Workload(adapter.PyTorchWorkload):
     def distribute(self, module: torch.nn.Module) -> torch.nn.Module:
-        return DataParallel(module)
+        return super().distribute(module) if self.is_sharded else DataParallel(module)
 
     def batch(self, rows: int, evaluates: bool = False) -> DeviceBatch:
         return self.to_device(self.local_sample(rows, evaluates))

@@ -26,6 +26,8 @@ def render(record: Mapping[str, Any]) -> str:
         lines += [f"  {label:<13}{value}" for label, value in _rows(step)]
     if (resume := record["resume"])["memory_bytes"]:
         loading = f"loading the checkpoint takes {_gib(resume['restoring_bytes'])}"
+        if (asked["framework"], asked["sharding"]) == ("pytorch", "fsdp"):
+            loading = f"trying the whole model at the start, or {loading}"
         lines += ["", "Resume", f"  {'Memory':<13}{_gib(resume['memory_bytes'])} GiB: {loading}"]
     left_out = textwrap.fill(f"Left out: {record['left_out']}.", 100)
     return "\n".join([*lines, "", left_out, _verdict(record)])
@@ -108,7 +110,7 @@ def _advice(record: Mapping[str, Any]) -> str:
     if asked["sharding"] == "fsdp":
         ideas += ["more GPUs" if on_gpu else "a larger slice"]
     else:
-        ideas += ["--sharding=fsdp" + " in JAX" * (asked["framework"] != "jax")]
+        ideas += ["--sharding=fsdp"]
     return f"{found} Try {', or '.join(ideas)}.".strip()
 
 
