@@ -39,8 +39,8 @@ class Sizer(sizing.Sizer):
         workload.set_matmul_precision(workload.precision)
         with Meter() if workload.is_sharded else contextlib.nullcontext() as audit:
             workload.operators()  # Finds the attention kernel.
-        #: Under FSDP a step may take less than this pass, in which a rank has the whole model.
-        self._audit_bytes = audit.peak_bytes if audit else 0
+        #: Under FSDP a step may take less than the start, when a rank has the whole model.
+        self._start_bytes = audit.peak_bytes if audit else 0
         workload.metrics_logger = PluginMetrics(hold=lambda value: None)
         super().__init__(workload, options, point)
         self.limit_bytes = gpus.card.memory_bytes
@@ -55,6 +55,8 @@ class Sizer(sizing.Sizer):
         with self._measuring():
             self._algorithm = Algorithm(self.plugin, workload, backend, queue, self.point, seed=0)
             self._fresh_bytes = meter.live_bytes
+            if workload.is_sharded:
+                self._start_bytes, meter.peak_bytes = max(self._start_bytes, meter.peak_bytes), 0
             for step in range(_STEPS):
                 self._algorithm.update(step, train_state)
         self._trained_bytes = meter.live_bytes
@@ -75,7 +77,7 @@ class Sizer(sizing.Sizer):
     def restoring_bytes(self) -> int:
         """The saved state and gradients arrive beside what a new process has made by then."""
         weights = sum(shards.local(p).nbytes for p in self._algorithm.params.parameters())
-        return max(self._fresh_bytes + self._trained_bytes - weights, self._audit_bytes)
+        return max(self._fresh_bytes + self._trained_bytes - weights, self._start_bytes)
 
     def _step(self) -> sizing.Step:
         """`arguments` are what stays between two steps: weights, gradients and optimizer state."""

@@ -105,6 +105,8 @@ def _advice(record: Mapping[str, Any]) -> str:
             ideas += [f"a {'smaller ' if asked['micro_batch_size'] else ''}--micro_batch_size"]
     if not record["eval"]["fits"]:
         ideas += ["a smaller eval_batch_size in the workload"]
+    if _is_too_large_to_start(record):
+        return "At a trial's start each GPU has the whole model. Try larger GPUs, or JAX."
     if smaller and not ideas:
         return found
     if asked["sharding"] == "fsdp":
@@ -112,6 +114,12 @@ def _advice(record: Mapping[str, Any]) -> str:
     else:
         ideas += ["--sharding=fsdp"]
     return f"{found} Try {', or '.join(ideas)}.".strip()
+
+
+def _is_too_large_to_start(record: Mapping[str, Any]) -> bool:
+    asked, limit = record["dimensions"], record["metrics"]["memory_limit_bytes"]
+    is_fsdp2 = (asked["framework"], asked["sharding"]) == ("pytorch", "fsdp")
+    return is_fsdp2 and 8 * record["metrics"]["parameters"] > limit  # Weights and gradients.
 
 
 def _unit(record: Mapping[str, Any]) -> str:

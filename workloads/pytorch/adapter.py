@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -126,6 +127,8 @@ class PyTorchWorkload(Adapter):
         return self._build(0, weights), None
 
     def _build(self, seed: int, weights: param_spec.NamedArrays) -> nn.Module:
+        if self.is_sharded:  # The device may have no room for an earlier model beside this one.
+            gc.collect()
         is_planned = self.device.type == "meta" and not self.model.has_own_weights
         with (
             modules.seeded(seed, self.device),
@@ -146,6 +149,9 @@ class PyTorchWorkload(Adapter):
         return self.model.parameters.coverable(policy.recipe) if policy.recipe else ()
 
     def distribute(self, module: nn.Module) -> nn.Module:
+        # FSDP2 needs this layout. One device takes it too, for state that has moved from several.
+        for p in module.parameters() if self.execution.sharding == "fsdp" else ():
+            p.data = p.data.contiguous()
         if not dist.is_initialized():
             return module
         if self.is_sharded:

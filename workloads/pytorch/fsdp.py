@@ -8,6 +8,7 @@ get another's numbers. So trial passes find the blocks, and every later pass is 
 import collections
 import contextlib
 import functools
+import gc
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -58,6 +59,7 @@ def shard(
         root.set_reduce_scatter_unused_params(True)
     # The model's own outputs go to the loss, which edits nothing in place.
     warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
+    gc.collect()  # Reference cycles may still hold the whole weights.
     return model
 
 
