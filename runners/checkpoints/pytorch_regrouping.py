@@ -7,17 +7,20 @@ gradients that they haven't exchanged yet.
 import collections
 import json
 import re
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
+from torch.distributed.fsdp import FSDPModule
 
-from timetrial.runners.checkpoints import pytorch_files, regrouping
+from timetrial.runners.checkpoints import names, pytorch_files, regrouping
 from timetrial.runners.checkpoints.codec import Node
 from timetrial.runners.checkpoints.pytorch_files import WEIGHTS, WEIGHTS_SHARD, from_bytes, to_bytes
 from timetrial.runners.checkpoints.regrouping import Files, Move, Part, Unmovable
 from timetrial.workloads.pytorch import modules, shards
 
 _GRADIENT = re.compile(r"framework\['attributes'\].*\['grad'\]")
+_DDP = names.name_of(torch.nn.parallel.DistributedDataParallel)
 _LAST_KEY = re.compile(r"(\._buffers)?\['(?:module\.)?([^']*)'\]$")
 
 
@@ -36,6 +39,8 @@ class Regrouper(regrouping.Regrouper):
         self._is_sharded = shards.mesh_of(model) is not None
         if self._is_sharded and not is_fsdp:
             raise Unmovable("the plug-in has sharded the model itself")
+        own_class = next(cls for cls in type(model).__mro__ if not issubclass(cls, FSDPModule))
+        self._class_name = names.name_of(own_class)
         self._by_stored_name = pytorch_files.by_stored_name(model)
         self._statistics = modules.statistics(model).keys()
         self._shapes = {tuple(p.shape) for p in self._parameters.values() if p.ndim}
@@ -46,6 +51,20 @@ class Regrouper(regrouping.Regrouper):
         self._parts: dict[str, Part] = {}
         #: The sum of the other ranks' gradients less the first's, where they differ.
         self._gradient_gaps: dict[str, torch.Tensor] = {}
+
+    def check(self, tree: Mapping[str, Node]) -> None:
+        """A copy of the model would come back as it was: on several ranks, perhaps without DDP."""
+        was_alone, is_alone = self._move.old.processes == 1, self._move.new.processes == 1
+        unfit = _DDP if is_alone else self._class_name if was_alone else None
+        for path, node, _ in regrouping.parts(tree):
+            if not isinstance(node, dict) or node["kind"] != "object":
+                continue
+            if path == "framework['params']":
+                raise Unmovable("the plug-in has put a copy or a wrapper in the model's place")
+            if node["type"] == unfit and "origin" not in node:  # The outline has the others.
+                raise Unmovable(
+                    f"{path} is a copy of the model as it was wrapped for {self._move.old}"
+                )
 
     def open(self, old_rank: int, files: Files) -> dict[str, str]:
         self._old_rank, self._stored = old_rank, from_bytes(files["arrays.pt"])

@@ -19,8 +19,6 @@ Files = dict[str, bytes]
 STATE_FILE, RUNNER_FILE = "state.json", "runner.json"
 
 _GENERATORS = re.compile(r"python_rng|numpy_rng|framework\['[cg]pu_rng'\]")
-#: It would come back wrapped for the old ranks, or with nothing to exchange its gradients.
-_HELD_MODEL = "framework['params']"
 #: A node's members that hold other nodes, or that say nothing of its value.
 _NO_VALUES = ("items", "parts", "attributes", "captured", "state_dict", "origin", "left_out", "id")
 
@@ -63,6 +61,9 @@ class Part(NamedTuple):
 class Regrouper(abc.ABC):
     """A framework's share of the work. The first rank that it opens gives all that isn't split."""
 
+    def check(self, tree: Mapping[str, Node]) -> None:  # noqa: B027
+        """Refuses objects that were made for the old devices."""
+
     @abc.abstractmethod
     def open(self, old_rank: int, files: Files) -> dict[str, str]:
         """Takes the weights. Returns a digest, by name, of what all ranks must have alike."""
@@ -94,8 +95,7 @@ def regroup(read: Callable[[int], Files], move: Move, regrouper: Regrouper) -> R
     tree = json.loads(files[STATE_FILE])
     expected = regrouper.open(first, files) | _digests(tree, regrouper)
     runners[first] = json.loads(files[RUNNER_FILE])
-    if any(p.path == _HELD_MODEL and p.node["kind"] != "same" for p in parts(tree)):
-        raise Unmovable("the plug-in has put a copy or a wrapper in the model's place")
+    regrouper.check(tree)
     for rank in (rank for rank in range(count) if rank != first):
         other = read(rank)
         found = regrouper.open(rank, other) | _digests(json.loads(other[STATE_FILE]), regrouper)

@@ -1,5 +1,6 @@
 """JAX on four CPU devices, and on two real processes."""
 
+import shutil
 import signal
 import sys
 
@@ -84,6 +85,13 @@ def test_two_hosts_read_their_shares_and_resume_exactly_after_a_kill(lab, watche
     assert_like_one_device(lab, "run")
     unbroken = resume_kit.ending(trial)
     assert unbroken[1][0] != unbroken[1][1]
+
+    shutil.copytree(lab.path / "run", lab.path / "moved")
+    resume_kit.rewind(moved := lab.trial("jax", "moved"), 5)
+    moving = {"sharding": "fsdp", "resume_last_run": True, "experiment_name": "moved"}
+    assert lab.run("jax", **moving, **watched) == 0
+    assert trials.losses(moved) == pytest.approx(trials.losses(trial), rel=1e-5)
+    assert "from 4 devices on 2 hosts to 1 device" in trials.result(moved)["non_standard"][-1]
 
     resume_kit.rewind(trial, 1)
     fault = {"FAULT": "SIGKILL checkpoint_5/.*arrays 0"}

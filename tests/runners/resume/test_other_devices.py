@@ -40,6 +40,14 @@ def step(workload, state, model, batch, rng):
 """,
         "the parameter embed_tokens.weight differs between the devices",
     ),
+    "copy": (
+        """
+def step(workload, state, model, batch, rng):
+    state["teacher"] = state.get("teacher") or copy.deepcopy(model)
+    return plain_step(workload, state, model, batch, rng)
+""",
+        "optimizer_state['teacher'] is a copy of the model as it was wrapped for 2 devices",
+    ),
     "count": (
         """
 def init_optimizer_state(*arguments):
@@ -49,6 +57,7 @@ def init_optimizer_state(*arguments):
     ),
 }
 PLAIN = """
+import copy
 from timetrial.workloads.pytorch_devices import world_size
 plain_step, plain_init = step, init_optimizer_state
 """
