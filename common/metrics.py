@@ -3,15 +3,15 @@
 import dataclasses
 import math
 
-#: Starts the mark of a trial that was resumed on another number of devices.
-MIXED_SECONDS = "seconds are mixed"
 _MOST_STALL_SHARE = 0.05
 # In a run of a few steps, less than this is the noise of starting.
 _LEAST_STALL_SEC = 0.5
 
-#: Starts each non-standard reason that concerns only a trial's seconds.
+#: Starts the mark of a trial that other work may have slowed.
 SHARED_SECONDS = "seconds are shared"
-#: How the non-standard reasons start that concern only seconds.
+#: Starts the mark of a trial that was resumed on another number of devices.
+MIXED_SECONDS = "seconds are mixed"
+#: How the non-standard reasons start that concern only a trial's seconds.
 ONLY_SECONDS = (SHARED_SECONDS, MIXED_SECONDS)
 
 

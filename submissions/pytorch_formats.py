@@ -15,6 +15,7 @@ from timetrial.submissions import optimizer_formats
 from timetrial.submissions.optimizer_formats import BLOCK_SIZE, LEAST_SIZE, LOW_BITS, WEIGHT_COPIES
 from timetrial.submissions.pytorch_recipe import trainable
 from timetrial.workloads import spec
+from timetrial.workloads.pytorch import shards
 
 
 @dataclasses.dataclass
@@ -102,7 +103,7 @@ class _Hooks:
             _replace(self._widened.pop().state, self._narrowed)
 
     def _narrowed(self, x: Any) -> Any:
-        is_plain = type(x) is torch.Tensor and x.layout == torch.strided
+        is_plain = (type(x) is torch.Tensor or shards.is_sharded(x)) and x.layout == torch.strided
         if not (is_plain and x.dtype == torch.float32 and x.numel() >= LEAST_SIZE[self._name]):
             return x
         self.has_narrowed = True
@@ -148,7 +149,9 @@ def _round_weights(
             whole = p.float() + remainders[number]
             remainders[number].copy_(whole - p.copy_(rounded(whole)))
         elif name == "bf16_stochastic":
-            p.copy_(rounded(p.float(), optimizer_formats.stream_of(key, number).item()))
+            own, stream = shards.local(p), optimizer_formats.stream_of(key, number)
+            # A shard draws what its rows of the whole weight would. The sum wraps, as counters do.
+            own.copy_(rounded(own.float(), (stream + np.int32(shards.offset(p))).item()))
         else:
             p.copy_(rounded(p))
     return model, remainders

@@ -163,6 +163,15 @@ def check(options: Options) -> Options:
 
 
 def _check_cluster(options: Options) -> None:
+    if (options.framework, options.sharding, options.state_precision) == (
+        "pytorch",
+        "fsdp",
+        "8bit",
+    ):
+        raise UsageError(
+            "in PyTorch, --state_precision=8bit scales blocks of numbers that --sharding=fsdp "
+            "would cut apart. Use --state_precision=bf16, or JAX."
+        )
     if options.framework != "jax" and options.joins_jax_cluster:
         raise UsageError("--distributed and --coordinator_address are for JAX. Use torchrun.")
     explicit = (options.coordinator_address, options.num_processes, options.process_id)

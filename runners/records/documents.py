@@ -2,11 +2,11 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from timetrial.common.errors import UsageError
-from timetrial.common.metrics import ONLY_SECONDS
+from timetrial.common.metrics import MIXED_SECONDS, ONLY_SECONDS
 from timetrial.common.storage import Folder
 from timetrial.common.trial_folders import META_DATA, RESULT, numbered
 from timetrial.runners.base.options import Options
@@ -63,7 +63,13 @@ def hardware_of(results: Iterable[dict[str, Any]]) -> list[str]:
     return sorted({f"{each['count']} x {each['kind']}" for each in devices})
 
 
-def check_same_hardware(results: Iterable[dict[str, Any]], what: str) -> None:
+def check_same_hardware(results: Collection[dict[str, Any]], what: str) -> None:
+    for reason in (reason for result in results for reason in result.get("non_standard", ())):
+        if reason.startswith(MIXED_SECONDS):
+            raise UsageError(
+                f"the seconds of {what} don't compare. In one of them, {reason}.\n"
+                "Remove that trial, so that it runs again on one number of devices."
+            )
     if len(kinds := hardware_of(results)) > 1:
         raise UsageError(
             f"{what} ran on different hardware, so their seconds don't compare: {'; '.join(kinds)}."

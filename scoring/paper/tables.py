@@ -102,8 +102,7 @@ def _marks(workload: Workload) -> Iterator[str]:
                 name
                 for name in marked
                 if any(
-                    is_timed[name] or not r.startswith(ONLY_SECONDS)
-                    for r in reasons[name] - stated
+                    is_timed[name] or not r.startswith(ONLY_SECONDS) for r in reasons[name] - stated
                 )
             ]
         if marked:

@@ -114,7 +114,13 @@ class PyTorchWorkload(Adapter):
 
     def follow_cast(self, params: spec.ParameterContainer) -> bool:
         is_plain = isinstance(params, nn.Module) and not modules.is_traced()
-        return is_plain and widening.follow_cast(params, self._first_buffers)
+        is_cast = is_plain and widening.follow_cast(params, self._first_buffers)
+        if is_cast and self.is_sharded:
+            raise UsageError(
+                "the plug-in casts the model to bf16, which --sharding=fsdp can't follow. Use "
+                "--weight_precision in place of the cast, or drop --sharding."
+            )
+        return is_cast
 
     def _widened(self, params: nn.Module) -> contextlib.AbstractContextManager[None]:
         return widening.widened(params) if self.follow_cast(params) else contextlib.nullcontext()
@@ -175,8 +181,10 @@ class PyTorchWorkload(Adapter):
         def run() -> None:
             self.model.forward(module, self.to_device(self.sample(self.audited_rows)))
 
-        # A search calls the layers as often as its own rank's examples need.
-        blocks = [] if self.model.decode else fsdp.find_blocks(module, run, self.device)
+        # A search calls the layers as often as its own rank's examples need. And `covering` knows
+        # the weights as they are at the start of a pass, so it would leave a block's in bf16.
+        is_whole = self.model.decode or (self.precision.recipe and not self.model.forward_in)
+        blocks = [] if is_whole else fsdp.find_blocks(module, run, self.device)
         return fsdp.shard(module, blocks, self.device, self.model.has_unused_parameters)
 
     def model_fn(
@@ -273,12 +281,11 @@ class PyTorchWorkload(Adapter):
                 quantised.during(quantised.Pass("", tallies)),
             ):
                 stack.enter_context(context)
+            used = stack.enter_context(fsdp.noting_parameters(module))
             outputs = self._forward_in(module.train(), batch, policy)
             scale = self.loss_scale.value if self.loss_scale else 1
             self._scaled_loss(outputs, batch, share * scale).backward()
-        found = {
-            name: tallies[id(p)].grad for name, p in module.named_parameters() if id(p) in tallies
-        }
+        found = {name: tallies[id(p)].grad for name, p in used.items() if id(p) in tallies}
         return {name: counts for name, counts in found.items() if counts is not None}
 
     def _forward_in(self, params: nn.Module, batch: DeviceBatch, policy: Policy) -> Any:

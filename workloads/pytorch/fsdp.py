@@ -21,7 +21,7 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.overrides import TorchFunctionMode
 
 from timetrial.common.errors import UsageError
-from timetrial.workloads.pytorch import internals, modules
+from timetrial.workloads.pytorch import internals, modules, shards
 
 #: The trial passes: whether each trains, and its seed. Each may skip other layers.
 _PASSES = ((False, 0), (True, 0), (True, 1), (True, 2))
@@ -71,6 +71,20 @@ def gathered(model: nn.Module) -> Iterator[None]:
             model.unshard()
             stack.callback(model.reshard)
         yield
+
+
+@contextlib.contextmanager
+def noting_parameters(model: nn.Module) -> Iterator[dict[str, nn.Parameter]]:
+    """The parameters that a pass inside computes with, by name. Under FSDP, the gathered ones."""
+    found = dict(model.named_parameters())
+
+    def note(*unused: Any) -> None:
+        found.update((name, p) for name, p in model.named_parameters() if not shards.is_sharded(p))
+
+    with contextlib.ExitStack() as stack:
+        for layer in (layer for layer in model.modules() if isinstance(layer, FSDPModule)):
+            stack.enter_context(layer.register_forward_pre_hook(note))
+        yield found
 
 
 def find_blocks(model: nn.Module, run: Callable[[], object], device: torch.device) -> list[str]:

@@ -33,6 +33,14 @@ def span(length: int, rank: int, ranks: int) -> range:
     return range(length)[rank * most : (rank + 1) * most]
 
 
+def offset(tensor: torch.Tensor) -> int:
+    """How many of the whole tensor's numbers come before this rank's rows."""
+    if not is_sharded(tensor):
+        return 0
+    rows = span(len(tensor), pytorch_devices.rank(), pytorch_devices.world_size())
+    return rows.start * tensor.shape[1:].numel()
+
+
 def map_whole(
     function: Callable[[torch.Tensor], torch.Tensor],
     tensors: Sequence[torch.Tensor],

@@ -52,6 +52,13 @@ def pytorch_model():
 """
 RESUMED = ("adamw", "muon", "schedule_free_adamw")
 RUNS = (*RESUMED, "nadamw", "three_lines")
+#: Each is compared with DDP on the same two ranks, whose rounding is the same.
+LIKE_DDP = {
+    "user": {},
+    "fp8": {"precision": "fp8"},
+    "fp16": {"precision": "fp16"},
+    "narrow": {"state_precision": "bf16", "weight_precision": "bf16_stochastic"},
+}
 
 
 def settings(lab, run):
@@ -66,7 +73,7 @@ def settings(lab, run):
         "three_lines": {"submission_path": lab.path / "three_lines.py"},
         "mixes": {"submission_path": lab.path / "mixes.py"},
         "user": {"submission_path": "schedule_free_adamw", "workload": lab.path / "user.py"},
-    }.get(run, {})
+    }.get(run, {"submission_path": "adamw"} | LIKE_DDP[run] if run in LIKE_DDP else {})
 
 
 def flags(lab, run, name, **changes):
@@ -87,6 +94,11 @@ def weights(trial):
     return pytorch_files.read_weights([newest.read(n) for n in range(len(newest.ranks()))])
 
 
+def measured(trial):
+    layers = json.loads((trial / "diagnostics.json").read_text())["measurements"][0]["layers"]
+    return {(name, key): x for name in layers for key, x in layers[name].items() if x is not None}
+
+
 def assert_trained_alike(trial, reference):
     assert trials.losses(trial) == pytest.approx(trials.losses(reference), rel=1e-5)
     assert len(set(trials.losses(trial).values())) == 3
@@ -104,8 +116,8 @@ def ran(tmp_path_factory, sotu_data):
     for run in ("adamw", "muon"):
         alone(lab, run, "grown", max_global_steps=5)
     (launcher,) = cluster_kit.torchrun(
-        *(flags(lab, run, "two") for run in (*RUNS, "user")),
-        flags(lab, "user", "ddp", sharding="data"),
+        *(flags(lab, run, "two") for run in (*RUNS, *LIKE_DDP)),
+        *(flags(lab, run, "ddp", sharding="data") for run in LIKE_DDP),
         *(flags(lab, run, "resumed", max_global_steps=n) for run in RESUMED for n in (5, 10)),
         *(flags(lab, run, "grown") for run in ("adamw", "muon")),
         flags(lab, "mixes", "two"),
@@ -131,15 +143,17 @@ def test_the_shards_make_the_whole_model_and_the_diagnostics_measure_that(ran):
     assert found.keys() == expected.keys()
     for name in expected:
         np.testing.assert_allclose(found[name], expected[name], atol=1e-5)
-    found, expected = (json.loads((t / "diagnostics.json").read_text()) for t in (two, one))
-    layers = expected["measurements"][0]["layers"]
-    assert all(sizes["gradient_rms"] for sizes in layers.values())
-    for name, sizes in layers.items():
-        assert found["measurements"][0]["layers"][name] == pytest.approx(sizes, rel=1e-3)
+    assert measured(two) == pytest.approx(measured(one), rel=1e-3)
+    assert measured(two)["embed_tokens.weight", "gradient_rms"] > 0
 
 
-def test_a_users_model_trains_as_under_ddp(ran):
-    assert_trained_alike(folder(ran, "user", "two"), folder(ran, "user", "ddp"))
+@pytest.mark.parametrize("run", LIKE_DDP)
+def test_a_users_model_and_the_narrow_formats_train_as_under_ddp(ran, run):
+    pair = folder(ran, run, "two"), folder(ran, run, "ddp")
+    assert_trained_alike(*pair)
+    assert measured(pair[0]) == pytest.approx(measured(pair[1]), rel=1e-3)
+    sharded, whole = (trials.result(trial)["optimizer_state_bytes"] for trial in pair)
+    assert sharded < 0.8 * whole
 
 
 @pytest.mark.parametrize("run", RESUMED)

@@ -39,6 +39,7 @@ def refused(lab, capsys):
         ({"tuning_search_space": "adamw"}, "self takes no --tuning_search_space"),
         ({"overwrite": True, "resume_last_run": True}, "not both"),
         ({"experiment_name": "../out"}, "must name a folder inside"),
+        ({"sharding": "fsdp", "state_precision": "8bit"}, "would cut apart"),
     ],
 )
 def test_a_bad_flag(refused, flags, message):
