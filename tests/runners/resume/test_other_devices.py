@@ -14,7 +14,9 @@ import torch
 import trials
 
 import timetrial
+from timetrial.common.errors import UsageError
 from timetrial.runners.checkpoints import pytorch_files
+from timetrial.runners.records import documents
 
 pytestmark = pytest.mark.slow
 
@@ -40,7 +42,7 @@ def step(workload, state, model, batch, rng):
 """,
         "the parameter embed_tokens.weight differs between the devices",
     ),
-    "copy": (
+    "teacher": (
         """
 def step(workload, state, model, batch, rng):
     state["teacher"] = state.get("teacher") or copy.deepcopy(model)
@@ -153,13 +155,17 @@ def ranks(tmp_path_factory, sotu_data):
     assert lab.run("pytorch", experiment_name="ranked", max_global_steps=1, **_ranked(lab)) == 0
     (launcher,) = cluster_kit.torchrun(
         *(lab.flags("pytorch", experiment_name=n, resume_last_run=True, **runs[n]) for n in runs),
-        lab.flags("pytorch", experiment_name="scored/muon", num_studies=2, **runs["muon"]),
+        *(lab.flags("pytorch", **_study(number)) for number in range(2)),
         lab.flags("pytorch", **STORED_FLAGS, **copy_stored(lab, "schedule_free_adamw")),
         lab.flags("pytorch", experiment_name="ranked", resume_last_run=True, **_ranked(lab)),
     )
     lab.printed = launcher.stdout
     assert "can't resume" in lab.printed and "ranked" in lab.printed, lab.printed
     return lab
+
+
+def _study(number):
+    return {"experiment_name": f"scored/adamw/study_{number}", "rng_seed": number}
 
 
 def _ranked(lab):
@@ -222,14 +228,15 @@ def test_batch_statistics_go_on_and_the_kept_batches_become_whole(ranks):
 def test_the_moved_trial_stays_in_its_entry_with_only_its_seconds_marked(ranks):
     moved = sorted((ranks.path / "scored").rglob("trial_1"))[0]
     resume_kit.rewind(moved, 5)
-    flags = {"experiment_name": "scored/muon", "num_studies": 2, "resume_last_run": True}
-    assert ranks.run("pytorch", **flags, **ranks.runs["muon"]) == 0
+    assert ranks.run("pytorch", resume_last_run=True, **_study(0)) == 0
     table = timetrial.load(ranks.path / "scored").trials
     assert len(table) == 2 and table.entry.nunique() == 1
     assert list(table.non_standard) == [
         f"tiny is a custom workload; {SHRUNK}",
         "tiny is a custom workload",
     ]
+    with pytest.raises(UsageError, match="on one number of devices"):
+        documents.check_same_hardware([trials.result(moved)], "the baseline's runs")
 
 
 def test_jax_goes_on_with_replicated_sharded_and_mapped_state(lab):
