@@ -3,7 +3,7 @@
 `weights.pt` and, if the model has buffers, `buffers.pt` are its state dict, under its bare names.
 They are apart since only the buffers differ between ranks. `arrays.pt` is a list that holds the
 bytes of each storage once, so views stay views, also those of another dtype. Under FSDP,
-`weights_shard.pt` takes the place of `weights.pt`, with this rank's rows of each parameter.
+`weights.shard.pt` takes the place of `weights.pt`, with this rank's rows of each parameter.
 """
 
 import base64
@@ -20,7 +20,7 @@ from timetrial.runners.checkpoints.codec import Node
 from timetrial.workloads.pytorch import modules, shards
 from timetrial.workloads.pytorch.modules import unwrap
 
-WEIGHTS, WEIGHTS_SHARD = "weights.pt", "weights_shard.pt"
+WEIGHTS, WEIGHTS_SHARD = "weights.pt", "weights.shard.pt"
 #: What PyTorch hangs on a tensor for its own use.
 _LIBRARY_ATTRIBUTES = ("_dynamo", "_fsdp", "_is_param")
 

@@ -10,7 +10,7 @@ import pytest
 import resume_kit
 import trials
 
-from timetrial.runners.checkpoints import pytorch_files
+from timetrial.benchmarks.infer import trained
 
 pytestmark = pytest.mark.slow
 
@@ -90,8 +90,8 @@ def folder(lab, run, name):
 
 
 def weights(trial):
-    newest = resume_kit.checkpoints(trial)[0]
-    return pytorch_files.read_weights([newest.read(n) for n in range(len(newest.ranks()))])
+    """As `timetrial infer` reads them."""
+    return trained.read_weights(trained.find(str(trial), None))
 
 
 def measured(trial):
