@@ -63,10 +63,12 @@ def choose(
 def _clues(options: Options, tasks: Sequence[Task]) -> Iterator[Collection[str]]:
     """The frameworks that each fact leaves possible, the strongest fact first."""
     yield from (task.frameworks() for task in tasks)
-    if options.joins_jax_cluster or options.sharding == "fsdp":
+    if options.joins_jax_cluster:
         yield ["jax"]
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:  # Under torchrun.
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1 or options.slurm_ranks:  # Under torchrun.
         yield ["pytorch"]
+    if options.sharding == "fsdp":  # In one process, only JAX has several devices.
+        yield ["jax"]
     installed = [name for name in FRAMEWORKS if importlib.util.find_spec(_MODULES[name])]
     yield installed or ["pytorch"]  # A later error then says how to install it.
 

@@ -83,11 +83,8 @@ class Setup:
         self._check_device()
         self.metrics = PluginMetrics(backend.hold)
         # A value of sharded tensors takes every rank to compute, so each must enter that branch.
-        logs = backend.ranks.is_leader or (options.framework, options.sharding) == (
-            "pytorch",
-            "fsdp",
-        )
-        self.workload.metrics_logger = self.metrics if logs else None
+        all_log = options.framework == "pytorch" and options.sharding == "fsdp"
+        self.workload.metrics_logger = self.metrics if all_log or backend.ranks.is_leader else None
         self.evaluator = Evaluator(self.workload, data, backend.ranks)
         if key not in kept:
             columns = model_check.inspect(self.workload, data, self.evaluator, bool(before))

@@ -94,7 +94,7 @@ def test_a_baseline_runs_in_pytorch_unless_a_flag_needs_jax(monkeypatch):
     assert framework("adamw,muon", "laptop") == ("pytorch", [NOTE])
     assert framework(sharding="fsdp") == framework(distributed=True) == ("jax", [])
     monkeypatch.setenv("WORLD_SIZE", "2")
-    assert framework() == ("pytorch", [])
+    assert framework() == framework(sharding="fsdp") == ("pytorch", [])
 
 
 @pytest.mark.parametrize(
