@@ -208,11 +208,13 @@ class Child:
         Signals reach both `stop` and the child. `wait` returns once the connection can be read, or
         raises to have the child killed. `answer` serves the child's calls of `ask_parent`.
         """
-        request = pickle.dumps((function, arguments))
+        is_new = self._process is None or not self._process.is_alive()
+        # The first function goes with the start, the only way for any shared memory that it holds.
+        request = pickle.dumps((None if is_new else function, arguments))
         with passing_signals_on(stop) if stop else contextlib.nullcontext():
             try:
                 with _holding_back_ctrl_c():
-                    if self._process is None or not self._process.is_alive():
+                    if is_new:
                         self._start(function)
                     # On a thread: if the child died before reading it, sending would never return.
                     threading.Thread(target=_send, args=(self._pipe, request), daemon=True).start()
@@ -243,7 +245,9 @@ class Child:
     def _start(self, function: Callable[..., Any]) -> None:
         context: Any = multiprocessing.get_context("fork" if self._forked else "spawn")
         self._pipe, theirs = context.Pipe()
-        process = context.Process(target=_serve, args=(theirs, self._abrupt, self._forked))
+        process = context.Process(
+            target=_serve, args=(theirs, function, self._abrupt, self._forked)
+        )
         with theirs, contextlib.nullcontext() if self._forked else _without_main(function):
             process.start()
         self._process = process
@@ -345,7 +349,7 @@ def _send(connection: Connection, arguments: bytes) -> None:
         connection.send_bytes(arguments)
 
 
-def _serve(connection: Connection, abrupt: bool, forked: bool) -> None:
+def _serve(connection: Connection, first: Callable[..., Any], abrupt: bool, forked: bool) -> None:
     threading.Thread(target=_die_with_parent, daemon=True).start()
     _to_parent[:] = [connection]
     if forked:  # It has its parent's handlers.
@@ -353,7 +357,7 @@ def _serve(connection: Connection, abrupt: bool, forked: bool) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
     try:
         while request := connection.recv():
-            connection.send(_outcome(*request))
+            connection.send(_outcome(request[0] or first, request[1]))
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
     except Exception:

@@ -67,4 +67,7 @@ def _timed(run: Callable[[], Any], count: int) -> tuple[spec.ParameterContainer,
 def _on_host(leaf: Any) -> np.ndarray:
     shards = {str(shard.index): shard.data for shard in jnp.asarray(leaf).addressable_shards}
     # Copies, since a view would keep the next step from reusing the buffer.
-    return np.concatenate([np.array(shard, np.float32).ravel() for shard in shards.values()])
+    flat = np.concatenate([np.array(shard).ravel() for shard in shards.values()])
+    return (
+        flat.view(np.float32) if flat.dtype == np.complex64 else flat.astype(np.float32, copy=False)
+    )

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from timetrial.common import trees
+from timetrial.common.errors import CommandError
 from timetrial.common.trial_folders import DIAGNOSTICS
 from timetrial.runners.backends.interface import Layers
 from timetrial.runners.base.progress import Progress
@@ -32,7 +33,8 @@ class Diagnostics:
 
     def __init__(self, setup: Setup, progress: Progress) -> None:
         self._setup, self._meter = setup, setup.referee.new_meter()
-        hint, self._is_on = setup.workload.step_hint, setup.job.options.diagnostics
+        hint, options = setup.workload.step_hint, setup.job.options
+        self._is_on = options.diagnostics and not options.traces  # A trace shows steps alone.
         least = min(_USUAL_LEAST_GAP, hint // _LEAST_PER_STEP_HINT)
         self._gap = max(hint // _PER_STEP_HINT, least, _FIRST_STEP)
         self._seen_step, self._due = progress.step, self._next_step(progress.step + 1)
@@ -57,19 +59,14 @@ class Diagnostics:
         """
         if progress.step == self._seen_step:
             return False
-        self._seen_step, is_first = progress.step, self._timed_from is None
-        if is_first:  # A process's first step compiles, and says little of the others.
-            self._timed_from = _position(progress)
-        is_measured = self._before is not None
-        if is_first or is_measured:
-            self._found["optimizer_state_bytes"] = self._state_bytes()
-        if self._before is not None:
-            self._found["measurements"].append(self._after(progress, *self._before))
-            self._before, self._due = None, self._next_step(progress.step)
-        if self._is_on and goes_on and progress.step >= self._due - 1:
-            with self._setup.backend.uncounted_memory():
-                self._before = self._meter.weights(self._setup.algorithm.params), self._gradients()
-        return is_first or is_measured
+        try:
+            return self._observe(progress, goes_on)
+        except CommandError:
+            raise
+        except Exception as error:  # A plug-in's state may hold anything. The trial matters more.
+            self._is_on, self._before = False, None
+            self._setup.warn(f"the diagnostics end here, as they raised {_in_brief(error)}")
+            return False
 
     def summary(self) -> dict[str, Any]:
         """The part that result.json has too."""
@@ -88,6 +85,21 @@ class Diagnostics:
     def first_weight_sizes(self) -> dict[str, float]:
         rows = self._found["measurements"][:1]
         return {name: x["weight_rms"] or 0.0 for row in rows for name, x in row["layers"].items()}
+
+    def _observe(self, progress: Progress, goes_on: bool) -> bool:
+        self._seen_step, is_first = progress.step, self._timed_from is None
+        if is_first:  # A process's first step compiles, and says little of the others.
+            self._timed_from = _position(progress)
+        is_measured = self._before is not None
+        if is_first or is_measured:
+            self._found["optimizer_state_bytes"] = self._state_bytes()
+        if self._before is not None:
+            self._found["measurements"].append(self._after(progress, *self._before))
+            self._before, self._due = None, self._next_step(progress.step)
+        if self._is_on and goes_on and progress.step >= self._due - 1:
+            with self._setup.backend.uncounted_memory():
+                self._before = self._meter.weights(self._setup.algorithm.params), self._gradients()
+        return is_first or is_measured
 
     def _next_step(self, after: int) -> int:
         """The same for all of a workload's trials. Past the step hint, the gaps grow."""
@@ -112,7 +124,7 @@ class Diagnostics:
         try:
             gradients, lost = self._meter.gradients(setup.algorithm.model, batch, smoothing)
         except Exception as error:  # Such as too little memory. The trial matters more.
-            problem = f"{type(error).__name__}: {error}".splitlines()[0][:200]
+            problem = _in_brief(error)
         if problem := max(setup.backend.ranks.gather(problem)):
             self._has_gradients = False
             setup.warn(f"the diagnostics will have no gradients, as their pass raised {problem}")
@@ -156,6 +168,10 @@ def sizes(layers: Layers, ranks: Ranks) -> dict[str, float]:
         by_rank = ranks.gather(own)
         sums = {name: np.sum([each[name] for each in by_rank], axis=0) for name in own}
     return {name: math.sqrt(total / max(count, 1)) for name, (total, count) in sums.items()}
+
+
+def _in_brief(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0][:200]
 
 
 def _position(progress: Progress) -> tuple[float, float, int]:

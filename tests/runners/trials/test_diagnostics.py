@@ -231,3 +231,12 @@ def test_they_change_nothing_in_fp16_with_narrow_state(lab, framework):
     count = trials.result(on)["provenance"]["parameters"]
     assert trials.result(on)["optimizer_state_bytes"] / count == pytest.approx(4, abs=0.02)
     assert any(sizes["underflow"] is not None for sizes in measured(on)[20].values())
+
+
+@pytest.mark.parametrize("part", ["gradients", "weights"])
+def test_a_measurement_that_fails_leaves_the_trial_alone(lab, part, monkeypatch, capsys):
+    from timetrial.runners.backends.pytorch_meter import Meter
+
+    monkeypatch.setattr(Meter, part, lambda *unused: 1 / 0)
+    assert trials.result(run(lab, "pytorch"))["status"] == "completed"
+    assert capsys.readouterr().err.count("raised ZeroDivisionError") == 1
