@@ -18,7 +18,9 @@ def runs(page):
             yield shlex.split(line[start.start() :].removesuffix('"'))
 
 
-@pytest.mark.parametrize(("page", "count"), [("hardware.md", 8), ("docker.md", 3)])
+@pytest.mark.parametrize(
+    ("page", "count"), [("hardware.md", 7), ("docker.md", 3), ("cluster.md", 1)]
+)
 def test_the_flags_make_a_valid_request(entrypoint, page, count):
     commands = list(runs(page))
     assert len(commands) == count
