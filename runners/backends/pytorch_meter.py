@@ -49,12 +49,12 @@ class Meter(interface.Meter):
         with (
             modules.seeded(0, own.device),
             self.inspector.using_reference() as reference,
-            patching.attributes(reference, execution=execution),
+            patching.attributes(reference, execution=execution, dropout_rate=own.dropout_rate),
             copy_of(model[0], cast(PyTorchWorkload, reference)) as copy,
             torch.enable_grad(),
         ):
             options: Any = {"label_smoothing": smoothing, "dropout_rate": own.dropout_rate}
-            reference.dropout_rate, placed = own.dropout_rate, reference.to_device(batch)
+            placed = reference.to_device(batch)
             lost = reference.format_losses((copy, None), placed)
             grads = pytorch_gradients.gradients(reference, copy, None, placed, None, **options)[1]
             found = {}
