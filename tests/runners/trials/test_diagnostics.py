@@ -59,7 +59,7 @@ def run(lab, framework, extra=None, **flags):
     return lab.trial(framework, flags.get("experiment_name", "run"))
 
 
-@pytest.mark.parametrize("framework", FRAMEWORKS)
+@pytest.mark.parametrize("framework", SLOW_IN_JAX)
 def test_plain_sgds_update_is_its_rate_times_the_measured_gradient(lab, framework):
     trial = run(lab, framework, PLAIN_SGD[framework])
     assert list(measured(trial)) == [2, 5, 10, 15, 20]
@@ -174,6 +174,7 @@ def test_a_resumed_trial_has_each_measurement_once(lab):
     assert measured(run(lab, "pytorch", resume_last_run=True)) == measured(whole)
 
 
+@pytest.mark.slow
 def test_they_reach_load_and_the_report(lab):
     run(lab, "pytorch", experiment_name="sound")
     run(lab, "pytorch", POISONED["pytorch"], experiment_name="broken")

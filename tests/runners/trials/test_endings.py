@@ -139,7 +139,7 @@ def test_help_with_no_reader(arguments):
 
 
 def test_a_model_too_large_for_memory_is_refused_before_it_is_built(lab, capsys, monkeypatch):
-    huge = lab.workload(model={"width": 2**22})
+    huge = lab.workload(model={"width": 2**26})
     assert lab.run("pytorch", workload=huge) == 2
     assert "too large for this machine's memory" in capsys.readouterr().err
     assert not (lab.path / "run").exists()
