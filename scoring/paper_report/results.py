@@ -140,7 +140,8 @@ def _as_stated(trial: Trial, metric: str) -> Trial:
     reasons = (r for r in record.non_standard if not any(each in r for each in harmless))
     record = dataclasses.replace(record, non_standard=tuple(reasons))
     facts = trial.facts
-    if facts.get("reuse_compile_cache") == "true":  # No seconds count, so any kind of node will do.
+    if facts.get("reuse_compile_cache") == "true":  # No seconds count, on any kind of node.
+        record = dataclasses.replace(record, budget_sec=None)
         facts = facts | {"device": f"{facts['device'].partition(' x ')[0]} x {facts['platform']}"}
     return dataclasses.replace(trial, record=record, facts=facts)
 

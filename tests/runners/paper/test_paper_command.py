@@ -47,7 +47,7 @@ SMALL = FILE.replace("[64, 128]", "[64]").replace("[400, 800, 1600]", "[400]")
 class Simulation:
     def __init__(self, folder, data_dir):
         self.folder, self.data_dir, self.ran = folder, data_dir, []
-        self.stop_after, self.fails = math.inf, lambda job: False
+        self.stop_after, self.fails, self.record = math.inf, lambda job: False, {}
 
     def paper(self, text, **flags):
         (self.folder / "paper.toml").write_text(text)
@@ -94,6 +94,7 @@ class Simulation:
             submission__sha256=str(is_muon),
             rules__target=task.target,
             rules__budget_steps=task.budget_steps,
+            **self.record,
             result={
                 "final": {"validation/loss": losses[-1]},
                 "best": {"validation/ppl": math.exp(losses[-1])},
@@ -382,3 +383,10 @@ def test_seconds_from_two_kinds_of_node_choose_no_point(quick):
     quick.stop_after = math.inf
     with pytest.raises(UsageError, match=r"ran on different hardware.*another"):
         quick.paper(text)
+
+
+def test_an_untimed_trial_reaches_its_target_however_long_it_took(quick, capsys):
+    quick.record = {"rules__reuse_compile_cache": True, "rules__budget_sec": 0.01}
+    text = 'metric = "steps"\n' + SMALL + "[set]\ntarget = 7.0\neval_every_steps = 40\n"
+    assert (quick.paper(text)["results"]["median"] < 400).all()
+    assert "past the budget" not in capsys.readouterr().err
