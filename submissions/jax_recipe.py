@@ -182,23 +182,21 @@ def train_step(
     """
     state_precision = cast(JaxWorkload, workload).execution.state_precision
     update, state = jax_formats.with_narrow_state(update, state, state_precision)
-    given = (workload, settings, update, state, params, model_state, batch, rng)
-    if cast(JaxWorkload, workload).platform != "cpu":
-        return _train_step(*given)
-    # The gradients are a program of their own, which a sweep compiles once for all its points.
-    loss, grads, new_model_state = _gradients(workload, settings, params, model_state, batch, rng)
-    state, params = _update(*given, loss, grads)
-    return state, params, new_model_state, loss
+    step = _train_step if cast(JaxWorkload, workload).platform == "cpu" else _as_one_program
+    return step(workload, settings, update, state, params, model_state, batch, rng)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=(3, 4, 5))
 def _train_step(
     workload: spec.Workload, settings: Settings, update: Callable[..., Any], state: Any, *at: Any
 ) -> tuple[optax.OptState, spec.ParameterContainer, spec.ModelAuxiliaryState, jax.Array]:
-    """As one program, an accelerator can free each gradient as soon as it is applied."""
+    """The gradients are a program of their own, which a sweep compiles once for all its points."""
     loss, grads, model_state = _gradients(workload, settings, *at)
     state, params = _update(workload, settings, update, state, *at, loss, grads)
     return state, params, model_state, loss
+
+
+#: So that an accelerator can free each gradient as soon as it is applied.
+_as_one_program = jax.jit(_train_step, static_argnums=(0, 1, 2), donate_argnums=(3, 4, 5))
 
 
 def _gradients(

@@ -78,12 +78,10 @@ class Sweep:
             self._cluster = self._cluster or Executor(options, self.stop)
             self.failures += self._cluster.run(left)
         elif left:
-            with (
-                plans.announced(left) if self.leads and len(left) > 1 else contextlib.nullcontext()
-            ):
-                self._run_here(
-                    left, options.parallel_trials if len(jobs) > 1 or self.has_rounds else 1
-                )
+            width = options.parallel_trials if len(jobs) > 1 or self.has_rounds else 1
+            is_announced = self.leads and len(left) > 1
+            with plans.announced(left) if is_announced else contextlib.nullcontext():
+                self._run_here(left, width)
 
     def _run_here(self, left: list[Job], width: int) -> None:
         if not self._workers:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from timetrial.common.errors import UsageError
+from timetrial.common.metrics import SHARED_SECONDS
 from timetrial.runners.base.options import Options
 from timetrial.runners.base.progress import Progress
 from timetrial.workloads import families
@@ -102,7 +103,7 @@ def departures(rules: Rules, task: Task, options: Options) -> list[str]:
         "compile caches were reused": rules.reuse_compile_cache,
         "steps were profiled": options.traces,
         "the initial weights were nudged, as a control": options.nudged,
-        f"seconds are shared, as {options.parallel_trials} trials ran at once": (
+        f"{SHARED_SECONDS}, as {options.parallel_trials} trials ran at once": (
             options.parallel_trials > 1
         ),
     }
