@@ -145,6 +145,7 @@ def _described(file: Paper, cells: Sequence[Cell], argv: Sequence[str]) -> input
             setting.task.name,
             setting.varied,
             [_entry(cell) for cell in cells if cell.setting is setting],
+            setting.is_for_fit,
         )
         for setting in file.settings
     ]

@@ -157,7 +157,7 @@ def _cells(paper: Paper, common: Options, failed: set[str]) -> Iterator[Cell]:
         readable = re.sub(r"[^\w.]+", "_", f"{task.name} {spelled(setting.varied)}", flags=re.ASCII)
         new = f"{readable.strip('_')[:100]}-{digest}"
         place = next((name for name in earlier if name.endswith(f"-{digest}")), new)
-        for optimizer in paper.optimizers:
+        for optimizer in paper.optimizers[:1] if setting.is_for_fit else paper.optimizers:
             size = None if optimizer.has_batch_size else options.batch_size
             plugin, source = plugins[optimizer.name], sources[optimizer.name]
             job = Job(

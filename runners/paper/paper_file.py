@@ -52,6 +52,7 @@ _TOP: dict[str, Rule] = {
         'a list of names or files, such as ["sotu_lm"]',
         lambda v: isinstance(v, list) and bool(v) and all(map(TEXT[1], v)),
     ),
+    "baseline_budgets": ("a list of budgets, such as [1600]", lambda v: isinstance(v, list)),
     "metric": one_of(CHOICES),
     "seeds": COUNT,
     "rng_seed": ("a whole number", lambda v: type(v) is int),
@@ -97,6 +98,8 @@ class Setting:
     values: dict[str, Any]
     #: Without any budget that `values` give.
     task: Task
+    #: Its budget is one of `baseline_budgets`, so only the baseline runs.
+    is_for_fit: bool
 
     @property
     def has_budget(self) -> bool:
@@ -154,6 +157,8 @@ def _paper(table: dict[str, Any], path: Path, text: str) -> Paper:
     if len(found) > most:
         raise UsageError(f"it could take over {MAX_TRIALS:,} trials, which is the limit.")
     metric = table.get("metric", "loss" if all(each.has_budget for each in found) else "seconds")
+    if metric != "loss" and table.get("baseline_budgets"):
+        raise UsageError(f"`baseline_budgets` serve a fit to losses, but `metric` is {metric}.")
     for setting in found:
         _check_setting(setting, metric, optimizers)
     return Paper(
@@ -220,6 +225,14 @@ def _settings(table: dict[str, Any], home: Path) -> Iterator[Setting]:
             raise UsageError(f"`vary.{key}` must be a list of values. One value goes in [set].")
         if any(value in values[:place] for place, value in enumerate(values)):
             raise UsageError(f"`vary.{key}` must list each of its values once.")
+    budget, extra = next((key for key in BUDGETS if key in axes), ""), table.get("baseline_budgets")
+    if extra:
+        if not budget:
+            raise UsageError(f"`baseline_budgets` needs one of {', '.join(BUDGETS)} in [vary].")
+        settings.check(
+            {"baseline_budgets": extra}, {"baseline_budgets": _more(budget, axes[budget])}
+        )
+        axes[budget] = [*axes[budget], *extra]
     groups, names = families.groups(), set[str]()
     for name in (name for item in table["workloads"] for name in groups.get(item, [item])):
         name = _beside(home, name) if name.lower().endswith((".py", ".toml")) else name
@@ -235,7 +248,15 @@ def _settings(table: dict[str, Any], home: Path) -> Iterator[Setting]:
             # Stating a default must find the trials that ran without it.
             defaults = [(key, "fp32") for key in OPTIMIZER_FORMATS]
             values = dict(item for item in (fixed | varied).items() if item not in defaults)
-            yield Setting(name, varied, values, task)
+            yield Setting(name, varied, values, task, varied.get(budget) in (extra or ()))
+
+
+def _more(key: str, given: list[Any]) -> Rule:
+    words, is_valid = _SETTING_KEYS[key]
+    return (
+        f"a list of values that `vary.{key}` lacks, each {words} and given once",
+        lambda v: all(is_valid(each) and [*given, *v].count(each) == 1 for each in v),
+    )
 
 
 def _flat(table: Mapping[str, Any]) -> dict[str, Any]:

@@ -54,6 +54,8 @@ class Setting:
     varied: dict[str, Any]
     #: The baseline comes first.
     optimizers: list[Tuned]
+    #: Only the baseline runs, to extend its curve of losses.
+    is_for_fit: bool
 
     @property
     def name(self) -> str:

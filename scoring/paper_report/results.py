@@ -57,18 +57,20 @@ class Row:
 class Results:
     given: ReportInput
     rows: list[Row]
-    #: As `score` sees each setting that has confirming runs.
+    #: As `score` sees each setting that has confirming runs, unless it is only for the fit.
     scored: dict[Setting, Workload]
     warnings: list[str]
 
-    def groups(self, leave_out: Callable[[str], bool]) -> dict[str, list[Row]]:
+    def groups(
+        self, leave_out: Callable[[str], bool], for_fit: bool = False
+    ) -> dict[str, list[Row]]:
         """The rows of the settings that differ only in some keys of [vary], by what they share."""
 
         def name(row: Row) -> str:
             shared = {k: v for k, v in row.setting.varied.items() if not leave_out(k)}
             return described(row.setting.workload, shared)
 
-        return studies.grouped(self.rows, name)
+        return studies.grouped((r for r in self.rows if for_fit or not r.setting.is_for_fit), name)
 
 
 def is_budget(key: str) -> bool:
@@ -86,7 +88,7 @@ def read(given: ReportInput) -> Results:
         results.rows.extend(rows)
         notes = [*_score(results, setting, rows), *(n for row in rows for n in _about_tuning(row))]
         results.warnings.extend(text.printable(f"{setting.name}: {note}") for note in notes)
-    for rows in results.groups(is_budget).values() if given.metric == "loss" else ():
+    for rows in results.groups(is_budget, for_fit=True).values() if given.metric == "loss" else ():
         _fit(rows)
     return results
 
@@ -111,7 +113,8 @@ def _score(results: Results, setting: Setting, rows: Sequence[Row]) -> list[str]
         return [*notes, "its runs aren't alike, so it has no result. Remove the older ones."]
     baseline = entries.get(rows[0].tuned.name, board.entries)[0]
     (scored,) = findings.find(board, baseline, None).workloads
-    results.scored[setting] = scored = dataclasses.replace(scored, key=given.metric)
+    if not setting.is_for_fit:
+        results.scored[setting] = dataclasses.replace(scored, key=given.metric)
     for row in (row for row in rows if row.tuned.name in entries):
         name = entries[row.tuned.name][0].name
         row.sample, row.steps = (scored.samples[key].get(name) for key in (given.metric, "steps"))

@@ -39,6 +39,8 @@ def main(results: Results) -> Iterator[Table]:
             f"used for tuning. Each setting is compared with its {given.optimizers[0].label} runs."
         ]
         notes += [f"Intervals are those of a rank test, at {' or '.join(levels)}."] * bool(levels)
+        if any(row.setting.is_for_fit for row in rows):
+            notes.append(f"A budget with {given.optimizers[0].label} alone serves its loss curve.")
         notes += [f"No verdict: {d}." for d in dict.fromkeys(c.doubt for c in found if c.doubt)]
         notes += [_EDGE_NOTE] * any(row.tuned.edges for row in rows)
         notes += wording.notes(row.sample for row in rows if row.sample)

@@ -166,6 +166,17 @@ def test_it_tunes_confirms_and_finds_the_true_speedup(simulation):
     assert r"Muon \& \textless{}b" in latex and "learning\\_rate = 0.11" in latex
 
 
+def test_the_baselines_own_budgets_extend_its_curve(quick):
+    text = re.sub(r"tune = .*", "", SMALL).replace('"model.width" = [64]', "")
+    text = text.replace("[optimizers.muon]", "[optimizers.muon]\nset.learning_rate = 0.033")
+    quick.paper(text)
+    results = quick.paper("baseline_budgets = [200, 1600]" + text)["results"]
+    ran = {(job.plugin_path.parts[-3], job.task.budget_steps) for job in quick.ran}
+    assert ran == {("adamw", 200), ("adamw", 1600)}
+    assert list(results.budget_steps) == [400, 400, 200, 1600]
+    assert (results.speedup[1], results.caution[1]) == (pytest.approx(1.5, abs=0.02), "")
+
+
 def test_targets_are_compared_across_batch_sizes(simulation):
     text = re.sub(r'"model.width".*\n.*\n', "batch_size = [16, 32]\n", FILE)
     results = simulation.paper(f"metric = 'steps'\n{text}\n[set]\ntarget = 4.1")["results"]
@@ -280,6 +291,9 @@ def test_a_model_changes_in_several_keys_at_once(tmp_path):
         ("seeds = 4", "seeds = 60000", "over 100,000 trials"),
         ("seeds = 4", "baseline = 'adam'", "unknown baseline 'adam'. Did you mean 'adamw'"),
         ("seeds = 4", "metric = 'steps'", "no target for this model"),
+        ("seeds = 4", "baseline_budgets = [400]", "values that `vary.budget_steps` lacks"),
+        ("seeds = 4", "baseline_budgets = [0.5]", "each a whole number"),
+        ("seeds = 4", "baseline_budgets = [9]\nmetric = 'steps'", "serve a fit to losses"),
         ("seeds = 4", "seeds = ", "not valid TOML"),
         ("model.width", "model.widht", "Did you mean 'model.width'"),
         ("[64]", "[63]", "must split into `model.heads`"),
