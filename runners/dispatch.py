@@ -16,6 +16,10 @@ _COMMANDS = {
     "prepare": ("runners.commands.prepare", "Turn text into token shards, or convert other data"),
     "calibrate": ("runners.commands.calibrate", "Set a workload's target and budget from runs"),
     "score": ("scoring.command", "Times to target, scores and the HTML report"),
+    "correlate": (
+        "runners.commands.correlate",
+        "Does a small workload rank optimizers as the real one does?",
+    ),
     "bench": ("benchmarks.bench.command", "Training throughput and memory"),
     "plan": (
         "benchmarks.plan.command",

@@ -44,6 +44,7 @@ class Record:
     error: str | None
     non_standard: tuple[str, ...]
     workload: str
+    family: str
     #: What the `tokens` of its log and its result count: `tokens` or `examples`.
     unit: str
     metric: Metric
@@ -166,8 +167,9 @@ def _record(status: str, content: dict[str, Any], provenance: dict[str, Any]) ->
     environment = provenance["precision"].get("environment") or {}
     threads = provenance["devices"]["platform"] == "cpu" and provenance["devices"].get("threads")
     git = provenance.get("git") or {}
+    family = str(workload.get("family", "lm"))
     # A record that names no unit is from when only the language model counted tokens.
-    unit = provenance.get("unit", "tokens" if workload.get("family", "lm") == "lm" else "examples")
+    unit = provenance.get("unit", "tokens" if family == "lm" else "examples")
     metric, in_tokens = _metric(workload), unit == "tokens"
     validation = "validation windows" if in_tokens else "validation examples"
     by_caller = content.get("stopped_by_caller") is True
@@ -187,6 +189,7 @@ def _record(status: str, content: dict[str, Any], provenance: dict[str, Any]) ->
         error=str(content["error"]) if content.get("error") else None,
         non_standard=tuple(map(str, content["non_standard"])),
         workload=str(workload["name"]),
+        family=family,
         unit=str(unit),
         metric=metric,
         target=_target(metric, rules),

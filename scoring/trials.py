@@ -28,8 +28,9 @@ INCOMPLETE = (
 )
 PRUNED = "pruned"
 NO_TARGET = "none"
+_CUSTOM = "is a custom workload"
 #: Parts of the non-standard reasons that a paper states as its setting.
-STATED = ("is a custom workload", "evals every ")
+STATED = (_CUSTOM, "evals every ")
 CHOSEN = "its seed chose its point"
 
 
@@ -134,6 +135,13 @@ class Trial:
         replaced = ["scored against the given target, not the run's own"]
         reasons = [*self.record.non_standard, *replaced * (self.target != self.record.target)]
         return reasons + [f"{CHOSEN}, in {self.chosen_in}"] * bool(self.chosen_in)
+
+    @property
+    def is_built_in(self) -> bool:
+        """Whether it is known to be of an unchanged built-in workload, with its own target."""
+        if not self.record or self.target != self.record.target:
+            return False
+        return not any(reason.endswith(_CUSTOM) for reason in self.record.non_standard)
 
     @property
     def is_emulated(self) -> bool:
