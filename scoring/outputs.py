@@ -11,7 +11,7 @@ import jinja2
 import pandas as pd
 
 from timetrial.common.metrics import PERPLEXITY
-from timetrial.scoring import frames, text, wording
+from timetrial.scoring import frames, proxies, text, wording
 from timetrial.scoring.findings import Findings, Workload
 from timetrial.scoring.leaderboard import Entry, Leaderboard
 from timetrial.scoring.paper import figures, formats, layers, tables
@@ -126,7 +126,8 @@ def _side_by_side(workload: Workload) -> list[str]:
 
 
 def _notes(workload: Workload) -> list[str]:
-    return wording.notes(one for found in workload.samples.values() for one in found.values())
+    samples = (one for found in workload.samples.values() for one in found.values())
+    return wording.notes(samples) + proxies.notes_on(workload.trials)
 
 
 def _longest_sec(workload: Workload) -> float:

@@ -146,6 +146,7 @@ def _described(file: Paper, cells: Sequence[Cell], argv: Sequence[str]) -> input
             setting.varied,
             [_entry(cell) for cell in cells if cell.setting is setting],
             setting.is_for_fit,
+            setting.is_built_in,
         )
         for setting in file.settings
     ]

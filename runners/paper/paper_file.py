@@ -102,6 +102,13 @@ class Setting:
     is_for_fit: bool
 
     @property
+    def is_built_in(self) -> bool:
+        own = families.built_in().get(self.task.name)
+        return own is not None and own == dataclasses.replace(
+            self.task, eval_every_steps=own.eval_every_steps, eval_period_sec=own.eval_period_sec
+        )
+
+    @property
     def has_budget(self) -> bool:
         return bool(
             self.values.keys() & BUDGETS or self.task.budget_steps or self.task.budget_tokens

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from timetrial.common.metrics import ONLY_SECONDS
-from timetrial.scoring import text, wording
+from timetrial.scoring import proxies, text, wording
 from timetrial.scoring.findings import Findings, Workload
 from timetrial.scoring.paper.formats import Cell, Table
 from timetrial.scoring.precisions import NUDGED
@@ -143,7 +143,7 @@ def _notes(workload: Workload) -> list[str]:
     samples = workload.samples[workload.key]
     own = [f"{name} is read {sample.measure.basis}." for name, sample in samples.items()]
     is_uneven = len({sample.measure for sample in samples.values()}) > 1
-    return own * is_uneven + wording.notes(samples.values())
+    return own * is_uneven + wording.notes(samples.values()) + proxies.notes_on(workload.trials)
 
 
 def _matrices(findings: Findings) -> list[Table]:

@@ -56,6 +56,8 @@ class Setting:
     optimizers: list[Tuned]
     #: Only the baseline runs, to extend its curve of losses.
     is_for_fit: bool
+    #: Its workload is a built-in one, changed at most in its budget and its evals' cadence.
+    is_built_in: bool
 
     @property
     def name(self) -> str:

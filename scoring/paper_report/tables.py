@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from timetrial.scoring import studies, text, wording
+from timetrial.scoring import proxies, studies, text, wording
 from timetrial.scoring.paper.formats import Table
 from timetrial.scoring.paper_report.inputs import Tried
 from timetrial.scoring.paper_report.results import Results, Row, is_budget
@@ -44,6 +44,7 @@ def main(results: Results) -> Iterator[Table]:
         notes += [f"No verdict: {d}." for d in dict.fromkeys(c.doubt for c in found if c.doubt)]
         notes += [_EDGE_NOTE] * any(row.tuned.edges for row in rows)
         notes += wording.notes(row.sample for row in rows if row.sample)
+        notes += proxies.notes(workload) * all(row.setting.is_built_in for row in rows)
         header = ["Parameters", "Optimizer", "Median", "Range", effect, "Interval", "Verdict"]
         title = f"{workload}: {measure_name(results, rows)}"
         yield _with_settings(title, header, [(row, _result(row)) for row in rows], notes)

@@ -10,7 +10,9 @@ import pytest
 import synthetic_runs as runs
 
 from timetrial.runners import dispatch
+from timetrial.scoring import outputs, proxies
 from timetrial.scoring.verdicts import correlation
+from timetrial.workloads import families
 
 #: Best first. The longer name must not be taken for the shorter.
 NAMES = ("lion", "nadamw", "nadamw_resnet", "=muon", "soap")
@@ -129,6 +131,26 @@ def test_what_has_no_correlation_is_refused(root, capsys, folders, flag, message
         write_small(root, folder, 250)
     assert run(root, flag) == 2
     assert message in capsys.readouterr().err
+
+
+def test_each_figure_is_of_a_built_in_workload_and_its_familys_real_one():
+    known = families.built_in()
+    for name, (real, entries, value) in proxies.MEASURED.items():
+        assert (known[real].group, known[real].family) == ("algoperf", known[name].family)
+        assert entries >= correlation.MIN_ENTRIES and abs(value) <= 1
+
+
+def test_score_gives_the_figure_only_for_the_unchanged_workload(tmp_path, monkeypatch, capsys):
+    monkeypatch.setitem(proxies.MEASURED, "lm", ("wmt", 13, 0.46))
+    note = "lm ranks 13 AlgoPerf entries with a correlation of 0.46 (-0.16 to 0.82, 95%) to wmt."
+    runs.write_trial(tmp_path / "own", runs.hit_at(5))
+    runs.score(tmp_path / "own", tmp_path / "out")
+    assert note in capsys.readouterr().out
+    for name in ("report.html", "tables.md"):
+        assert note in (tmp_path / "out" / name).read_text()
+    assert "AlgoPerf entries" not in outputs.printed(runs.find(tmp_path / "own", value=9.9))
+    runs.write_trial(tmp_path / "other", runs.hit_at(5), non_standard=["lm is a custom workload"])
+    assert "AlgoPerf entries" not in outputs.printed(runs.find(tmp_path / "other"))
 
 
 def test_the_interval_covers_the_true_correlation_and_never_closes():

@@ -162,6 +162,7 @@ def test_it_tunes_confirms_and_finds_the_true_speedup(simulation):
     assert "Muon &amp; &lt;b&gt;ours" in page and "<b>ours" not in page
     assert "budget_steps = [400, 800, 1600]" in page and "timetrial paper " in page
     assert "non-standard" not in page and "Before you quote" not in page
+    assert "AlgoPerf entries" not in page  # The figure is of another width.
     latex = (out / "tables.tex").read_text()
     assert r"Muon \& \textless{}b" in latex and "learning\\_rate = 0.11" in latex
 
@@ -175,6 +176,7 @@ def test_the_baselines_own_budgets_extend_its_curve(quick):
     assert ran == {("adamw", 200), ("adamw", 1600)}
     assert list(results.budget_steps) == [400, 400, 200, 1600]
     assert (results.speedup[1], results.caution[1]) == (pytest.approx(1.5, abs=0.02), "")
+    assert "AlgoPerf entries with a correlation" in (quick.folder / "out/report.html").read_text()
 
 
 def test_targets_are_compared_across_batch_sizes(simulation):
