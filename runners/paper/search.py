@@ -9,7 +9,8 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from timetrial.runners.sweeps.search_space import Point, SearchSpace
+from timetrial.runners.sweeps import search_space
+from timetrial.runners.sweeps.search_space import Point, SearchSpace, numbers_among
 from timetrial.scoring.trial_facts import spelled
 
 METHODS = ("descent", "grid", "halton")
@@ -19,8 +20,6 @@ NO_RESULT: Cost = (math.inf, math.inf)
 #: Each hyperparameter's list of values, or its range.
 Axes = dict[str, Any]
 
-#: The share of a range, at each end and on its own scale, that counts as its edge.
-_EDGE = 0.1
 #: The share of Halton's trials that come before a range may widen.
 _FIRST_PART = 0.75
 #: Other hyperparameters whose values are all below 1 are taken for shares, which stay below 1.
@@ -56,18 +55,7 @@ class Search:
         return found
 
     def _edge(self, name: str, axis: Any) -> str | None:
-        value: Any = (self.best or {}).get(name)
-        if isinstance(axis, dict):
-            scale = math.log if axis["scaling"] == "log" else float
-            low, high = scale(axis["min"]), scale(axis["max"])
-            place = (scale(value) - low) / (high - low) if high > low else 0.5
-            is_low, is_high = place <= _EDGE and axis["min"] != 0, place >= 1 - _EDGE
-        elif len(numbers := _numbers(axis)) > 1 and _numbers([value]):
-            # Few settings have a meaning below zero.
-            is_low, is_high = value == numbers[0] != 0, value == numbers[-1]
-        else:
-            return None
-        return "lower" if is_low else "upper" if is_high else None
+        return search_space.edge((self.best or {}).get(name), axis)
 
     def _run(self, points: Sequence[Point]) -> bool:
         """Takes the new ones that the budget allows. Returns whether all have their results."""
@@ -150,7 +138,7 @@ def _wider(name: str, axis: Any, end: str) -> Any:
         middle = math.sqrt(low * high) if axis["scaling"] == "log" else (low + high) / 2
         value = _beyond(name, middle, float(axis[key]))
         return axis if value is None else axis | {key: value}
-    edge, inner = _numbers(axis)[:2] if end == "lower" else _numbers(axis)[:-3:-1]
+    edge, inner = numbers_among(axis)[:2] if end == "lower" else numbers_among(axis)[:-3:-1]
     value = _beyond(name, inner, edge)
     return axis if value is None else _in_order([*axis, value])
 
@@ -179,14 +167,10 @@ def _rounded(value: float) -> float:
     return float(f"{value:.2g}")
 
 
-def _numbers(values: Sequence[Any]) -> list[Any]:
-    return sorted(value for value in values if type(value) in (int, float))
-
-
 def _in_order(values: Sequence[Any]) -> list[Any]:
     """Numbers are sorted, and other values keep the user's order."""
     values = _distinct(values)
-    return [*(value for value in values if not _numbers([value])), *_numbers(values)]
+    return [*(value for value in values if not numbers_among([value])), *numbers_among(values)]
 
 
 def _distinct(values: Sequence[Any]) -> list[Any]:

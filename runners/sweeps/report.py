@@ -15,13 +15,11 @@ from timetrial.common.storage import Folder
 from timetrial.runners.base import console
 from timetrial.runners.base.job import Job
 from timetrial.runners.records import documents, ownership
-from timetrial.runners.sweeps import entries
+from timetrial.runners.sweeps import entries, search_space
 from timetrial.runners.sweeps.request import Request
 from timetrial.runners.sweeps.search_space import NOTE, Point, SearchSpace
 
 _MOST_ROWS = 20
-#: The share of a range, at each end and on its own scale, that counts as its edge.
-_EDGE = 0.1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,16 +133,10 @@ def _edges(best: Point, points: list[Point], space: SearchSpace, names: list[str
     for name in names:
         spec = (space.dimensions or {}).get(name, {})
         tried = spec.get("feasible_points") or [point.get(name) for point in points]
-        if not all(type(each) in (int, float) for each in tried):
-            continue
-        low, high = spec.get("min", min(tried)), spec.get("max", max(tried))
-        value, scale = best[name], math.log if spec.get("scaling") == "log" else float
-        place = (scale(value) - scale(low)) / ((scale(high) - scale(low)) or 1)
-        margin = _EDGE if "min" in spec else 0
-        # Few settings have a meaning below zero.
-        if (place <= margin and low != 0) or place >= 1 - margin:
-            end = "lower" if place <= margin else "upper"
-            yield f"{name}, {_as_text(value)}, is at the {end} edge of {low:g} to {high:g}"
+        if end := search_space.edge(best.get(name), spec if "min" in spec else tried):
+            numbers = search_space.numbers_among(tried)
+            low, high = spec.get("min", numbers[0]), spec.get("max", numbers[-1])
+            yield f"{name}, {_as_text(best[name])}, is at the {end} edge of {low:g} to {high:g}"
 
 
 def _as_text(value: Any) -> str:

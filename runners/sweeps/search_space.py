@@ -6,6 +6,7 @@ import json
 import keyword
 import math
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,8 @@ MAX_GRID_POINTS = 100_000
 #: The key under which a sweep's best point says what chose it. No hyperparameter has its form.
 NOTE = "_chosen_by"
 
+#: The share of a range, at each end and on its own scale, that counts as its edge.
+_EDGE = 0.1
 _RANGE_KEYS = ("min", "max", "scaling")
 _LIST_KEYS = ("feasible_points", "grid")
 _SCALINGS = ("log", "linear")
@@ -57,6 +60,26 @@ class SearchSpace:
             | self.constants
             for row in rows
         ]
+
+
+def edge(value: Any, axis: dict[str, Any] | list[Any]) -> str | None:
+    """`lower` or `upper`, if `value` is at that end of a range or of a list's numbers."""
+    if isinstance(axis, dict):
+        scale = math.log if axis["scaling"] == "log" else float
+        low, high = scale(axis["min"]), scale(axis["max"])
+        place = (scale(value) - low) / (high - low) if high > low else 0.5
+        is_low, is_high = place <= _EDGE and axis["min"] != 0, place >= 1 - _EDGE
+    elif len(set(numbers := numbers_among(axis))) > 1 and numbers_among([value]):
+        # Few settings have a meaning below zero.
+        is_low, is_high = value == numbers[0] != 0, value == numbers[-1]
+    else:
+        return None
+    return "lower" if is_low else "upper" if is_high else None
+
+
+def numbers_among(values: Iterable[Any]) -> list[Any]:
+    """In ascending order."""
+    return sorted(value for value in values if type(value) in (int, float))
 
 
 def read(

@@ -81,3 +81,18 @@ def test_a_file_saved_on_windows_or_in_capitals_reads_the_same(tmp_path):
 def test_a_mistake_names_the_file_and_the_key(tmp_path, space, message):
     with pytest.raises(UsageError, match=f"space.json.*{message}"):
         read(tmp_path, space)
+
+
+@pytest.mark.parametrize(
+    ("value", "axis", "end"),
+    [
+        (2e-4, RANGES["rate"], "lower"),
+        (0.1, RANGES["rate"], None),
+        (1.0, [None, 0.1, 1.0], "upper"),
+        (None, [None, 0.1, 1.0], None),
+        (0, [0, 0.1], None),
+        (0.1, [0.1, 0.1, "auto"], None),
+    ],
+)
+def test_an_edge_is_an_end_of_a_range_or_of_a_lists_numbers(value, axis, end):
+    assert search_space.edge(value, axis) == end
