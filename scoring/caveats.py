@@ -10,7 +10,7 @@ from timetrial.scoring import studies, text
 from timetrial.scoring.leaderboard import Column, Leaderboard
 from timetrial.scoring.results import Result
 from timetrial.scoring.trial_facts import FINAL_STATUSES, WORKLOADS
-from timetrial.scoring.trials import INCOMPLETE
+from timetrial.scoring.trials import INCOMPLETE, LATE
 
 # A ranking across any of these is not a ranking of algorithms.
 _UNEVEN_FACTS = (
@@ -98,7 +98,7 @@ def _about_result(result: Result) -> Iterator[str]:
                     "last eval."
                 )
             yield f"{trial.place.path}: {trial.outcome}{cause}. {effect}"
-        if trial.outcome == "past the budget":
+        if trial.outcome == LATE and not trial.has_fixed_length:
             yield f"{trial.place.path} met the target only past the budget, so its time is a miss."
         if trial.hit and trial.diverged:
             yield f"{trial.place.path} diverged after it met the target. Its loss counts as worst."

@@ -13,7 +13,7 @@ from timetrial.common.errors import UsageError
 from timetrial.scoring import precisions, studies, text
 from timetrial.scoring.leaderboard import Entry
 from timetrial.scoring.results import Result
-from timetrial.scoring.trials import INCOMPLETE, Trial
+from timetrial.scoring.trials import INCOMPLETE, LATE, Trial
 from timetrial.scoring.verdicts import correlation, measures, readings
 from timetrial.scoring.verdicts.correlation import MIN_ENTRIES
 
@@ -109,10 +109,9 @@ class Match:
     def has_unequal_budgets(self) -> bool:
         """Whether an entry that missed had less data than another, beyond a batch's rounding."""
         ended = (t for t in self.small.trials if t.ran_to_its_end and not t.diverged)
-        sizes = {
-            t: t.log.evals[-1].tokens for t in ended if t.log.evals and set(t.budget) != {"none"}
-        }
-        return any(not t.hit and size < 0.95 * max(sizes.values()) for t, size in sizes.items())
+        sizes = {t: t.log.evals[-1].tokens for t in ended if t.log.evals and t.has_fixed_length}
+        missed = (size for t, size in sizes.items() if not t.hit and t.outcome != LATE)
+        return any(size < 0.95 * max(sizes.values()) for size in missed)
 
 
 def match(real: Ran, small: Ran) -> Match:

@@ -177,7 +177,7 @@ def _picks(sweeps: Sequence[Study]) -> set[str]:
 def _costs(trial: Trial) -> list[tuple[float, float]]:
     """Each with a figure to break a tie. A run that stops at the target has no final one."""
     best, final, loss = trial.metric.shortfall(trial.best_value, 0), math.inf, math.inf
-    has_final = not trial.target or set(trial.budget) != {"none"}
+    has_final = not trial.target or trial.has_fixed_length
     if has_final and trial.log.evals and trial.ran_to_its_end and not trial.diverged:
         last = trial.log.evals[-1]
         final, loss = trial.metric.shortfall(last.value, 0), last.loss

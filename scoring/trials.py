@@ -26,7 +26,7 @@ INCOMPLETE = (
     "ended at the step limit",
     "ended at an easier target",
 )
-PRUNED = "pruned"
+PRUNED, LATE = "pruned", "past the budget"
 NO_TARGET = "none"
 _CUSTOM = "is a custom workload"
 #: Parts of the non-standard reasons that a paper states as its setting.
@@ -127,6 +127,10 @@ class Trial:
     def budget(self) -> tuple[str, str]:
         """In calls of the plug-in and in tokens, each "none" if there is none."""
         return self.facts.get("budget_steps", "none"), self.facts.get("budget_tokens", "none")
+
+    @property
+    def has_fixed_length(self) -> bool:
+        return set(self.budget) != {"none"}
 
     @property
     def non_standard(self) -> list[str]:
@@ -242,7 +246,7 @@ def _first_hit(evals: Sequence[Eval], target: Target | None) -> Eval | None:
 
 def _why_missed(record: Record | None, target: Target | None, log: EvalLog) -> str:
     if _first_hit(log.evals, target):
-        return "past the budget"
+        return LATE
     if record is None:
         ended = "missed" if target else "ended"
         return ended if log.evals and not log.cut_line else "unfinished"

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from timetrial.scoring import text
 from timetrial.scoring.findings import Findings
+from timetrial.scoring.trials import LATE
 from timetrial.scoring.verdicts import comparisons, measures
 from timetrial.scoring.verdicts.comparisons import Comparison
 from timetrial.scoring.verdicts.measures import Measure, Sample
@@ -164,6 +165,11 @@ def notes(samples: Iterable[Sample]) -> list[str]:
             found.append(
                 "These are not final losses: the runs ended at different points, so all are read "
                 "at the earliest, interpolated between evals. --budget_steps gives final ones."
+            )
+        if key == "seconds" and any(t.outcome == LATE and t.has_fixed_length for t in trials):
+            found.append(
+                f"In seconds, a trial of {trials[0].place.submission} on {trials[0].workload} is a "
+                "miss: it met the target only after the time budget."
             )
         counts = [trial.record.skipped_steps for trial in trials if trial.record]
         if any(counts):

@@ -75,6 +75,9 @@ def test_the_time_budget_bears_only_on_seconds(tmp_path):
     result = only_result(load(tmp_path))
     assert (result.time_sec, result.is_complete) == (math.inf, True)
     assert sample_of(result, "steps").median == pytest.approx(300)
+    assert "past the budget" not in runs.warnings_of(load(tmp_path))
+    assert "only after the time budget" in wording.notes([sample_of(result)])[0]
+    assert wording.notes([sample_of(result, "steps")]) == []
 
 
 def test_shared_seconds_cost_only_the_verdict_on_seconds(tmp_path):
