@@ -11,7 +11,7 @@ import optax
 from jax import lax
 
 from timetrial.submissions import optimizer_formats
-from timetrial.submissions.optimizer_formats import BLOCK_SIZE, LEAST_SIZE, LOW_BITS, WEIGHT_COPIES
+from timetrial.submissions.optimizer_formats import BLOCK_SIZE, KEPT_IN_FP32, LEAST_SIZE, LOW_BITS
 from timetrial.workloads import spec
 
 _Update = Callable[..., tuple[optax.Updates, optax.OptState]]
@@ -73,8 +73,8 @@ def _has_narrow(state: object) -> bool:
 @functools.partial(jax.jit, static_argnums=1, inline=True)
 def _narrowed(state: optax.OptState, name: str) -> optax.OptState:
     def one(path: jax.tree_util.KeyPath, x: jax.Array) -> Any:
-        is_copy = any(getattr(part, "name", None) in WEIGHT_COPIES for part in path)
-        is_kept = is_copy or x.dtype != jnp.float32 or x.size < LEAST_SIZE[name]
+        is_named = any(getattr(part, "name", None) in KEPT_IN_FP32 for part in path)
+        is_kept = is_named or x.dtype != jnp.float32 or x.size < LEAST_SIZE[name]
         return x if is_kept else narrow(x, name)
 
     return jax.tree.map_with_path(one, state)

@@ -60,13 +60,9 @@ def from_optimizer(
     make = optimizer if callable(optimizer) else _with_learning_rate(optimizer)
     arguments = OptimizerArguments(make, fixed, takes_params=False)
 
-    def init_optimizer_state(
-        workload: spec.Workload,
-        model_params: spec.ParameterContainer,
-        model_state: spec.ModelAuxiliaryState,
-        hyperparameters: spec.Hyperparameters,
-        rng: spec.RandomState,
-    ) -> spec.OptimizerState:
+    def build(
+        workload: spec.Workload, model_params: optax.Params, hyperparameters: spec.Hyperparameters
+    ) -> optax.GradientTransformation:
         settings = arguments.settings(hyperparameters)
         if not callable(optimizer):
             _check_has_no_learning_rate(optimizer, model_params)
@@ -74,13 +70,43 @@ def from_optimizer(
         made = arguments.call(hyperparameters, rates)
         if not (hasattr(made, "init") and hasattr(made, "update")):
             raise UsageError(f"{arguments.name} must return an optax.GradientTransformation.")
+        return made
+
+    return arguments.get_batch_size, *_plugin(arguments.settings, build)[1:]
+
+
+def from_settings(
+    kind: type[BaselineSettings], make: Callable[..., optax.GradientTransformation]
+) -> PluginFunctions:
+    """For a baseline with settings of its own. `make` takes the workload, them and the schedule."""
+
+    def build(
+        workload: spec.Workload, model_params: optax.Params, hyperparameters: spec.Hyperparameters
+    ) -> optax.GradientTransformation:
+        settings = kind.of(hyperparameters)
+        return make(workload, settings, schedule(workload, settings, settings.rate(workload)))
+
+    return _plugin(kind.of, build)
+
+
+def _plugin(
+    settings_of: Callable[[spec.Hyperparameters], BaselineSettings],
+    build: Callable[..., optax.GradientTransformation],
+) -> PluginFunctions:
+    def init_optimizer_state(
+        workload: spec.Workload,
+        model_params: spec.ParameterContainer,
+        model_state: spec.ModelAuxiliaryState,
+        hyperparameters: spec.Hyperparameters,
+        rng: spec.RandomState,
+    ) -> spec.OptimizerState:
+        made = build(workload, model_params, hyperparameters)
         return made.init(model_params), made.update
 
-    update_params = make_update_params(arguments.settings)
     init, update, prepare_for_eval = with_average(
-        jax_average.OPERATIONS, arguments.settings, init_optimizer_state, update_params
+        jax_average.OPERATIONS, settings_of, init_optimizer_state, make_update_params(settings_of)
     )
-    return arguments.get_batch_size, init, recipe.data_selection, update, prepare_for_eval
+    return recipe.get_batch_size, init, recipe.data_selection, update, prepare_for_eval
 
 
 def make_update_params(

@@ -21,6 +21,9 @@ LEAST_SIZE = {"bf16": 2, "8bit": 4096}
 #: State of these names is a copy of the weights and no statistic: Schedule-Free's iterate, ASGD's
 #: average, and where Prodigy, DoG or Mechanic started. It stays fp32.
 WEIGHT_COPIES = ("z", "ax", "p0", "params0", "init_params", "x0")
+#: So do SOAP's and Shampoo's matrices. Rounding would drown a factor's small eigenvalues, and
+#: leave a basis that isn't orthogonal.
+KEPT_IN_FP32 = (*WEIGHT_COPIES, "kronecker_factors", "eigenbases", "inverse_roots")
 #: The bits of an fp32 number that bf16 lacks.
 LOW_BITS = 0xFFFF
 

@@ -12,7 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook as after_eac
 from torch.optim.optimizer import register_optimizer_step_pre_hook as before_each_step
 
 from timetrial.submissions import optimizer_formats
-from timetrial.submissions.optimizer_formats import BLOCK_SIZE, LEAST_SIZE, LOW_BITS, WEIGHT_COPIES
+from timetrial.submissions.optimizer_formats import BLOCK_SIZE, KEPT_IN_FP32, LEAST_SIZE, LOW_BITS
 from timetrial.submissions.pytorch_recipe import trainable
 from timetrial.workloads import spec
 from timetrial.workloads.pytorch import shards
@@ -77,7 +77,7 @@ def _replace(part: Any, change: Callable[[Any], Any]) -> Any:
     """Changes the tensors in nested dicts and lists in place, so that memory holds one of each."""
     if isinstance(part, dict | list):
         for key in list(part) if isinstance(part, dict) else range(len(part)):
-            if not (isinstance(key, str) and key in WEIGHT_COPIES):
+            if not (isinstance(key, str) and key in KEPT_IN_FP32):
                 part[key] = _replace(part[key], change)
         return part
     if type(part) is tuple:

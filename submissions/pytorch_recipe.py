@@ -61,6 +61,30 @@ def from_optimizer(
     make = _with_keywords(optimizer) if names[1:] == ["defaults"] else optimizer
     arguments = OptimizerArguments(make, fixed, takes_params=True)
 
+    def build(
+        workload: spec.Workload, model: torch.nn.Module, hyperparameters: spec.Hyperparameters
+    ) -> torch.optim.Optimizer:
+        params = model if names[:1] == ["model"] else trainable(model)
+        rate = arguments.settings(hyperparameters).rate(workload)
+        made = arguments.call(hyperparameters, rate, params)
+        if not isinstance(made, torch.optim.Optimizer):
+            raise UsageError(f"{arguments.name} must return one torch.optim.Optimizer.")
+        return made
+
+    return arguments.get_batch_size, *_plugin(arguments.settings, build)[1:]
+
+
+def from_settings(
+    kind: type[BaselineSettings], make: Callable[..., torch.optim.Optimizer]
+) -> PluginFunctions:
+    """For a baseline with settings of its own. `make` takes the workload, them and the model."""
+    return _plugin(kind.of, lambda workload, model, point: make(workload, kind.of(point), model))
+
+
+def _plugin(
+    settings_of: Callable[[spec.Hyperparameters], BaselineSettings],
+    build: Callable[..., torch.optim.Optimizer],
+) -> PluginFunctions:
     def init_optimizer_state(
         workload: spec.Workload,
         model_params: spec.ParameterContainer,
@@ -68,13 +92,9 @@ def from_optimizer(
         hyperparameters: spec.Hyperparameters,
         rng: spec.RandomState,
     ) -> spec.OptimizerState:
-        settings = arguments.settings(hyperparameters)
         is_wrapped = isinstance(model_params, torch.nn.parallel.DistributedDataParallel)
-        model = model_params.module if is_wrapped else model_params
-        params = model if names[:1] == ["model"] else trainable(model)
-        made = arguments.call(hyperparameters, settings.rate(workload), params)
-        if not isinstance(made, torch.optim.Optimizer):
-            raise UsageError(f"{arguments.name} must return one torch.optim.Optimizer.")
+        made = build(workload, model_params.module if is_wrapped else model_params, hyperparameters)
+        settings = settings_of(hyperparameters)
         return {"optimizer": made, "scheduler": scheduler(workload, settings, made)}
 
     def update_params(
@@ -88,7 +108,7 @@ def from_optimizer(
         rng: spec.RandomState,
         **unused: object,
     ) -> spec.UpdateReturn:
-        settings, made = arguments.settings(hyperparameters), optimizer_state["optimizer"]
+        settings, made = settings_of(hyperparameters), optimizer_state["optimizer"]
         losses = []
 
         def closure() -> torch.Tensor:
@@ -106,9 +126,9 @@ def from_optimizer(
         return optimizer_state, current_param_container, model_state
 
     init, update, prepare_for_eval = with_average(
-        pytorch_average.OPERATIONS, arguments.settings, init_optimizer_state, update_params
+        pytorch_average.OPERATIONS, settings_of, init_optimizer_state, update_params
     )
-    return arguments.get_batch_size, init, recipe.data_selection, update, prepare_for_eval
+    return recipe.get_batch_size, init, recipe.data_selection, update, prepare_for_eval
 
 
 def _with_keywords(cls: Callable[..., torch.optim.Optimizer]) -> Callable[..., Any]:
@@ -190,6 +210,21 @@ def backward(
     if settings.grad_clip is not None:
         torch.nn.utils.clip_grad_norm_(params, settings.grad_clip)
     return loss
+
+
+def moments(
+    optimizer: torch.optim.Optimizer, params: list[torch.Tensor], *names: str
+) -> list[list[torch.Tensor]]:
+    """For each name, the parameters' tensors of that name in the state. They start as zeros."""
+    for p in (p for p in params if p not in optimizer.state):
+        optimizer.state[p] = {name: torch.zeros_like(p) for name in names}
+    return [[optimizer.state[p][name] for p in params] for name in names]
+
+
+def adamw_keywords(settings: Settings) -> dict[str, float]:
+    """Those of `fused_adamw`, but for `lr`."""
+    betas = {"beta1": settings.beta1, "beta2": settings.beta2}
+    return betas | {"eps": settings.epsilon, "weight_decay": settings.weight_decay}
 
 
 def fused_adamw(

@@ -40,7 +40,8 @@ class Schedule(NamedTuple):
 class Settings:
     """The self-tuning defaults. A search space may set any of them, and a subclass may add more."""
 
-    learning_rate: float | None = None  # Default: 0.5 / the model's width, or / 128 if narrower.
+    rate_times_width = 0.5  # No hyperparameter: it gives the default of `learning_rate`.
+    learning_rate: float | None = None  # Default: that / the model's width, or / 128 if narrower.
     one_minus_beta1: float = 0.1
     beta2: float = 0.99
     epsilon: float = 1e-8
@@ -69,11 +70,16 @@ class Settings:
             raise UsageError(f"grad_clip must be above 0, or null for none, not {self.grad_clip}.")
 
     @property
-    def betas(self) -> tuple[float, float]:
-        return 1 - self.one_minus_beta1, self.beta2
+    def beta1(self) -> float:
+        return 1 - self.one_minus_beta1
 
-    def rate(self, workload: spec.Workload, times_width: float = 0.5) -> float:
+    @property
+    def betas(self) -> tuple[float, float]:
+        return self.beta1, self.beta2
+
+    def rate(self, workload: spec.Workload, times_width: float | None = None) -> float:
         """The peak learning rate."""
+        times_width = self.rate_times_width if times_width is None else times_width
         default = times_width / max(workload.model_width, 128)
         return default if self.learning_rate is None else self.learning_rate
 
@@ -110,18 +116,6 @@ class BaselineSettings(Settings):
 
     def schedule_for(self, workload: spec.Workload) -> Schedule:
         return Schedule.of(*self.steps(workload), self.schedule, self.decay_factor)
-
-
-@dataclasses.dataclass(frozen=True)
-class ScheduleFreeSettings(BaselineSettings):
-    """For an optimizer that needs no decay, and is evaluated at an average of its own."""
-
-    schedule: str = "constant"
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.ema_decay is not None:
-            raise UsageError("Schedule-Free is evaluated at its own average. Drop ema_decay.")
 
 
 def is_read_by_plugin(

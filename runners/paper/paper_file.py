@@ -42,6 +42,10 @@ _LABELS = {
     "nadamw": "NAdamW",
     "muon": "Muon",
     "schedule_free_adamw": "Schedule-Free AdamW",
+    "soap": "SOAP",
+    "shampoo": "Shampoo",
+    "ademamix": "AdEMAMix",
+    "lion": "Lion",
 }
 _TABLE: Rule = ("a table", lambda v: isinstance(v, dict))
 _TOP: dict[str, Rule] = {

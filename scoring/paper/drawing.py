@@ -34,10 +34,19 @@ Style = tuple[str, tuple[float, ...]]
 _COLORS = (
     *("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#6f42c1", "#8c564b"),
     *("#6b7280", "#b2182b", "#7f9c00", "#00a5b5", "#1f2937", "#f472b6", "#1e3a8a", "#b08d57"),
-    *("#14532d", "#a78bfa", "#fb7185", "#86c99a"),
+    *("#14532d", "#a78bfa", "#fb7185", "#86c99a", "#a21caf", "#d4c400", "#5f8a8b", "#5b1a1a"),
 )
 #: These have the first colours.
-_BASELINES = ("adamw", "muon", "nadamw", "schedule_free_adamw")
+_BASELINES = (
+    "adamw",
+    "muon",
+    "nadamw",
+    "schedule_free_adamw",
+    "soap",
+    "shampoo",
+    "ademamix",
+    "lion",
+)
 #: Each mode's marker and dashes.
 _STYLES: dict[str, Style] = {
     "fp32": ("o", ()),

@@ -10,6 +10,8 @@ import optax
 
 from timetrial.runners.plugins import loading, plugin_source
 from timetrial.runners.plugins.algorithm import as_namedtuple
+from timetrial.submissions.jax_matrices import as_matrix
+from timetrial.submissions.jax_recipe import schedule
 
 MUON = loading.load(plugin_source.locate("muon", "jax")).module
 POINT = as_namedtuple({"learning_rate": 0.1, "warmup_factor": 0.0, "weight_decay": 0.3})
@@ -21,11 +23,11 @@ def ours(workload, params):
 
 def optaxs(workload, params):
     optimizer = optax.contrib.muon(
-        MUON.schedule(workload, MUON.Settings.of(POINT), 0.1),
+        schedule(workload, MUON.MuonSettings.of(POINT), 0.1),
         weight_decay=0.3,
         consistent_rms=0.2,
         muon_weight_dimension_numbers=lambda tree: jax.tree.map_with_path(
-            lambda path, p: MUON._as_matrix(workload, path, p), tree
+            lambda path, p: as_matrix(workload, path, p), tree
         ),
     )
     return optimizer.init(params), optimizer.update
@@ -40,7 +42,7 @@ def second_update(start, sharding):
     program = jax.jit(update).lower(params, state, params).compile()
     updates = jax.tree.leaves(program(params, state, params)[0])
     pairs = zip(jax.tree.leaves_with_path(params), updates, strict=True)
-    found = [(p, each) for (path, p), each in pairs if MUON._as_matrix(workload, path, p)]
+    found = [(p, each) for (path, p), each in pairs if as_matrix(workload, path, p)]
     return *zip(*found, strict=True), program
 
 

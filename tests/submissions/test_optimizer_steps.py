@@ -18,6 +18,7 @@ import torch
 import trials
 
 from timetrial.runners.plugins import loading, plugin_source
+from timetrial.submissions import pytorch_matrices
 from timetrial.workloads import pytorch_devices
 from timetrial.workloads.pytorch import cpu, internals
 
@@ -129,10 +130,9 @@ def test_muon_multiplies_all_matrices_of_a_shape_at_once():
 
 
 def test_muons_batches_are_limited_in_memory(monkeypatch):
-    module = load("muon")
-    monkeypatch.setattr(module, "_BATCH_NUMBERS", 2 * 8 * 24)
+    monkeypatch.setattr(pytorch_matrices, "BATCH_NUMBERS", 2 * 8 * 24)
     with Calls() as calls:
-        step(muon([(8, 24)] * 6, module.Muon), 1)
+        step(muon([(8, 24)] * 6), 1)
     assert multiplied(calls) == [(2, (8, 24))] * 3 * 5
 
 

@@ -41,6 +41,16 @@ def offset(tensor: torch.Tensor) -> int:
     return rows.start * tensor.shape[1:].numel()
 
 
+def split_like(p: Any, tensor: torch.Tensor) -> torch.Tensor:
+    """A whole tensor, split by rows among a parameter's ranks. A split one stays as it is."""
+    if is_sharded(tensor):
+        return tensor
+    rows = span(len(tensor), pytorch_devices.rank(), pytorch_devices.world_size())
+    own = tensor[rows.start : rows.stop].clone(memory_format=torch.contiguous_format)
+    strides = torch.empty(tensor.shape, device="meta").stride()
+    return DTensor.from_local(own, p.device_mesh, p.placements, shape=tensor.shape, stride=strides)
+
+
 def map_whole(
     function: Callable[[torch.Tensor], torch.Tensor],
     tensors: Sequence[torch.Tensor],

@@ -2,49 +2,22 @@
 AdamW on the rest: embeddings, the output layer, and whatever isn't a matrix."""
 
 import collections
-import dataclasses
 import functools
 import math
 from typing import Any, cast
 
 import torch
-import torch.distributed as dist
 
 from timetrial.submissions import pytorch_average, recipe
+from timetrial.submissions.baseline_settings import MuonSettings as Settings
+from timetrial.submissions.pytorch_matrices import BATCH_NUMBERS, map_shared, split
 from timetrial.submissions.pytorch_recipe import backward, scheduler
 from timetrial.submissions.weight_average import with_average
-from timetrial.workloads import pytorch_devices, spec
+from timetrial.workloads import spec
 from timetrial.workloads.adapter import Adapter
 from timetrial.workloads.pytorch import cpu, shards
 
 get_batch_size, data_selection = recipe.get_batch_size, recipe.data_selection
-
-
-@dataclasses.dataclass(frozen=True)
-class Settings(recipe.BaselineSettings):
-    """Its default learning rate is twice AdamW's."""
-
-    momentum: float = 0.95
-
-
-_STACKED = {spec.ParameterType.ATTENTION_QKV: 3, spec.ParameterType.ATTENTION_KV: 2}
-#: The numbers in one batch of matrices. More would only take memory.
-_BATCH_NUMBERS = 2**26
-
-
-def _split(workload: spec.Workload, model: torch.nn.Module) -> tuple[list[Any], list[Any]]:
-    """Muon's parameters, each with the number of matrices that it stacks, and AdamW's."""
-    hidden, rest = [], []
-    tensors = cast(Adapter, workload).model.parameters.tensors
-    for p, (name, tensor) in zip(model.parameters(), tensors.items(), strict=True):
-        is_table = tensor.is_table or tensor.type == spec.ParameterType.EMBEDDING
-        is_edge = is_table or workload.is_output_params(name)
-        if p.requires_grad and p.ndim > 1 and 1 < len(p) < p.numel() and not is_edge:
-            stacked = _STACKED.get(tensor.type, tensor.stacked)
-            hidden.append((p, 1 if len(p) % stacked else stacked))
-        elif p.requires_grad:
-            rest.append(p)
-    return hidden, rest
 
 
 def _matrices(hidden: list[Any], gradients: bool = False) -> list[torch.Tensor]:
@@ -78,18 +51,10 @@ class Muon(torch.optim.Muon):
         torch._foreach_lerp_(gradients, means, momentum)
         torch._foreach_mul_(matrices, 1 - rate * group["weight_decay"])
 
-        ranks, rank = pytorch_devices.world_size(), pytorch_devices.rank()
-        batches = _batches(matrices, ranks)
-        # All of a rank's own work comes before the exchange, or the ranks would take turns.
-        updates = [
-            _orthogonalised(torch.stack([matrix.grad for matrix in batch]), group)
-            if owner == rank
-            else batch[0].new_empty((len(batch), *batch[0].shape), dtype=torch.bfloat16)
-            for owner, batch in batches
-        ]
-        for (owner, batch), update in zip(batches, updates, strict=True):
-            if ranks > 1:
-                dist.broadcast(update, owner)
+        def orthogonalised(batch: list[Any]) -> torch.Tensor:
+            return _orthogonalised(torch.stack([matrix.grad for matrix in batch]), group)
+
+        for batch, update in map_shared(orthogonalised, matrices, torch.bfloat16):
             scale = 0.2 * math.sqrt(max(batch[0].shape))
             torch._foreach_add_(batch, update.float().unbind(), alpha=-rate * scale)
 
@@ -121,7 +86,7 @@ class ShardedMuon(torch.optim.Optimizer):
         for (shape, stacked), alike in by_shape.items():
             matrix = (shape[0] // stacked, shape[1:].numel())
             each = functools.partial(_orthogonalised_as, matrix, group)
-            updates = shards.map_whole(each, [p.grad for p in alike], sent_as, _BATCH_NUMBERS)
+            updates = shards.map_whole(each, [p.grad for p in alike], sent_as, BATCH_NUMBERS)
             for p, update in zip(alike, updates, strict=True):
                 shards.local(p).add_(update, alpha=-rate * 0.2 * math.sqrt(max(matrix)))
 
@@ -130,28 +95,6 @@ def _orthogonalised_as(
     matrix: tuple[int, int], group: dict[str, Any], stack: torch.Tensor
 ) -> torch.Tensor:
     return _orthogonalised(stack.reshape(-1, *matrix), group).view(stack.shape)
-
-
-def _batches(matrices: list[Any], ranks: int) -> list[tuple[int, list[Any]]]:
-    """Batches of one shape, each with its rank. The costliest go first, to the least busy rank."""
-    by_shape = collections.defaultdict(list)
-    for matrix in matrices:
-        by_shape[matrix.shape].append(matrix)
-    batches = []
-    for shape, alike in by_shape.items():
-        count = ranks * math.ceil(len(alike) * shape.numel() / (ranks * _BATCH_NUMBERS))
-        batches += [alike[first::count] for first in range(min(count, len(alike)))]
-
-    def cost(batch: list[torch.Tensor]) -> int:
-        short, long = sorted(batch[0].shape)
-        return len(batch) * short**2 * (2 * long + short)
-
-    loads, owned = [0] * ranks, []
-    for batch in sorted(batches, key=cost, reverse=True):
-        owner = loads.index(min(loads))
-        loads[owner] += cost(batch)
-        owned.append((owner, batch))
-    return owned
 
 
 def _orthogonalised(batch: torch.Tensor, group: dict[str, Any]) -> torch.Tensor:
@@ -180,9 +123,9 @@ def _init(
     rng: spec.RandomState,
 ) -> spec.OptimizerState:
     settings = Settings.of(hyperparameters)
-    hidden, rest = _split(workload, model_params)
+    hidden, rest = split(workload, model_params)
     shared: Any = {
-        "lr": settings.rate(workload, times_width=1),
+        "lr": settings.rate(workload),
         "weight_decay": settings.weight_decay,
     }
     # As groups, since either list may be empty.
@@ -216,7 +159,7 @@ def _update(
 ) -> spec.UpdateReturn:
     loss = backward(workload, Settings.of(hyperparameters), current_param_container, batch, rng)
     if isinstance(muon := optimizer_state["muon"], Muon):
-        gradients = _matrices(_split(workload, current_param_container)[0], gradients=True)
+        gradients = _matrices(split(workload, current_param_container)[0], gradients=True)
         for matrix, gradient in zip(muon.param_groups[0]["params"], gradients, strict=True):
             matrix.grad = gradient
     for part in (muon, optimizer_state["adamw"], *optimizer_state["schedulers"]):

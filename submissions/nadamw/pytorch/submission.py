@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from timetrial.submissions.pytorch_recipe import from_optimizer, fused_adamw
+from timetrial.submissions.pytorch_recipe import from_optimizer, fused_adamw, moments
 
 
 class NAdamW(torch.optim.Optimizer):
@@ -27,9 +27,7 @@ class NAdamW(torch.optim.Optimizer):
         for group in self.param_groups:
             params, rate, (beta1, beta2) = group["params"], group["lr"], group["betas"]
             group["step"] = step = group.get("step", 0) + 1
-            for p in params if step == 1 else ():
-                self.state[p] = {"mean": torch.zeros_like(p), "square": torch.zeros_like(p)}
-            means, squares = ([self.state[p][key] for p in params] for key in ("mean", "square"))
+            means, squares = moments(self, params, "mean", "square")
             gradients = [p.grad for p in params]
 
             # Nesterov's look-ahead is a weighted sum of the new mean and the gradient. That sum is

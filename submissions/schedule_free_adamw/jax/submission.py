@@ -10,8 +10,8 @@ import jax
 import optax
 
 from timetrial.submissions import jax_statistics, recent_batches, recipe
+from timetrial.submissions.baseline_settings import ScheduleFreeSettings as Settings
 from timetrial.submissions.jax_recipe import schedule, train_step
-from timetrial.submissions.recipe import ScheduleFreeSettings as Settings
 from timetrial.workloads import spec
 
 get_batch_size, data_selection = recipe.get_batch_size, recipe.data_selection

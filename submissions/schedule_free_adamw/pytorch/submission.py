@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from timetrial.submissions import pytorch_statistics, recent_batches, recipe
+from timetrial.submissions.baseline_settings import ScheduleFreeSettings as Settings
 from timetrial.submissions.pytorch_recipe import backward, fused_adamw, shares_of_peak, trainable
-from timetrial.submissions.recipe import ScheduleFreeSettings as Settings
 from timetrial.workloads import pytorch_devices, spec
 
 get_batch_size, data_selection = recipe.get_batch_size, recipe.data_selection

@@ -289,7 +289,7 @@ def test_a_model_changes_in_several_keys_at_once(tmp_path):
         ("budget_steps = [400]", "", "no target for this model"),
         ("[tuning]", "[set]\nbudget_steps = 4\n[tuning]", "in both .set. and .vary."),
         ("trials = 8", "trials = 2\nmethod = 'grid'", "has 3 points"),
-        ("optimizers.muon", "optimizers.soap", "needs a `path`"),
+        ("optimizers.muon", "optimizers.mine", "needs a `path`"),
         ("label = ", "path = 'soap.py'\n# ", "no plug-in file at"),
         ("label = ", "label = 'AdamW'\n# ", "the same `label`"),
         ("label = ", "set = { learning_rate = 1 }\n# ", "in both `set` and `tune`"),
