@@ -18,6 +18,8 @@ from timetrial.submissions import jax_gradients, pytorch_gradients
 from timetrial.workloads.pytorch import audit, cpu
 
 BASELINES = ["adamw", "muon", "nadamw", "schedule_free_adamw", "template"]
+#: `test_oracles.py` holds both frameworks to one reference, so fewer tests here need them.
+WITH_ORACLES = ["ademamix", "lion", "shampoo", "soap"]
 
 
 def load(name, framework):
@@ -25,7 +27,7 @@ def load(name, framework):
 
 
 def test_these_are_all_the_baselines():
-    assert plugin_source.baseline_names() == BASELINES
+    assert plugin_source.baseline_names() == sorted(BASELINES + WITH_ORACLES)
 
 
 def assert_twins(lab, name, **flags):
@@ -55,8 +57,13 @@ def test_twins_stay_together_over_a_whole_schedule_of_20_steps(lab, name):
     assert_twins(lab, name, workload=lab.workload(step_hint=20, model={"width": 32}), **tuning)
 
 
-@pytest.mark.parametrize("framework", ["pytorch", pytest.param("jax", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("name", BASELINES)
+@pytest.mark.parametrize(
+    ("name", "framework"),
+    [
+        *((name, "pytorch") for name in BASELINES + WITH_ORACLES),
+        *(pytest.param(name, "jax", marks=pytest.mark.slow) for name in BASELINES),
+    ],
+)
 @pytest.mark.usefixtures("quick_compiles")
 def test_every_setting_in_a_shipped_search_space_changes_the_training(name, framework):
     shape = dataclasses.replace(models.SMALL, layers=1)

@@ -57,9 +57,11 @@ def test_the_official_step_in_bf16_needs_at_most_14_gib_in_whole_graphs(plan):
 
 @pytest.mark.parametrize("name", plugin_source.baseline_names())
 def test_each_baseline_holds_its_weights_gradients_and_state(plan, name):
-    record, _ = plan(f"--submission_path={name}", "--notorch_compile", model={"width": 2**14})
+    record, printed = plan(f"--submission_path={name}", "--notorch_compile", model={"width": 2**14})
+    assert "reads tensors' values" not in printed
     weights = 4 * record["metrics"]["parameters"]
-    sets = 3 if name in ("template", "muon") else 4
+    # These matrices are too wide for SOAP's and Shampoo's factors.
+    sets = {"template": 3, "muon": 3, "lion": 3, "ademamix": 5}.get(name, 4)
     assert record["train"]["memory"]["arguments"] == pytest.approx(sets * weights, rel=0.01)
     assert record["eval"]["memory_bytes"] > sets * weights < record["resume"]["restoring_bytes"]
     assert not torch.distributed.is_initialized()
