@@ -19,12 +19,16 @@ _BY_HEAD = (
 )
 
 
-def as_matrix(workload: spec.Workload, path: jax.tree_util.KeyPath, p: jax.Array) -> Any:
-    """Which of its axes are a matrix's inputs and outputs, or None if it is AdamW's."""
+def _type_of(workload: spec.Workload, path: jax.tree_util.KeyPath) -> spec.ParameterType:
     kind: Any = workload.model_params_types
     for part in path:
         kind = kind[part.key]
-    name = jax.tree_util.keystr(path, simple=True, separator="/")
+    return kind
+
+
+def as_matrix(workload: spec.Workload, path: jax.tree_util.KeyPath, p: jax.Array) -> Any:
+    """Which of its axes are a matrix's inputs and outputs, or None if it is AdamW's."""
+    kind, name = _type_of(workload, path), jax.tree_util.keystr(path, simple=True, separator="/")
     is_edge = kind == spec.ParameterType.EMBEDDING or workload.is_output_params(name)
     if is_edge or p.ndim < 2 or not 1 < p.shape[-1] < p.size:
         return None
@@ -33,11 +37,19 @@ def as_matrix(workload: spec.Workload, path: jax.tree_util.KeyPath, p: jax.Array
     return optax.contrib.MuonDimensionNumbers(tuple(range(inputs)), tuple(range(inputs, p.ndim)))
 
 
-def labels(workload: spec.Workload, label: str) -> Callable[[optax.Params], Any]:
-    """For `optax.partition`: that label for the matrices, and `adamw` for the rest."""
-    return lambda params: jax.tree.map_with_path(
-        lambda path, p: label if as_matrix(workload, path, p) else "adamw", params
-    )
+def labels(
+    workload: spec.Workload, label: str, takes_biases: bool = False
+) -> Callable[[optax.Params], Any]:
+    """For `optax.partition`: that label for the matrices, and `adamw` for the rest.
+
+    A bias of q, k or v has a row for each head here, and is a vector in PyTorch.
+    """
+
+    def of_leaf(path: jax.tree_util.KeyPath, p: jax.Array) -> str:
+        is_taken = takes_biases or _type_of(workload, path) != spec.ParameterType.ATTENTION_BIAS
+        return label if is_taken and as_matrix(workload, path, p) else "adamw"
+
+    return lambda params: jax.tree.map_with_path(of_leaf, params)
 
 
 def by_shape(workload: spec.Workload, matrices: Any) -> dict[tuple[int, int], dict[Any, jax.Array]]:

@@ -53,7 +53,8 @@ def muon(
     as_optaxs = optax.partition(
         {"muon": on_matrices, "adam": adamw}, lambda tree: jax.tree.map(lambda _: "muon", tree)
     )
-    return optax.partition({"muon": as_optaxs, "adamw": adamw}, labels(workload, "muon"))
+    kinds = labels(workload, "muon", takes_biases=True)
+    return optax.partition({"muon": as_optaxs, "adamw": adamw}, kinds)
 
 
 get_batch_size, init_optimizer_state, data_selection, update_params, prepare_for_eval = (
