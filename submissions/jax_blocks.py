@@ -93,12 +93,18 @@ def decompose(
     workload: Any, function: Callable[[jax.Array], jax.Array], stacks: list[dict[int, jax.Array]]
 ) -> list[dict[int, jax.Array]]:
     """`function` of each stack. It gets all matrices of a size, with entries of at most 1."""
+
+    def one_by_one(stack: jax.Array) -> jax.Array:
+        """XLA:CPU's solvers wait for a batch in its thread pool, which two at once can deadlock."""
+        return jax.lax.map(lambda matrix: function(matrix[None])[0], stack)
+
+    each = one_by_one if workload.platform == "cpu" else function
     leaves, structure = jax.tree.flatten(stacks)
     for side in sorted({stack.shape[1] for stack in leaves}):
         alike = {n: stack for n, stack in enumerate(leaves) if stack.shape[1] == side}
         joined = jnp.concatenate(list(alike.values()))
         joined = jnp.nan_to_num(joined / abs(joined).max((1, 2), keepdims=True))
-        results = jax_matrices.map_shared(workload, function, joined)
+        results = jax_matrices.map_shared(workload, each, joined)
         for n, stack in alike.items():
             leaves[n], results = results[: len(stack)], results[len(stack) :]
     return jax.tree.unflatten(structure, leaves)
