@@ -39,8 +39,10 @@ def block_optimizer(
         return jnp.zeros((), jnp.int32), states
 
     def zeros(*shape: int) -> jax.Array:
-        place = jax_matrices.sharding_of(workload, shape) if workload.fsdp else None
-        return jnp.zeros(shape, device=place)
+        if not workload.fsdp:
+            return jnp.zeros(shape)
+        # `timetrial plan` traces this, and then sees only the constraint.
+        return placed(jnp.zeros(shape, device=jax_matrices.sharding_of(workload, shape)))
 
     def placed(x: jax.Array) -> jax.Array:
         return jax.lax.with_sharding_constraint(x, jax_matrices.sharding_of(workload, x.shape))

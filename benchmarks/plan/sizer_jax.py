@@ -88,18 +88,24 @@ class Training:
     point: Mapping[str, Any] | None = None
 
     def state(self) -> list[jax.ShapeDtypeStruct]:
-        """The optimizer's arrays. One of a parameter's shape is split like it, as by zeros_like."""
+        """The optimizer's arrays. One of a parameter's shape is split like it, as by zeros_like,
+        unless it has a sharding constraint."""
         workload, model = self.workload, self.workload.abstract_model()
         shapes = {leaf.shape for leaf in jax.tree.leaves(model[0])}
 
-        def placed(leaf: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-            return leaf.update(sharding=workload.sharding_of(leaf.shape * (leaf.shape in shapes)))
+        def placed(leaf: jax.ShapeDtypeStruct, constraint: Any) -> jax.ShapeDtypeStruct:
+            usual = workload.sharding_of(leaf.shape * (leaf.shape in shapes))
+            return leaf.update(sharding=constraint or usual)
 
         try:
-            arrays = jax.eval_shape(lambda *args: _arrays(self._init(*args)), model, self._key())
+            trace = jax.make_jaxpr(lambda *args: _arrays(self._init(*args)), return_shape=True)
+            traced, arrays = trace(model, self._key())
         except _NEEDS_VALUES as error:
             raise _untraceable("init_optimizer_state", error) from error
-        return [placed(leaf) for leaf in arrays]
+        calls = (call for call in traced.eqns if call.primitive.name == "sharding_constraint")
+        constraints = {id(call.outvars[0]): call.params["sharding"] for call in calls}
+        pairs = zip(arrays, traced.jaxpr.outvars, strict=True)
+        return [placed(leaf, constraints.get(id(variable))) for leaf, variable in pairs]
 
     def lower(self, batch_size: int) -> jax.stages.Lowered:
         workload = self.workload

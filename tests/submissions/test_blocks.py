@@ -14,6 +14,7 @@ import resume_kit
 import torch
 import trials
 
+from timetrial.benchmarks.plan import sizer_jax
 from timetrial.common import trees
 from timetrial.runners.plugins import loading, plugin_source
 from timetrial.runners.plugins.algorithm import as_namedtuple
@@ -89,9 +90,18 @@ def test_jaxs_factors_stay_in_fp32_under_tf32_and_narrow_state(name):
     with jax.default_matmul_precision("tensorfloat32"):
         traced = jax.jit(step).trace(state)
     assert set(re.findall(r"Precision\.(\w+)", str(traced.jaxpr))) == {"HIGHEST"}
+    # On a CPU, two solvers that each get a batch can deadlock.
+    assert set(re.findall(r"f32\[(\d+),[\d,]+\] = (?:eigh|qr)\[", str(traced.jaxpr))) == {"1"}
     held = jax.tree.leaves_with_path(traced.out_info)
     wide = {path[-2].name for path, x in held if x.ndim and x.dtype == "float32"}
     assert wide == {"kronecker_factors", "eigenbases" if name == "soap" else "inverse_roots"}
+
+
+@pytest.mark.slow
+def test_a_jax_plan_sees_that_fsdp_splits_the_blocks():
+    plugin = loading.load(plugin_source.locate("soap", "jax"))
+    state = sizer_jax.Training(models.build("jax", sharding="fsdp"), plugin).state()
+    assert {tuple(x.sharding.spec)[:2] for x in state if x.ndim == 3} == {(None, "batch")}
 
 
 @pytest.mark.parametrize("name", BOTH)
