@@ -15,6 +15,7 @@ from timetrial.submissions.recipe import BaselineSettings
 
 _Rule = tuple[str, Callable[[Any], bool]]
 _BETA: _Rule = ("from 0 to below 1", lambda value: 0 <= value < 1)
+_SHARE: _Rule = ("above 0, up to 1", lambda value: 0 < value <= 1)
 _FRACTION: _Rule = ("above 0 and below 1", lambda value: 0 < value < 1)
 _AMOUNT: _Rule = ("0 or more", lambda value: value >= 0)
 _COUNT: _Rule = (
@@ -50,7 +51,8 @@ class LionSettings(BaselineSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _check(self, _BETA, "beta1", "beta2")
+        _check(self, _SHARE, "one_minus_beta1")
+        _check(self, _BETA, "beta2")
         if self.epsilon != LionSettings.epsilon:
             raise UsageError("Lion divides by nothing. Drop epsilon.")
 
@@ -67,7 +69,8 @@ class AdEMAMixSettings(BaselineSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _check(self, _BETA, "beta1", "beta2")
+        _check(self, _SHARE, "one_minus_beta1")
+        _check(self, _BETA, "beta2")
         _check(self, _FRACTION, "beta3")
         _check(self, _AMOUNT, "alpha")
         for name in ("alpha", "beta3"):
@@ -85,7 +88,7 @@ class AdEMAMixSettings(BaselineSettings):
     def beta3_at(self, step: Any, whole: int, minimum: Callable = min) -> Any:
         """Rises from the first beta, so that the slow mean's half-life grows linearly."""
         steps = _length(whole, self.beta3_warmup_factor, self.beta3_warmup_steps)
-        start, end = (1 / math.log(beta) if beta else 0 for beta in (self.beta1, self.beta3))
+        start, end = (1 / math.log(beta) if beta else 0 for beta in (self.betas[0], self.beta3))
         return math.e ** (1 / (start + (end - start) * minimum(step / steps, 1)))
 
 
@@ -100,7 +103,8 @@ class BlockSettings(BaselineSettings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _check(self, _BETA, "beta1", "beta2", "factor_beta")
+        _check(self, _SHARE, "one_minus_beta1")
+        _check(self, _BETA, "beta2", "factor_beta")
         _check(self, _COUNT, "precondition_frequency", "block_size", "max_side")
 
     @property

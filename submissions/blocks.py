@@ -1,6 +1,5 @@
 """Cuts matrices into the blocks that SOAP and Shampoo precondition, in either framework."""
 
-import itertools
 from typing import Any, NamedTuple
 
 from timetrial.submissions.baseline_settings import BlockSettings
@@ -53,7 +52,7 @@ def tilings(shape: tuple[int, ...], settings: BlockSettings) -> list[Tiling]:
         end = side - side % size
         return [part for part in (range(0, end, size), range(end, side, side - end or 1)) if part]
 
-    return [Tiling(*sides, axes) for sides in itertools.product(*map(parts, shape))]
+    return [Tiling(rows, columns, axes) for rows in parts(shape[0]) for columns in parts(shape[1])]
 
 
 def transformed(blocks: Any, by_axis: dict[int, Any], backwards: bool = False) -> Any:

@@ -55,9 +55,9 @@ class BlockOptimizer(torch.optim.Optimizer):
             group["step"] += 1
         rest, *groups = self.param_groups
         if params := rest["params"]:
-            tensors = [p.grad for p in params], *moments(self, params, "mean", "square")
-            keywords = adamw_keywords(self.settings)
-            fused_adamw(params, *tensors, rest["step"], lr=rest["lr"], **keywords)
+            means, squares = moments(self, params, "mean", "square")
+            gradients, keywords = [p.grad for p in params], adamw_keywords(self.settings)
+            fused_adamw(params, gradients, means, squares, rest["step"], lr=rest["lr"], **keywords)
         with _full_fp32():
             for group in groups:
                 self._step_matrices(group)

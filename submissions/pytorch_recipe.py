@@ -223,7 +223,7 @@ def moments(
 
 def adamw_keywords(settings: Settings) -> dict[str, float]:
     """Those of `fused_adamw`, but for `lr`."""
-    betas = {"beta1": settings.beta1, "beta2": settings.beta2}
+    betas = {"beta1": settings.betas[0], "beta2": settings.beta2}
     return betas | {"eps": settings.epsilon, "weight_decay": settings.weight_decay}
 
 

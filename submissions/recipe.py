@@ -70,12 +70,8 @@ class Settings:
             raise UsageError(f"grad_clip must be above 0, or null for none, not {self.grad_clip}.")
 
     @property
-    def beta1(self) -> float:
-        return 1 - self.one_minus_beta1
-
-    @property
     def betas(self) -> tuple[float, float]:
-        return self.beta1, self.beta2
+        return 1 - self.one_minus_beta1, self.beta2
 
     def rate(self, workload: spec.Workload, times_width: float | None = None) -> float:
         """The peak learning rate."""
