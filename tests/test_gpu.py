@@ -76,7 +76,7 @@ def test_a_deterministic_run_resumes_exactly(lab, framework):
     assert run("resumed", 15) == run("whole", 15)
 
 
-@pytest.mark.parametrize("baseline", ["adamw", "muon"])
+@pytest.mark.parametrize("baseline", ["adamw", "muon", "shampoo"])
 def test_ddp_over_nccl_gives_one_gpus_losses(lab, baseline):
     import torch
 
