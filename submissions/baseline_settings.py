@@ -98,7 +98,7 @@ class BlockSettings(BaselineSettings):
 
     factor_beta: float | None = None  # The factors' decay. Default: `beta2`.
     precondition_frequency: int = 10  # The steps from one decomposition of the factors to the next.
-    block_size: int = 1024  # The longest side of a block.
+    block_size: int = 256  # The longest side of a block.
     max_side: int = 10_000  # A matrix's longer sides aren't cut, and have no factor.
 
     def __post_init__(self) -> None:
