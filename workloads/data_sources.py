@@ -41,7 +41,7 @@ def algoperf(
         root = _on_disk(task, data_dir)
         for place in filter(is_in, places(root, folders)):
             return str(place)
-        twin = families.tasks_of(task.family)[-1]
+        twin = families.twin_of(task.family)
         raise UsageError(
             f"there is no data for {task.name} in {root / folders[0]} or in {root}. It needs "
             f"{expected}\nIts twin, {twin.name}, needs no download."

@@ -52,7 +52,7 @@ def dumps(task: Task, calibration: dict[str, Any], folder: Path) -> str:
     else:
         kin = families.tasks_of(task.family)
         same_data = (each for each in kin if each.data.source == task.data.source)
-        values["base"] = next(same_data, kin[-1]).name
+        values["base"] = next(same_data, families.twin_of(task.family)).name
     return tomli_w.dumps({key: values[key] for key in _top_level() if values[key] is not None})
 
 

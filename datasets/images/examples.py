@@ -18,6 +18,8 @@ from timetrial.datasets.images.scans import Scanned
 from timetrial.datasets.images.sources import Files
 
 _SAMPLED_IMAGES = 64
+# The share of the side that `Turned` keeps, and the level of its background.
+_TURNED_SHARE, _TURNED_GROUND = 6 / 7, 100
 
 
 class Images(Decoded):
@@ -89,4 +91,39 @@ class Shifted(Arrays):
         choices = self._windows.shape[1]
         down, across = np.divmod((seeds % choices**2).astype(np.int64), choices)
         grey = self._windows[indices, down, across]
+        return {"inputs": np.stack([grey] * 3, axis=-1), "targets": self._labels[indices]}
+
+
+class Turned(Arrays):
+    """Grey images in memory, each turned by up to `degrees` either way and cut to RGB of `size`.
+
+    Each visit moves an image by up to `shift` pixels. Black becomes grey, so that the normalised
+    background is near zero.
+    """
+
+    def __init__(
+        self,
+        grey: np.ndarray,
+        labels: np.ndarray,
+        size: int,
+        degrees: float,
+        shift: float = 0,
+        keeps_angles: bool = True,
+    ) -> None:
+        super().__init__(inputs=grey, targets=labels)
+        self._grey, self._labels, self._most, self._shift = grey, labels, np.radians(degrees), shift
+        self._turns = np.random.RandomState(0).uniform(-1, 1, len(grey)) if keeps_angles else None
+        line = ((np.arange(size) + 0.5) / size - 0.5) * _TURNED_SHARE * grey.shape[1]
+        self._places = line[:, None] + 1j * line  # Row and column, from the centre.
+
+    def read(self, indices: np.ndarray, seeds: np.ndarray) -> Batch:
+        from scipy import ndimage
+
+        draws = shuffle.mix(seeds).view(np.int16).reshape(-1, 4) / 2**15
+        turns = draws[:, 0] if self._turns is None else self._turns[indices]
+        centres = (self._grey.shape[1] - 1) / 2 + self._shift * draws[:, 1:3]
+        places = np.multiply.outer(np.exp(1j * self._most * turns), self._places)
+        places += (centres @ [1, 1j])[:, None, None]
+        where = np.broadcast_arrays(indices[:, None, None], places.real, places.imag)
+        grey = ndimage.map_coordinates(self._grey, where, order=1) // 2 + _TURNED_GROUND
         return {"inputs": np.stack([grey] * 3, axis=-1), "targets": self._labels[indices]}

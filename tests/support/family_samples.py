@@ -187,7 +187,7 @@ def workload(folder, family, model=(), data="own", **changes):
     if family in TINY:
         base, writer, settings = TINY[family]
     else:  # A new family, on its own data.
-        base, data, settings = families.tasks_of(named(family))[-1].name, None, {}
+        base, data, settings = families.twin_of(named(family)).name, None, {}
     table = trials.TINY | {
         "base": base,
         "reference_precision": "fp32",

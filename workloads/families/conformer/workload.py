@@ -1,9 +1,9 @@
-"""Speech to text with the Conformer: AlgoPerf's workload and its twin."""
+"""Speech to text with the Conformer: AlgoPerf's workload, its twin and its proxy."""
 
 import dataclasses
 
 from timetrial.common.metrics import Metric
-from timetrial.workloads.families import algoperf_task
+from timetrial.workloads.families import algoperf_task, proxy_task
 from timetrial.workloads.families.conformer.config import ConformerConfig
 from timetrial.workloads.families.speech import data
 from timetrial.workloads.task import DataChoice, Task
@@ -50,4 +50,16 @@ TWIN = Task(
     num_eval_train_examples=40,
     group="laptop",
 )
-BUILT_IN = (OFFICIAL, TWIN)
+# Noise gives it LibriSpeech's error rates, which a few recordings can't decide.
+PROXY = proxy_task(
+    TWIN,
+    name="librispeech_conformer_proxy",
+    config=dataclasses.replace(TWIN.config, width=32, heads=2),
+    data=data.NOISY_DIGITS,
+    target=0.075,
+    steps=6000,
+    batch_size=8,
+    eval_batch_size=100,
+    num_eval_train_examples=100,
+)
+BUILT_IN = (OFFICIAL, TWIN, PROXY)

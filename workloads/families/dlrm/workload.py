@@ -15,7 +15,7 @@ from timetrial.datasets.arrays import Arrays
 from timetrial.datasets.clicks import cache, columns, parsing
 from timetrial.datasets.examples import Data
 from timetrial.workloads import data_sources, settings
-from timetrial.workloads.families import algoperf_task
+from timetrial.workloads.families import algoperf_task, proxy_task
 from timetrial.workloads.families.dlrm import flights, metrics
 from timetrial.workloads.families.dlrm.config import DlrmConfig
 from timetrial.workloads.family import DataFlags, Family, SmallCase
@@ -185,4 +185,13 @@ TWIN = Task(
     num_eval_train_examples=4096,
     group="laptop",
 )
-BUILT_IN = (OFFICIAL, TWIN)
+# One epoch, as Criteo's rows are seen at most once.
+PROXY = proxy_task(
+    TWIN,
+    name="criteo1tb_proxy",
+    config=dataclasses.replace(TWIN.config, bottom_widths=(64, 16), top_widths=(256, 128, 64)),
+    target=0.445,
+    steps=4600,
+    batch_size=64,
+)
+BUILT_IN = (OFFICIAL, TWIN, PROXY)

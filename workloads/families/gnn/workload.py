@@ -14,7 +14,7 @@ from timetrial.datasets import conversions, ledger, split_files, tables, tfrecor
 from timetrial.datasets.examples import SPLITS, Data, Reordered
 from timetrial.datasets.graphs import batches, molecules
 from timetrial.workloads import data_sources, settings
-from timetrial.workloads.families import algoperf_task
+from timetrial.workloads.families import algoperf_task, proxy_task
 from timetrial.workloads.families.gnn import metrics
 from timetrial.workloads.families.gnn.config import GnnConfig
 from timetrial.workloads.family import DataFlags, Family, SmallCase
@@ -208,4 +208,13 @@ TWIN = Task(
     num_eval_train_examples=256,
     group="laptop",
 )
-BUILT_IN = (OFFICIAL, TWIN)
+# With AlgoPerf's dropout, and a target that is reached well before the end.
+PROXY = proxy_task(
+    TWIN,
+    name="ogbg_proxy",
+    config=dataclasses.replace(TWIN.config, hidden_widths=(32,), dropout_rate=0.1),
+    target=0.755,
+    steps=8000,
+    batch_size=4,
+)
+BUILT_IN = (OFFICIAL, TWIN, PROXY)

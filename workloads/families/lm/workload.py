@@ -16,7 +16,7 @@ from timetrial.datasets import conversions, host, survey
 from timetrial.datasets.examples import Data
 from timetrial.datasets.text import shards
 from timetrial.datasets.text.windows import TokenWindows
-from timetrial.workloads.families import algoperf_task
+from timetrial.workloads.families import algoperf_task, proxy_task
 from timetrial.workloads.families.lm.config import LmConfig
 from timetrial.workloads.family import DataFlags, DataSource, EvalOutputs, Family, SmallCase
 from timetrial.workloads.losses import Loss
@@ -240,4 +240,17 @@ SOTU_LM = Task(
     num_eval_train_examples=16,
     group="laptop",
 )
-BUILT_IN = (FINEWEBEDU_LM, SOTU_LM)
+# Long enough that slow averages and the warm-up act, in under one epoch.
+PROXY = proxy_task(
+    SOTU_LM,
+    name="finewebedu_lm_proxy",
+    config=LmConfig(vocab_size=256, width=64, heads=1, layers=1, mlp_width=128, context=16),
+    target=6.0,
+    steps=16_000,
+    batch_size=8,
+    eval_batch_size=512,
+    num_train_examples=None,
+    num_validation_examples=2048,
+    num_eval_train_examples=512,
+)
+BUILT_IN = (FINEWEBEDU_LM, SOTU_LM, PROXY)

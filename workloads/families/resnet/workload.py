@@ -1,9 +1,9 @@
-"""Image classes with ResNet v1.5: AlgoPerf's workload and its twin."""
+"""Image classes with ResNet v1.5: AlgoPerf's workload, its twin and its proxy."""
 
 import dataclasses
 
 from timetrial.common.metrics import Metric
-from timetrial.workloads.families import algoperf_task
+from timetrial.workloads.families import algoperf_task, proxy_task
 from timetrial.workloads.families.resnet.config import ResNetConfig
 from timetrial.workloads.families.vision import data
 from timetrial.workloads.family import SmallCase
@@ -44,4 +44,14 @@ TWIN = Task(
     num_eval_train_examples=256,
     group="laptop",
 )
-BUILT_IN = (OFFICIAL, TWIN)
+# It overfits, and is wide enough that AlgoPerf's rates for Adam aren't too low.
+PROXY = proxy_task(
+    TWIN,
+    name="imagenet_resnet_proxy",
+    config=ResNetConfig(blocks=(1, 1), classes=10, image_size=16, width=32, augment=False),
+    data=data.TURNED_MNIST,
+    target=0.89,
+    steps=5000,
+    batch_size=16,
+)
+BUILT_IN = (OFFICIAL, TWIN, PROXY)

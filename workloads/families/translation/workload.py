@@ -25,10 +25,10 @@ from timetrial.datasets.examples import Data, Reordered
 from timetrial.datasets.ledger import Spot
 from timetrial.datasets.vocabularies import EOS
 from timetrial.workloads import data_sources, settings
-from timetrial.workloads.families import algoperf_task
+from timetrial.workloads.families import algoperf_task, proxy_task
 from timetrial.workloads.families.translation import metrics
 from timetrial.workloads.families.translation.config import TranslationConfig
-from timetrial.workloads.family import DataFlags, Family, SmallCase
+from timetrial.workloads.family import DataFlags, DataSource, Family, SmallCase
 from timetrial.workloads.task import DataChoice, Task
 
 _TOKENIZER = "wmt_sentencepiece_model"
@@ -82,11 +82,17 @@ def _read_own(task: Task[TranslationConfig], folder: Path) -> Data:
     )
 
 
-def _read_twin(task: Task[TranslationConfig], file: Path) -> Data:
-    files = {name: [file] for name in ("train", "validation")}
-    words = {split: _words(file, held_out=split != "train") for split in files}
-    # Its few words that are too long are no part of it.
-    return dataclasses.replace(_converted(task, files, words, None, []), left_out=())
+def _dictionary(one_in: int) -> DataSource:
+    """The pronouncing dictionary, with one in so many of its training words."""
+
+    def read(task: Task[TranslationConfig], file: Path) -> Data:
+        train = itertools.islice(_words(file, held_out=False), 0, None, one_in)
+        words = {"train": train, "validation": _words(file, held_out=True)}
+        data = _converted(task, {split: [file] for split in words}, words, None, [], one_in)
+        return dataclasses.replace(data, left_out=())  # Words that are too long are no part of it.
+
+    file = "pocketsphinx/model/en-us/cmudict-en-us.dict"
+    return data_sources.packaged(read, "pocketsphinx", file, fixes=("vocab_size",))
 
 
 def _synthetic(config: TranslationConfig, count: int) -> Data:
@@ -107,13 +113,17 @@ def _converted(
     rows: Mapping[str, Iterable[pairs.Pair]],
     vocabulary: "vocabularies.Vocabulary | None",
     tokenizer_files: Sequence[Path],
+    *choices: object,
 ) -> Data:
-    """A split's `rows` are read only if it isn't in the cache. The twin has no `vocabulary`."""
+    """A split's `rows` are read only if it isn't in the cache. The twin has no `vocabulary`.
+
+    `choices` is whatever else the rows depend on.
+    """
     length, found, single, contents = task.config.length, {}, {}, {}
     for split, paths in files.items():
         origin = f"{split!r} in {paths[0]}"
         convert = functools.partial(pairs.converted, rows[split], length, vocabulary, origin)
-        key = (length, task.config.vocab_size, split, task.data.columns)
+        key = (length, task.config.vocab_size, split, task.data.columns, *choices)
         arrays = conversions.arrays("sentences", [*paths, *tokenizer_files], convert, key)
         found[split], count = arrays, len(arrays["sizes"])
         single[split] = references.attached(pairs.Pairs(arrays, length, False), arrays)
@@ -185,12 +195,8 @@ FAMILY = Family(
             test_target=30.7219,
             test_examples=3_003,
         ),
-        "cmudict": data_sources.packaged(
-            _read_twin,
-            "pocketsphinx",
-            "pocketsphinx/model/en-us/cmudict-en-us.dict",
-            fixes=("vocab_size",),
-        ),
+        "cmudict": _dictionary(one_in=1),
+        "cmudict_few": _dictionary(one_in=120),
         None: data_sources.own_folder(_read_own),
     },
     synthetic=_synthetic,
@@ -265,4 +271,19 @@ TWIN = Task(
     num_eval_train_examples=32,
     group="laptop",
 )
-BUILT_IN = (OFFICIAL, TWIN)
+# So few words that, as on WMT, the model overfits without dropout.
+PROXY = proxy_task(
+    TWIN,
+    name="wmt_proxy",
+    config=dataclasses.replace(
+        TWIN.config, heads=8, layers=1, mlp_width=64, length=16, dropout_rate=0.1
+    ),
+    data=DataChoice("cmudict_few"),
+    target=49.8,
+    steps=8000,
+    batch_size=4,
+    eval_batch_size=256,
+    num_validation_examples=768,
+    num_eval_train_examples=64,
+)
+BUILT_IN = (OFFICIAL, TWIN, PROXY)

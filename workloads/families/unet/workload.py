@@ -1,5 +1,6 @@
 """Repairing undersampled MRI slices: fastMRI's knees, a brain template, or a user's volumes."""
 
+import dataclasses
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,7 +14,7 @@ from timetrial.datasets import conversions, mri, split_files
 from timetrial.datasets.arrays import Arrays
 from timetrial.datasets.examples import Data, Reordered
 from timetrial.workloads import data_sources
-from timetrial.workloads.families import algoperf_task
+from timetrial.workloads.families import algoperf_task, proxy_task
 from timetrial.workloads.families.unet import metrics
 from timetrial.workloads.families.unet.config import UNetConfig
 from timetrial.workloads.family import DataFlags, Family, SmallCase
@@ -157,11 +158,15 @@ FAMILY = Family(
             test_target=0.740633,
             test_examples=3_581,
         ),
-        "mni152": data_sources.packaged(
-            _read_twin,
-            "nilearn",
-            "nilearn/datasets/data/mni_icbm152_t1_tal_nlin_sym_09a_converted.nii.gz",
-            fixes=("image_size",),
+        # The proxy's tiles are smaller.
+        **dict.fromkeys(
+            ("mni152", "mni152_small"),
+            data_sources.packaged(
+                _read_twin,
+                "nilearn",
+                "nilearn/datasets/data/mni_icbm152_t1_tal_nlin_sym_09a_converted.nii.gz",
+                fixes=("image_size",),
+            ),
         ),
         None: data_sources.own_folder(_read_own),
     },
@@ -211,4 +216,17 @@ TWIN = Task(
     num_eval_train_examples=16,
     group="laptop",
 )
-BUILT_IN = (OFFICIAL, TWIN)
+# Small batches of fresh examples: the gradients' noise sets the pace, and nothing overfits.
+PROXY = proxy_task(
+    TWIN,
+    name="fastmri_proxy",
+    config=dataclasses.replace(TWIN.config, image_size=16),
+    data=DataChoice("mni152_small"),
+    target=0.65,
+    steps=3000,
+    batch_size=4,
+    eval_batch_size=64,
+    num_validation_examples=512,
+    num_eval_train_examples=64,
+)
+BUILT_IN = (OFFICIAL, TWIN, PROXY)

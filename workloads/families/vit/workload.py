@@ -1,9 +1,9 @@
-"""Image classes with a vision transformer: AlgoPerf's workload and its twin."""
+"""Image classes with a vision transformer: AlgoPerf's workload, its twin and its proxy."""
 
 import dataclasses
 
 from timetrial.common.metrics import Metric
-from timetrial.workloads.families import algoperf_task
+from timetrial.workloads.families import algoperf_task, proxy_task
 from timetrial.workloads.families.vision import data
 from timetrial.workloads.families.vit.config import ViTConfig
 from timetrial.workloads.family import SmallCase
@@ -77,4 +77,16 @@ TWIN = Task(
     num_eval_train_examples=256,
     group="laptop",
 )
-BUILT_IN = (OFFICIAL, TWIN)
+# Fresh distortions and mixup keep it from overfitting, so dropout only hurts.
+PROXY = proxy_task(
+    TWIN,
+    name="imagenet_vit_proxy",
+    config=dataclasses.replace(
+        TWIN.config, image_size=16, patch=8, width=32, heads=2, mlp_width=64, augment=True
+    ),
+    data=data.TURNED_MNIST,
+    target=0.89,
+    steps=10000,
+    batch_size=16,
+)
+BUILT_IN = (OFFICIAL, TWIN, PROXY)
