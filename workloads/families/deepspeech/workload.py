@@ -57,7 +57,7 @@ PROXY = proxy_task(
     name="librispeech_deepspeech_proxy",
     config=dataclasses.replace(TWIN.config, width=32),
     data=data.NOISY_DIGITS,
-    target=0.066,
+    target=0.0601,
     steps=6000,
     batch_size=8,
     eval_batch_size=100,

@@ -185,13 +185,13 @@ TWIN = Task(
     num_eval_train_examples=4096,
     group="laptop",
 )
-# One epoch, as Criteo's rows are seen at most once.
+# As on Criteo, the batches are large, the steps are few, and nothing overfits.
 PROXY = proxy_task(
     TWIN,
     name="criteo1tb_proxy",
     config=dataclasses.replace(TWIN.config, bottom_widths=(64, 16), top_widths=(256, 128, 64)),
-    target=0.445,
-    steps=4600,
-    batch_size=64,
+    target=0.443,
+    steps=1000,
+    batch_size=512,
 )
 BUILT_IN = (OFFICIAL, TWIN, PROXY)

@@ -245,7 +245,7 @@ PROXY = proxy_task(
     SOTU_LM,
     name="finewebedu_lm_proxy",
     config=LmConfig(vocab_size=256, width=64, heads=1, layers=1, mlp_width=128, context=16),
-    target=6.0,
+    target=5.99,
     steps=16_000,
     batch_size=8,
     eval_batch_size=512,

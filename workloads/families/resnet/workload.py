@@ -50,7 +50,7 @@ PROXY = proxy_task(
     name="imagenet_resnet_proxy",
     config=ResNetConfig(blocks=(1, 1), classes=10, image_size=16, width=32, augment=False),
     data=data.TURNED_MNIST,
-    target=0.89,
+    target=0.895,
     steps=5000,
     batch_size=16,
 )

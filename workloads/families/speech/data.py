@@ -40,7 +40,9 @@ DIGIT_FEATURES: dict[str, Any] = {
 DIGITS = DataChoice(
     "fsdd", fingerprint="22d213dc4795f71015ef6225b6726604a4afcba8b5572401172655392eaf88d3"
 )
-NOISY_DIGITS = DataChoice("noisy_fsdd")
+NOISY_DIGITS = DataChoice(
+    "noisy_fsdd", fingerprint="05a77c9315a75f8547b3ab4e35bb2037a12d8c432ac3518ce5e298ba97b9d35e"
+)
 
 _ConfigT = TypeVar("_ConfigT", bound=SpeechConfig)
 _COLUMNS = ("path", "text")

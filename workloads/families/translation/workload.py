@@ -278,8 +278,11 @@ PROXY = proxy_task(
     config=dataclasses.replace(
         TWIN.config, heads=8, layers=1, mlp_width=64, length=16, dropout_rate=0.1
     ),
-    data=DataChoice("cmudict_few"),
-    target=49.8,
+    data=DataChoice(
+        "cmudict_few",
+        fingerprint="0cc83fa596ca4c215612eaa7fa67cce6e8628c1754b912d7452ba8970be966db",
+    ),
+    target=48.0,
     steps=8000,
     batch_size=4,
     eval_batch_size=256,

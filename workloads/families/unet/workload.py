@@ -221,8 +221,11 @@ PROXY = proxy_task(
     TWIN,
     name="fastmri_proxy",
     config=dataclasses.replace(TWIN.config, image_size=16),
-    data=DataChoice("mni152_small"),
-    target=0.65,
+    data=DataChoice(
+        "mni152_small",
+        fingerprint="bbfc19f9636b0bbfb2d6d53cc6604487be493ef9118468a289365b8de42b3fd0",
+    ),
+    target=0.652,
     steps=3000,
     batch_size=4,
     eval_batch_size=64,

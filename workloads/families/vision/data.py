@@ -24,7 +24,9 @@ STD = (0.229 * 255, 0.224 * 255, 0.225 * 255)
 MNIST = DataChoice(
     "mnist", fingerprint="0344cbffff148f98ed5bd25abc9681a9bf1f88b25a19b7434994e30c37abe219"
 )
-TURNED_MNIST = DataChoice("turned_mnist")
+TURNED_MNIST = DataChoice(
+    "turned_mnist", fingerprint="3f209fba6e9594761d1a88d67c18bd55a295ef46b1e46dbe9e553c9e66d1754e"
+)
 
 _RECORDS, _V2_RECORDS = "imagenet2012/5.1.0", "imagenet_v2/matched-frequency/3.0.0"
 _FOLDERS = ("imagenet/pytorch", "imagenet/jax", "imagenet")

@@ -85,7 +85,7 @@ PROXY = proxy_task(
         TWIN.config, image_size=16, patch=8, width=32, heads=2, mlp_width=64, augment=True
     ),
     data=data.TURNED_MNIST,
-    target=0.89,
+    target=0.882,
     steps=10000,
     batch_size=16,
 )
