@@ -15,6 +15,7 @@ from timetrial.runners.base.progress import Progress
 from timetrial.runners.base.ranks import Ranks
 from timetrial.runners.checkpoints.origins import Origins
 from timetrial.runners.records.documents import FORMAT_VERSION
+from timetrial.runners.trials.errors import in_brief
 from timetrial.runners.trials.setup import Setup
 
 # A pass of the runner's own before the first step would take compiling off the clock.
@@ -65,7 +66,7 @@ class Diagnostics:
             raise
         except Exception as error:  # A plug-in's state may hold anything. The trial matters more.
             self._is_on, self._before = False, None
-            self._setup.warn(f"the diagnostics end here, as they raised {_in_brief(error)}")
+            self._setup.warn(f"the diagnostics end here, as they raised {in_brief(error)}")
             return False
 
     def summary(self) -> dict[str, Any]:
@@ -124,7 +125,7 @@ class Diagnostics:
         try:
             gradients, lost = self._meter.gradients(setup.algorithm.model, batch, smoothing)
         except Exception as error:  # Such as too little memory. The trial matters more.
-            problem = _in_brief(error)
+            problem = in_brief(error)
         if problem := max(setup.backend.ranks.gather(problem)):
             self._has_gradients = False
             setup.warn(f"the diagnostics will have no gradients, as their pass raised {problem}")
@@ -168,10 +169,6 @@ def sizes(layers: Layers, ranks: Ranks) -> dict[str, float]:
         by_rank = ranks.gather(own)
         sums = {name: np.sum([each[name] for each in by_rank], axis=0) for name in own}
     return {name: math.sqrt(total / max(count, 1)) for name, (total, count) in sums.items()}
-
-
-def _in_brief(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}".splitlines()[0][:200]
 
 
 def _position(progress: Progress) -> tuple[float, float, int]:

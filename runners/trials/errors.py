@@ -15,6 +15,14 @@ class TrialFailed(CommandError):
     """A sweep goes on with its next trial."""
 
 
+def reason(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
+def in_brief(error: BaseException) -> str:
+    return reason(error).splitlines()[0][:200]
+
+
 def explain_cast(error: BaseException, backend: Backend, algorithm: Algorithm) -> None:
     """Raises a message instead, if the model can't run on weights that the plug-in has cast."""
     cause = str(error).partition("\n")[0]
@@ -43,7 +51,7 @@ def explained() -> Iterator[None]:
     except Exception as error:
         if missing := compat.explain_missing(error):
             raise UsageError(missing) from error
-        cause = f"{type(error).__name__}: {error}".partition("\n")[0]
+        cause = reason(error).partition("\n")[0]
         if isinstance(error, MemoryError | RuntimeError) and OUT_OF_MEMORY.search(cause):
             raise TrialFailed(
                 f"out of memory ({cause[:200]})\nTry a smaller model, --batch_size or "

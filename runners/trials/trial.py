@@ -119,7 +119,7 @@ def _start_algorithm(setup: Setup) -> None:
                 progress = Progress(non_standard=setup.non_standard)
                 recorder = TrialRecorder(setup, ownership.claim(folder, 0))
                 recorder.open(progress)
-                recorder.close(_result(setup, progress, 0, "failed", _reason(error)))
+                recorder.close(_result(setup, progress, 0, "failed", errors.reason(error)))
         setup.backend.explain(error)
         raise
 
@@ -248,14 +248,14 @@ class Attempt:
         if self._recorder is None:
             is_unexplained = isinstance(error, Exception) and not isinstance(error, CommandError)
             if self._is_edited and is_unexplained:
-                cause = _reason(error).splitlines()[0][:200]
+                cause = errors.in_brief(error)
                 raise _misfit(self._setup, f"its step raised {cause}") from error
             return
         if self._setup.backend.ranks.size == 1:
             self._recorder.salvage()
         status = "interrupted" if isinstance(error, KeyboardInterrupt) else "failed"
         with contextlib.suppress(CommandError):  # The first error is the one to report.
-            self._close(status, _reason(error))
+            self._close(status, errors.reason(error))
 
     def _close(self, status: str, error: str | None = None) -> dict[str, Any]:
         is_over = error is None and status != "interrupted"
@@ -299,10 +299,6 @@ def _result(
         "error": error,
         "provenance": setup.provenance,
     }
-
-
-def _reason(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}"
 
 
 def _restore(

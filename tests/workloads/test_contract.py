@@ -206,6 +206,8 @@ def test_two_ranks_match_one(lab, family, framework, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 def test_two_ranks_resume_exactly(lab, family, framework):
+    if framework == "jax" and family.is_built_in and family is not FAMILIES["gnn"]:
+        pytest.skip("JAX's hosts have no model state of their own. Only graphs are cut by host.")
     flags, trial = lab.flags(framework, workload=family.file(lab)), lab.trial(framework)
     on_two(framework, flags)
     unbroken = resume_kit.ending(trial)
