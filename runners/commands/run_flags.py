@@ -29,8 +29,8 @@ Without --hparams, --grid or a search space, the plug-in uses its own settings (
 
 --submission_path, --workload, --precision, --state_precision and --weight_precision take lists
 with commas, and run every combination with the same seeds. The workload algoperf stands for
-AlgoPerf's nine, laptop for their small twins and proxy for their proxies. The precision nudged is fp32 with the initial
-weights moved by a rounding error.
+AlgoPerf's nine, laptop for their small twins and proxy for their proxies. The precision nudged is
+fp32 with the initial weights moved by a rounding error.
 """
 
 _COMMON = (

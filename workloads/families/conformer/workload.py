@@ -56,7 +56,7 @@ PROXY = proxy_task(
     name="librispeech_conformer_proxy",
     config=dataclasses.replace(TWIN.config, width=32, heads=2),
     data=data.NOISY_DIGITS,
-    target=0.0784,
+    target=0.0678,
     steps=6000,
     batch_size=8,
     eval_batch_size=100,

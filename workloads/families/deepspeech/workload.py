@@ -57,9 +57,9 @@ PROXY = proxy_task(
     name="librispeech_deepspeech_proxy",
     config=dataclasses.replace(TWIN.config, width=32),
     data=data.NOISY_DIGITS,
-    target=0.0601,
-    steps=6000,
-    batch_size=8,
+    target=0.0496,
+    steps=12_000,
+    batch_size=4,
     eval_batch_size=100,
     num_eval_train_examples=100,
 )

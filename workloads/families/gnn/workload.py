@@ -213,8 +213,8 @@ PROXY = proxy_task(
     TWIN,
     name="ogbg_proxy",
     config=dataclasses.replace(TWIN.config, hidden_widths=(32,), dropout_rate=0.1),
-    target=0.732,
-    steps=8000,
-    batch_size=4,
+    target=0.8,
+    steps=4000,
+    batch_size=32,
 )
 BUILT_IN = (OFFICIAL, TWIN, PROXY)

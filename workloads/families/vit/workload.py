@@ -85,8 +85,8 @@ PROXY = proxy_task(
         TWIN.config, image_size=16, patch=8, width=32, heads=2, mlp_width=64, augment=True
     ),
     data=data.TURNED_MNIST,
-    target=0.882,
-    steps=10000,
+    target=0.925,
+    steps=10_000,
     batch_size=16,
 )
 BUILT_IN = (OFFICIAL, TWIN, PROXY)
