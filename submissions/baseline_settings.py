@@ -38,7 +38,7 @@ class ScheduleFreeSettings(BaselineSettings):
 
 @dataclasses.dataclass(frozen=True)
 class MuonSettings(BaselineSettings):
-    rate_times_width = 1.0
+    first_rate_times_width = 1.0
     momentum: float = 0.95
 
 
@@ -48,6 +48,8 @@ class LionSettings(BaselineSettings):
 
     rate_times_width = 0.1
     weight_decay: float = 0.5
+    beta2: float = 0.95  # With the published 0.99, short runs of small batches hardly learn.
+    grad_clip: float | None = 1.0
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -61,7 +63,8 @@ class LionSettings(BaselineSettings):
 class AdEMAMixSettings(BaselineSettings):
     rate_times_width = 0.5
     alpha: float = 8.0  # The slow mean's weight.
-    beta3: float = 0.999  # The slow mean's decay.
+    beta3: float | None = None  # The slow mean's decay. Default: see `beta3_at`.
+    grad_clip: float | None = 1.0  # Or the slow mean would hold on to the first, large gradients.
     alpha_warmup_factor: float = 1.0  # A share of the schedule.
     beta3_warmup_factor: float = 1.0
     alpha_warmup_steps: int | None = None  # In place of the share.
@@ -86,9 +89,13 @@ class AdEMAMixSettings(BaselineSettings):
         return self.alpha * minimum(step / steps, 1)
 
     def beta3_at(self, step: Any, whole: int, minimum: Callable = min) -> Any:
-        """Rises from the first beta, so that the slow mean's half-life grows linearly."""
+        """Rises from the first beta, so that the slow mean's half-life grows linearly.
+
+        By default the mean comes to span a 25th of the schedule, about as in the paper's runs.
+        """
+        last = self.beta3 or max(self.betas[0], 1 - 25 / whole)
         steps = _length(whole, self.beta3_warmup_factor, self.beta3_warmup_steps)
-        start, end = (1 / math.log(beta) if beta else 0 for beta in (self.betas[0], self.beta3))
+        start, end = (1 / math.log(beta) if beta else 0 for beta in (self.betas[0], last))
         return math.e ** (1 / (start + (end - start) * minimum(step / steps, 1)))
 
 
@@ -114,13 +121,11 @@ class BlockSettings(BaselineSettings):
 
 @dataclasses.dataclass(frozen=True)
 class SoapSettings(BlockSettings):
-    rate_times_width = 1.0
     one_minus_beta1: float = 0.05
 
 
 @dataclasses.dataclass(frozen=True)
 class ShampooSettings(BlockSettings):
-    rate_times_width = 1.0
     ridge: float = 1e-6  # Is added to a factor's eigenvalues, as a share of the largest.
 
     def __post_init__(self) -> None:

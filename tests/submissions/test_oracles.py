@@ -130,7 +130,8 @@ def test_ademamix_is_pytorch_optimizers(framework, unit, length):
 def test_ademamixs_warm_ups_are_apart_and_may_be_left_out():
     settings = settings_of("ademamix", alpha=8, alpha_warmup_steps=500_000, beta3_warmup_factor=0)
     assert settings.alpha_at(1000, whole=400) == pytest.approx(0.016)
-    assert settings.beta3_at(1, whole=400) == pytest.approx(settings.beta3)
+    by_length = [settings.beta3_at(1, whole) for whole in (10, 2500, 250_000)]
+    assert by_length == pytest.approx([0.8, 0.99, 0.9999])
 
 
 @pytest.mark.parametrize("framework", SLOW_IN_JAX)
