@@ -9,6 +9,15 @@ from timetrial.scoring.verdicts import correlation
 #: The first columns of `timetrial correlate`: the real workload, the entries and the correlation.
 #: The interval follows from those. A workload needs no row.
 MEASURED = {
+    "criteo1tb_proxy": ("criteo1tb", 8, 0.43),
+    "fastmri_proxy": ("fastmri", 8, 0.76),
+    "finewebedu_lm_proxy": ("finewebedu_lm", 8, 0.71),
+    "imagenet_resnet_proxy": ("imagenet_resnet", 8, 0.38),
+    "imagenet_vit_proxy": ("imagenet_vit", 8, -0.05),
+    "librispeech_conformer_proxy": ("librispeech_conformer", 8, 0.55),
+    "librispeech_deepspeech_proxy": ("librispeech_deepspeech", 8, 0.57),
+    "ogbg_proxy": ("ogbg", 8, 0.57),
+    "wmt_proxy": ("wmt", 8, 0.62),
     "b3db_gnn": ("ogbg", 13, 0.05),
     "cmudict_transformer": ("wmt", 13, -0.18),
     "digits_conformer": ("librispeech_conformer", 13, 0.49),
