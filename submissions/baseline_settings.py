@@ -46,7 +46,7 @@ class MuonSettings(BaselineSettings):
 class LionSettings(BaselineSettings):
     """A sign is larger than Adam's update, so the rate is lower and the decay higher."""
 
-    rate_times_width = 0.1
+    rate_times_width = 0.2
     weight_decay: float = 0.5
     beta2: float = 0.95  # With the published 0.99, short runs of small batches hardly learn.
     grad_clip: float | None = 1.0
@@ -61,7 +61,7 @@ class LionSettings(BaselineSettings):
 
 @dataclasses.dataclass(frozen=True)
 class AdEMAMixSettings(BaselineSettings):
-    rate_times_width = 0.5
+    rate_times_width = 0.25
     alpha: float = 8.0  # The slow mean's weight.
     beta3: float | None = None  # The slow mean's decay. Default: see `beta3_at`.
     grad_clip: float | None = 1.0  # Or the slow mean would hold on to the first, large gradients.
