@@ -38,7 +38,7 @@ class ScheduleFreeSettings(BaselineSettings):
 
 @dataclasses.dataclass(frozen=True)
 class MuonSettings(BaselineSettings):
-    first_rate_times_width = 1.0
+    rate_times_width = 1.0
     momentum: float = 0.95
 
 
@@ -121,11 +121,13 @@ class BlockSettings(BaselineSettings):
 
 @dataclasses.dataclass(frozen=True)
 class SoapSettings(BlockSettings):
+    rate_times_width = 1.0
     one_minus_beta1: float = 0.05
 
 
 @dataclasses.dataclass(frozen=True)
 class ShampooSettings(BlockSettings):
+    rate_times_width = 1.0
     ridge: float = 1e-6  # Is added to a factor's eigenvalues, as a share of the largest.
 
     def __post_init__(self) -> None:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple, Self
 
 from timetrial.common.errors import UsageError, unknown
-from timetrial.datasets.examples import LAST_SAMPLED_REVISION
 from timetrial.workloads import families, spec
 
 __all__ = ["BaselineSettings", "Settings", "data_selection", "get_batch_size", "log_loss"]
@@ -95,9 +94,6 @@ class BaselineSettings(Settings):
     They aren't in `Settings`, or a plug-in that applies neither would accept and ignore them.
     """
 
-    rate_times_width = 1.0  # Chosen by examples/papers/defaults.toml.
-    #: For a resumed trial of a release that read data in an earlier revision.
-    first_rate_times_width = 0.5
     schedule: str = "cosine"  # One of `SCHEDULES`: how the rate falls after the warm-up.
     decay_factor: float = 0.2  # The share of the schedule, at its end, in which `wsd` decays.
     ema_decay: float | None = None  # Evals use this moving average of the weights. Default: none.
@@ -113,13 +109,6 @@ class BaselineSettings(Settings):
         decay = self.ema_decay
         if decay is not None and not (isinstance(decay, numbers.Real) and 0 <= decay < 1):
             raise UsageError(f"ema_decay must be from 0 to below 1, or null, not {decay!r}.")
-
-    def rate(self, workload: spec.Workload, times_width: float | None = None) -> float:
-        """The peak learning rate. A resumed trial keeps the default that it began with."""
-        data = getattr(workload, "data", None)
-        if times_width is None and data and data.revision <= LAST_SAMPLED_REVISION:
-            times_width = self.first_rate_times_width
-        return super().rate(workload, times_width)
 
     def schedule_for(self, workload: spec.Workload) -> Schedule:
         return Schedule.of(*self.steps(workload), self.schedule, self.decay_factor)

@@ -24,9 +24,9 @@ FUNCTIONS = "get_batch_size, init_optimizer_state, data_selection, update_params
 
 
 class Workload:
-    """All that making an optimizer needs. The default peak rate is 1 / 500."""
+    """All that making an optimizer needs. The default peak rate is 0.5 / 250."""
 
-    step_hint, model_width = 4, 500
+    step_hint, model_width = 4, 250
 
 
 class Own(optim.Optimizer):
