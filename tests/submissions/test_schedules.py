@@ -19,7 +19,7 @@ from timetrial.common import trees
 from timetrial.common.errors import UsageError
 from timetrial.runners.plugins import loading, plugin_source
 from timetrial.runners.plugins.algorithm import as_namedtuple
-from timetrial.submissions import jax_recipe, pytorch_recipe, recipe
+from timetrial.submissions import baseline_settings, jax_recipe, pytorch_recipe, recipe
 
 WORKLOAD = types.SimpleNamespace(step_hint=100, model_width=128)
 BASELINES = ["adamw", "muon", "nadamw", "schedule_free_adamw"]
@@ -77,7 +77,7 @@ def test_settings_that_would_have_no_effect_are_refused():
     with pytest.raises(UsageError, match="unknown hyperparameter 'schedule'"):
         recipe.Settings.of(as_namedtuple({"schedule": "wsd"}))
     with pytest.raises(UsageError, match="its own average"):
-        recipe.ScheduleFreeSettings.of(as_namedtuple({"ema_decay": 0.9}))
+        baseline_settings.ScheduleFreeSettings.of(as_namedtuple({"ema_decay": 0.9}))
 
 
 def test_an_argument_named_schedule_still_gets_the_rates():
